@@ -1,0 +1,116 @@
+"""Fits `args` to a job's function, so that a typo stops the run before the work and not after."""
+
+import contextlib
+import inspect
+import os
+import types
+import typing
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from aioflow.jobs.errors import ConfigError, Place, suggest
+from aioflow.jobs.nodes import Node
+
+__all__ = ["fit_arguments"]
+
+_Parameter = inspect.Parameter
+
+# Other annotations are not checked: the value arrives as it was read.
+_KINDS: dict[object, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    Path: "a path",
+    list: "a list",
+    dict: "a mapping",
+    type(None): "null",
+}
+
+
+def fit_arguments(
+    function: Callable[..., object], title: str, args: Mapping[str, Node], place: Place
+) -> dict[str, object]:
+    """The keyword arguments for `function`. Missing ones are reported at `place`."""
+    parameters = _parameters(function)
+    if parameters is None:
+        return {name: node.unwrap() for name, node in args.items()}
+    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    for parameter in parameters:
+        if parameter.kind is parameter.POSITIONAL_ONLY and parameter.default is parameter.empty:
+            cause = f"{title} takes {parameter.name!r} by position only, but args are keywords"
+            raise ConfigError(place, cause)
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        for name, node in args.items():
+            if name not in named:
+                cause = f"{title} takes no argument {name!r}{suggest(name, named)}"
+                raise ConfigError(node.place, cause)
+    if missing := [name for name, p in named.items() if p.default is p.empty and name not in args]:
+        raise ConfigError(place, f"{title} needs {', '.join(map(repr, missing))} under args")
+
+    return {
+        name: _fit(f"args.{name}", node, _annotation(function, named.get(name)))
+        for name, node in args.items()
+    }
+
+
+def _parameters(function: Callable[..., object]) -> list[_Parameter] | None:
+    # A decorator may supply or rename arguments, so its own signature counts unless it is *args.
+    with contextlib.suppress(TypeError, ValueError):
+        own = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in own):
+            return own
+    with contextlib.suppress(TypeError, ValueError):
+        return list(inspect.signature(function).parameters.values())
+    return None
+
+
+def _annotation(function: Callable[..., object], parameter: _Parameter | None) -> Any:
+    if parameter is None or parameter.annotation is parameter.empty:
+        return Any
+    # Resolved one at a time: a name imported only for type checkers spoils just its own.
+    holder = types.SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    try:
+        namespace = getattr(inspect.unwrap(function), "__globals__", {})
+        hint = typing.get_type_hints(holder, namespace)["hint"]
+        return hint | None if parameter.default is None else hint
+    except Exception:
+        return Any
+
+
+def _fit(key: str, node: Node, annotation: Any) -> object:
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    options = typing.get_args(annotation) if is_union else (annotation,)
+    literals = [
+        value
+        for option in options
+        if typing.get_origin(option) is typing.Literal
+        for value in typing.get_args(option)
+    ]
+    kinds = {typing.get_origin(option) or option: option for option in options}
+    kinds.pop(typing.Literal, None)
+    if not kinds.keys() <= _KINDS.keys():
+        return node.unwrap()
+
+    value = node.value
+    if type(value) in kinds:
+        item_types = typing.get_args(kinds[type(value)]) or (Any,)
+        if isinstance(value, list):
+            return [_fit(f"{key}[{i}]", item, item_types[-1]) for i, item in enumerate(value)]
+        if isinstance(value, dict):
+            return {k: _fit(f"{key}.{k}", item, item_types[-1]) for k, item in value.items()}
+        return value
+    if any(type(value) is type(literal) and value == literal for literal in literals):
+        return value
+    if type(value) is int and float in kinds:
+        return value
+    if isinstance(value, float) and value.is_integer() and int in kinds:
+        return int(value)  # 1e6
+    if value is not None and node.text is not None:
+        if str in kinds or node.text in literals:
+            return node.text
+        if Path in kinds and node.text:
+            return Path(os.path.expanduser(node.text))
+    expected = " or ".join([*map(repr, literals), *(_KINDS[kind] for kind in kinds)])
+    raise ConfigError(node.place, f"{key} must be {expected}, not {node.describe()}")
