@@ -1,0 +1,92 @@
+"""A cache of host memory blocks, lent out as NumPy arrays.
+
+A block comes back when the last array or view on it dies, wherever that is. Since that happens in
+finalizers, on any thread and inside any lock, nothing here takes one: each step is a single
+operation on a list, a dict or an integer attribute.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from aioflow.devices.interface import Array, DType, Shape
+from aioflow.runtime.ledger import ledger
+
+
+def block_size(nbytes: int) -> int:
+    """`nbytes` rounded up by at most an eighth, so that similar sizes share blocks."""
+    step = 1 << max(nbytes.bit_length() - 4, 9)
+    return -(-nbytes // step) * step
+
+
+class BlockCache:
+    def __init__(self) -> None:
+        self.cached_bytes = 0
+        self.leased_bytes = 0
+        self._blocks: dict[int, tuple[int, Any]] = {}  # by ticket, oldest first; popping claims one
+        self._tickets: dict[int, list[int]] = {}  # by size; may name blocks that were evicted
+        self._next_ticket = itertools.count().__next__
+        self._ledger = ledger  # module globals may be gone when the last block comes back
+
+    def take(self, size: int) -> Any:
+        """The most recently returned block of this size, or None."""
+        tickets = self._tickets.get(size)
+        while tickets:
+            try:
+                block = self._blocks.pop(tickets.pop())[1]
+            except (IndexError, KeyError):
+                continue
+            self.cached_bytes -= size
+            return block
+        return None
+
+    def lease(self, block: Any, size: int, address: int, shape: Shape, dtype: DType) -> Array:
+        return np.asarray(_Lease(self, block, size, address, shape, dtype))
+
+    def give_back(self, block: Any, size: int) -> None:
+        limit = self._ledger.options.cache_bytes
+        if size <= limit and not self._ledger.closed:
+            self.shrink_to(limit - size)
+            ticket = self._next_ticket()
+            self._blocks[ticket] = size, block
+            self.cached_bytes += size
+            self._tickets.setdefault(size, []).append(ticket)
+
+    def shrink_to(self, limit: int = 0) -> None:
+        for ticket in list(self._blocks) if self.cached_bytes > limit or not limit else ():
+            try:
+                size = self._blocks.pop(ticket)[0]
+                self.cached_bytes -= size
+                self._tickets[size].remove(ticket)
+            except (KeyError, ValueError):
+                continue
+            if limit and self.cached_bytes <= limit:
+                return
+
+
+class _Lease:
+    """The base object of a lent array."""
+
+    __slots__ = ("__array_interface__", "_block", "_cache", "_size")
+
+    def __init__(
+        self, cache: BlockCache, block: Any, size: int, address: int, shape: Shape, dtype: DType
+    ) -> None:
+        self._cache, self._block, self._size = cache, block, size
+        cache.leased_bytes += size
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": shape,
+            "typestr": dtype.str,
+            "data": (address, False),
+        }
+
+    def __del__(self) -> None:
+        try:
+            self._cache.leased_bytes -= self._size
+        except AttributeError:  # interrupted before it held anything
+            return
+        self._cache.give_back(self._block, self._size)

@@ -1,0 +1,42 @@
+"""Large elementwise ops, in pieces over the cores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from aioflow.devices.cpu.pieces import axis_to_cut, cut
+from aioflow.devices.interface import Array
+from aioflow.runtime import teamwork
+from aioflow.runtime.ledger import ledger
+
+SPLIT_ELEMENTS = 1 << 18  # waking a thread costs about what this many additions do
+_PIECES_PER_CORE = 4  # so that a thread that joins late still gets a share
+
+
+def map_in_pieces(function: Callable[..., object], inputs: Sequence[Any], out: Array) -> None:
+    cores = ledger.options.cores
+    if cores == 1:
+        function(*inputs, out=out)
+        return
+    pieces = min(2 * out.size // SPLIT_ELEMENTS, _PIECES_PER_CORE * cores)
+    axis = axis_to_cut(out.shape, pieces, range(out.ndim))
+    parts = cut(axis, out.shape[axis], pieces)
+    spread = [_spread(each, out) if isinstance(each, np.ndarray) else each for each in inputs]
+
+    def piece(index: int) -> None:
+        part = parts[index]
+        function(*[x[part] if isinstance(x, np.ndarray) else x for x in spread], out=out[part])
+
+    teamwork.run_pieces(piece, len(parts))
+
+
+def _spread(array: Array, out: Array) -> Array:
+    """`array` in the shape of `out`, and safe from the pieces of `out` that others write."""
+    if array is not out and np.may_share_memory(array, out):
+        same_elements = array.__array_interface__ == out.__array_interface__
+        if not same_elements:
+            array = array.copy()
+    return array if array.shape == out.shape else np.broadcast_to(array, out.shape)

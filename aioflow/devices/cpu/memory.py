@@ -1,0 +1,53 @@
+"""Reuses large buffers: a fresh one costs a page fault for every page, often more than the op."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from aioflow.devices.blocks import BlockCache, block_size
+from aioflow.devices.interface import Array, DType, Shape
+from aioflow.runtime import host, scarcity
+from aioflow.runtime.errors import OutOfMemoryError
+
+_POOLED_BYTES = 128 << 10  # below this, malloc reuses memory well enough
+_CHECKED_BYTES = 256 << 20
+_ALIGNMENT = 64
+
+cache = BlockCache()
+
+
+def empty(shape: Shape, dtype: DType) -> Array:
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _POOLED_BYTES:
+        return np.empty(shape, dtype)
+    # The kernel would grant this and kill the process when it is filled.
+    if nbytes > _CHECKED_BYTES and nbytes > host.usable_memory():
+        raise OutOfMemoryError(_shortage(nbytes))
+    size = block_size(nbytes)
+    block = cache.take(size)
+    if block is None:
+        try:
+            block = _allocate(size)
+        except MemoryError:
+            block = scarcity.retry(lambda: _allocate(size), lambda: _shortage(nbytes))
+    return cache.lease(block, size, block[1], shape, dtype)
+
+
+def _allocate(size: int) -> tuple[Any, int]:
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    address = raw.__array_interface__["data"][0]
+    return raw, address + -address % _ALIGNMENT
+
+
+def usage() -> str:
+    return (
+        f"large tensors are using {cache.leased_bytes:,} bytes of the {host.usable_memory():,} "
+        "that this process may have"
+    )
+
+
+def _shortage(nbytes: int) -> str:
+    return f"out of memory on cpu: could not allocate {nbytes:,} bytes; {usage()}"

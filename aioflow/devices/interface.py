@@ -1,0 +1,87 @@
+"""What a back end provides. Tensors know nothing else about where their data lives."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from aioflow.runtime.lane import Lane
+
+Array = Any  # the back end's own array type
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
+
+
+class Device(ABC):
+    """A place for tensors. It prints as its name and equals it: `t.device == "cpu"`.
+
+    The underscored members are the back end's side, called on the stream that runs the op.
+    """
+
+    name: str
+    _xp: Any  # a namespace with NumPy's functions
+    _lane: Lane  # where its work runs when no stream is named
+
+    @abstractmethod
+    def _empty(self, shape: Shape, dtype: DType) -> Array:
+        """A new C-contiguous array. Raises `OutOfMemoryError` only after trying to make room."""
+
+    @abstractmethod
+    def _view(self, base: Array, offset: int, shape: Shape, strides: Shape) -> Array:
+        """A window on contiguous `base`, with offset and strides counted in elements."""
+
+    @abstractmethod
+    def _usage(self) -> str:
+        """How much memory is in use and how much there is, for an error message."""
+
+    def _lend(self, array: Array, *, writable: bool) -> Array:
+        """`array` as a user's function gets it."""
+        return array.view()
+
+    def _map(self, function: Callable[..., object], inputs: Sequence[Any], out: Array) -> None:
+        """Fill `out` by an elementwise `function(*inputs, out=out)`."""
+        function(*inputs, out=out)
+
+    def _reduce(self, name: str, x: Array, axes: Shape, out: Array, **options: Any) -> None:
+        """Fill `out`, which keeps `axes` with length 1, by NumPy's reduction `name`."""
+        out[...] = reduce(name, x, axes, **options)
+
+    def _matmul(self, left: Array, right: Array, out: Array) -> None:
+        self._xp.matmul(left, right, out=out)
+
+    def _gather(self, x: Array, key: tuple[Any, ...]) -> Array:
+        """`x[key]` as a new array, for a key with arrays in it."""
+        picked = x[key]
+        # NumPy takes 0-d index arrays as plain integers, and may then give a view.
+        return picked if any(getattr(item, "ndim", 0) for item in key) else picked.copy()
+
+    def _scatter(self, out: Array, key: tuple[Any, ...], value: Any) -> None:
+        out[key] = value
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, str) and other == self.name)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"Device({self.name!r})"
+
+
+def reduce(name: str, x: Array, axes: Shape, **options: Any) -> Array:
+    """The reduction in one call, keeping `axes`."""
+    axis: Any = axes
+    if name in ("argmax", "argmin"):  # these take one axis or all
+        axis = axes[0] if len(axes) == 1 else None
+    return getattr(x, name)(axis=axis, keepdims=True, **options)
+
+
+def assign(value: Any, *, out: Array) -> None:
+    """The elementwise function that copies, casting as assignment does."""
+    out[...] = value

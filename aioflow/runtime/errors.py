@@ -1,0 +1,45 @@
+"""The errors that the runtime itself raises. A user's own exception keeps its type."""
+
+
+class AioflowError(Exception):
+    """The base of every error that aioflow defines."""
+
+
+class InstructionCancelled(AioflowError):
+    """The awaited work, or work that it needed, was cancelled."""
+
+
+class InstructionError(AioflowError, RuntimeError):
+    """Wraps an exception that cannot cross an `await`; the original is its `__cause__`."""
+
+
+class DeadlockError(AioflowError, RuntimeError):
+    """A wait could never end."""
+
+
+class Overloaded(AioflowError, RuntimeError):
+    """The queue is at its hard cap and is not draining."""
+
+
+class ThreadLimitError(AioflowError, RuntimeError):
+    """No further thread can be started."""
+
+
+class ClosedError(AioflowError, RuntimeError):
+    """Work was issued to a closed stream, or after the session closed at exit."""
+
+
+class ForkError(AioflowError, RuntimeError):
+    """A child process asked for something that stayed with its parent."""
+
+
+class DeviceUnavailable(AioflowError, RuntimeError):
+    """The named device cannot be used on this machine."""
+
+
+class OutOfMemoryError(AioflowError, MemoryError):
+    """An allocation failed even after caches were released and pending frees awaited."""
+
+
+class BackPressureWarning(RuntimeWarning):
+    """An event loop was blocked because it issued far more work than the streams can take."""

@@ -1,0 +1,76 @@
+"""Calling an instruction's function or coroutine and catching how it ends. Runs on its stream."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any
+
+from aioflow.runtime import scheduler
+from aioflow.runtime.context import SPENT, running
+from aioflow.runtime.failure import Failure
+from aioflow.runtime.ledger import change, lock
+from aioflow.runtime.states import USER
+
+if TYPE_CHECKING:
+    from aioflow.runtime.instruction import Instruction
+
+
+def call(instruction: Instruction[Any]) -> tuple[Any, Failure | None]:
+    """Call the function, unless something that it reads is spoilt."""
+    function, args = instruction._function, instruction._args
+    instruction._function, instruction._args = tuple, ()
+    for record in instruction._reads:
+        if record.failure is not None:
+            return None, record.failure
+    for source in instruction._inputs:
+        if source._failure is not None:
+            return None, source._failure
+    for record in instruction._writes:
+        record.failure = None
+    context = instruction._context
+    try:
+        if instruction._kind == USER:
+            context.run(running.set, instruction)
+        return context.run(function, *args), None
+    except BaseException as error:
+        return None, _failed(instruction, error)
+
+
+async def drive(instruction: Instruction[Any], coroutine: Coroutine[Any, Any, Any]) -> None:
+    """The task of a coroutine instruction."""
+    value = failure = None
+    with lock:
+        instruction._task = asyncio.current_task()
+        cancelled = instruction._cancelling
+    try:
+        if cancelled:
+            coroutine.close()
+            raise asyncio.CancelledError
+        value = await coroutine
+    except BaseException as error:
+        asked_for = instruction._cancelling and isinstance(error, asyncio.CancelledError)
+        failure = _failed(instruction, None if asked_for else error)
+    instruction._context = SPENT
+    change(scheduler.finish, instruction, value, failure, None)
+
+
+class Unstarted:
+    """Carries a coroutine to another stream, and closes it if it is cancelled on the way."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+        self._carried = [coroutine]
+
+    def __call__(self) -> Coroutine[Any, Any, Any]:
+        return self._carried.pop()
+
+    def __del__(self) -> None:
+        for coroutine in self._carried:
+            coroutine.close()
+
+
+def _failed(instruction: Instruction[Any], error: BaseException | None) -> Failure:
+    failure = Failure(instruction, error)
+    if not failure.is_cancellation:
+        failure.record_unseen()
+    return failure

@@ -1,0 +1,87 @@
+"""The door into the queue: admission, back-pressure, then a place in the order."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+from aioflow.runtime import nesting, pressure, scheduler, threads, waiting
+from aioflow.runtime.errors import AioflowError, ClosedError, DeadlockError, ThreadLimitError
+from aioflow.runtime.failure import Failure
+from aioflow.runtime.ledger import change, effects, flush, holding_lock, ledger, lock
+from aioflow.runtime.states import FETCH, NEW, RETIRED
+
+if TYPE_CHECKING:
+    from aioflow.runtime.instruction import Instruction
+
+
+def issue(new: Instruction[Any]) -> None:
+    """Queue `new`. After an interrupt it is either wholly issued or not at all."""
+    if ledger.closed:
+        _refuse_unless_nested(new)
+    if holding_lock():
+        ledger.deferred.append(new)
+        effects.append(_flush_deferred)
+        return
+    over = len(ledger.pending) >= ledger.count_mark or ledger.held_bytes > ledger.bytes_mark
+    if over and not ledger.started:  # the marks are zero until then
+        ledger.start()
+    elif over and new._kind != FETCH:
+        pressure.admit()
+    try:
+        _link(new)
+    except ThreadLimitError:
+        threads.reclaim()
+        _link(new)
+    if ledger.options.blocking and new._kind != FETCH:
+        with contextlib.suppress(DeadlockError):  # nested work that has to wait for its issuer
+            waiting.block(new, None)
+
+
+def _link(new: Instruction[Any]) -> None:
+    try:
+        with lock:
+            if ledger.deferred:
+                _link_deferred()
+            if ledger.closed:
+                _refuse_unless_nested(new)
+            try:
+                scheduler.link(new)
+            except BaseException:
+                if new._state != NEW:
+                    scheduler.link(new)
+                raise
+        if effects:
+            flush()
+    except BaseException:
+        flush()
+        raise
+
+
+def _refuse_unless_nested(new: Instruction[Any]) -> None:
+    if nesting.unretired(new._parent) is None:
+        raise ClosedError(
+            f"{new.name} was issued after the session closed at exit; issue it earlier, "
+            "for instance from an atexit handler registered after `import aioflow`"
+        )
+
+
+def _flush_deferred() -> None:
+    change(_link_deferred)
+
+
+def _link_deferred() -> None:
+    """Order the work that finalizers issued inside the lock. Nobody is left to raise a refusal."""
+    while ledger.deferred:
+        new = ledger.deferred[0]
+        try:
+            scheduler.link(new)
+        except AioflowError as refusal:
+            failure = Failure(new, refusal)
+            failure.record_unseen()
+            for record in new._writes:
+                if record.spoilable:
+                    record.failure = failure
+            new._state = RETIRED
+            scheduler.settle(new, failure)
+        del ledger.deferred[0]

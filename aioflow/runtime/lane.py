@@ -1,0 +1,123 @@
+"""A queue of ready instructions and the threads that serve it. Guarded by the ledger's lock.
+
+A named stream is a lane with one thread. Work with no stream named goes to a lane with a thread per
+core, and gets its thread only when it is ready, so a slow instruction strands nothing behind it.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from heapq import heappop, heappush
+from typing import TYPE_CHECKING, Any
+
+from aioflow.runtime import temporaries, threads
+from aioflow.runtime.ledger import effects, ledger
+from aioflow.runtime.states import FETCH, READY, RUNNING
+from aioflow.runtime.worker import Worker
+
+if TYPE_CHECKING:
+    from aioflow.runtime.instruction import Instruction
+    from aioflow.runtime.origin import Origin
+
+# A chain keeps its thread, and its warm cache, until it is this far ahead of older ready work.
+_CHAIN_LEAD = 256
+
+
+class Lane:
+    """While it has pending work it has a thread, so exit never needs to start one."""
+
+    def __init__(self, name: str, origin: Origin, *, coroutines: Lane | None = None) -> None:
+        """Given a lane for its `coroutines`, this one is a pool, and runs plain functions only."""
+        self.name = name
+        self.origin = origin
+        self.coroutines = coroutines
+        self.pooled = coroutines is not None
+        self.closing = False
+        self.clear()
+
+    def clear(self) -> None:
+        self.pending: set[Instruction[Any]] = set()
+        self.ready: list[tuple[int, Instruction[Any]]] = []  # a heap, oldest first
+        self.chores: deque[Callable[[], None]] = deque()  # shares of an op that another thread runs
+        self.workers: list[Worker] = []
+        self.idle: list[Worker] = []
+        self.blocked = 0  # threads that wait for other instructions
+
+    def push(self, ready: Instruction[Any], finisher: Worker | None = None) -> None:
+        """Queue `ready`. A `finisher` of this lane takes one successor itself, with no wake-up."""
+        if finisher is not None and finisher.lane is self and finisher.successor is None:
+            finisher.successor = ready
+        else:
+            self.enqueue(ready)
+            self.rouse()
+
+    def enqueue(self, ready: Instruction[Any]) -> None:
+        heappush(self.ready, (-ready._number if ready._kind == FETCH else ready._number, ready))
+
+    def rouse(self) -> None:
+        """Put one more thread to work, if that keeps within the cores."""
+        if self.pooled and self._active() >= ledger.options.cores:
+            return
+        if not self.idle and self.pooled and threads.has_room():
+            self.add_worker()
+        if self.idle:
+            worker = self.idle[-1]  # the last to fall idle, so that a slow chain stays put too
+            effects.append(worker.wake)
+            ledger.awake.add(worker)
+            del self.idle[-1]
+
+    def take(self, worker: Worker) -> Instruction[Any] | None:
+        """The next instruction for `worker`. With None it is idle, or has been woken again."""
+        chosen, worker.successor = worker.successor, None
+        ready = self.ready
+        surplus = self.pooled and self._active() > ledger.options.cores
+        if chosen is not None and ready:
+            lead = _CHAIN_LEAD if self.pooled else 0
+            if chosen._kind != FETCH and (ready[0][0] < 0 or chosen._number > ready[0][0] + lead):
+                self.enqueue(chosen)
+                self.rouse()
+                chosen = None
+        while chosen is not None or (ready and not worker.dismissed and not surplus):
+            if chosen is None:
+                chosen = heappop(ready)[1]
+            if chosen._state == READY and not (
+                ledger.held_bytes > ledger.options.high_water_bytes and temporaries.postpone(chosen)
+            ):
+                chosen._state = RUNNING
+                worker.current = chosen
+                return chosen
+            chosen = None
+        worker.current = None
+        if self.chores and not surplus and not worker.dismissed:
+            effects.append(worker.wake)
+        else:
+            ledger.awake.discard(worker)
+            if not worker.dismissed:
+                self.idle.append(worker)
+        return None
+
+    def add_worker(self) -> None:
+        worker = Worker(self, threads.free_slot(self.name))
+        effects.append(worker.start)
+        # No call between these, so an interrupt cannot leave the worker half registered.
+        ledger.workers[worker.slot] = worker
+        self.workers += [worker]
+        self.idle += [worker]
+
+    def dismiss_if_unused(self) -> None:
+        """End the threads unless work is pending. The next instruction starts one again."""
+        if not self.pending:
+            for worker in self.workers:
+                worker.dismissed = True
+                effects.append(worker.wake)
+            self.workers, self.idle, self.ready = [], [], []
+
+    def _active(self) -> int:
+        return len(self.workers) - len(self.idle) - self.blocked
+
+
+# Coroutines get a thread of their own: a long function would freeze them, and one loop lets them
+# share locks, queues and connections.
+coroutine_lane = Lane("coroutines", [])
+cpu_pool = Lane("cpu", [], coroutines=coroutine_lane)

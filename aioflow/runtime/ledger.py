@@ -1,0 +1,127 @@
+"""The session's shared state, and the one lock that guards it.
+
+Three rules keep that lock safe against finalizers and Ctrl-C, which strike between any two calls:
+
+- Nothing waits, starts a thread or wakes one under it. Such steps go into `effects`, and whoever
+  releases the lock runs them with `flush`.
+- Code that finds its own thread inside the lock is a finalizer or a signal handler. It leaves the
+  half-changed state alone and queues its change as an effect.
+- Changes and effects can be repeated without harm, so an interrupted one is simply run again.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from aioflow.runtime import options
+
+if TYPE_CHECKING:
+    from aioflow.runtime.failure import Failure
+    from aioflow.runtime.instruction import Instruction
+    from aioflow.runtime.worker import Worker
+
+lock = threading.RLock()
+holding_lock: Callable[[], bool] = lock._is_owned  # type: ignore[attr-defined]
+effects: deque[Callable[[], object]] = deque()
+
+
+class Ledger:
+    """Written under `lock`. A lone attribute may be read without it."""
+
+    options: options.Options
+
+    def __init__(self) -> None:
+        self.configured: dict[str, Any] = {}
+        self.started = False
+        self.stack_depth = 0
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget all work and threads, as a forked child must."""
+        self.pending: dict[Instruction[Any], None] = {}
+        self.deferred: deque[Instruction[Any]] = deque()  # issued from inside the lock
+        self.unseen: dict[Failure, None] = {}
+        self.workers: dict[int, Worker] = {}  # by stream slot, until the thread ends
+        self.awake: set[Worker] = set()
+        self.issued = 0
+        self.resets = 0
+        self.held_bytes = 0  # kept alive by pending work alone
+        self.count_mark = 0  # above either mark, issuing consults `pressure`
+        self.bytes_mark = 0
+        self.pressed = False
+        self.relief_waiters: list[Callable[[], object]] = []
+        self.warned_of_pressure = False
+        self.shutting_down = False
+        self.closed = False
+
+    def start(self) -> None:
+        if not self.started:
+            self.configure({})
+
+    def configure(self, values: dict[str, Any]) -> None:
+        with lock:
+            configured = self.configured | values
+            self.options = options.resolve(configured)
+            self.configured = configured
+            self.stack_depth = 0 if self.shutting_down else self.options.stack_depth
+            self.restore_marks()
+            self.started = True
+
+    def restore_marks(self) -> None:
+        self.count_mark = min(self.options.high_water, self.options.max_pending)
+        self.bytes_mark = min(self.options.high_water_bytes, self.options.max_pending_bytes)
+
+
+@dataclasses.dataclass
+class Hooks:
+    """How the layers above take part in the session's life. They add to these when imported."""
+
+    release_memory: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    forked: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    share_cores: Callable[[], None] = lambda: None  # the number of busy streams has changed
+    find_device: Callable[[Any], Any] = lambda name: name
+
+
+ledger = Ledger()
+hooks = Hooks()
+
+
+def flush() -> None:
+    """Run the queued effects. Call it after releasing the lock."""
+    effect = None
+    try:
+        while effects:
+            try:
+                # No call between the two lines, so an interrupt cannot lose the effect.
+                effect = effects[0]
+                del effects[0]
+            except IndexError:
+                return
+            effect()
+            effect = None
+    except BaseException:
+        if effect is not None:
+            effect()
+        flush()
+        raise
+
+
+def change(apply: Callable[..., object], *args: object) -> None:
+    """Call `apply(*args)` under the lock, whole even if interrupted, then run its effects."""
+    if holding_lock():
+        effects.append(partial(change, apply, *args))
+        return
+    try:
+        with lock:
+            try:
+                apply(*args)
+            except BaseException:
+                apply(*args)
+                raise
+    finally:
+        flush()

@@ -1,0 +1,73 @@
+"""Where something was issued: recorded for every instruction, formatted for very few.
+
+An origin alternates code objects and bytecode offsets, innermost first. It holds no frames, so it
+keeps no locals alive and is safe to format while the interpreter exits.
+"""
+
+import asyncio
+import os
+import sys
+import threading
+import traceback
+from types import CodeType, FrameType
+from typing import Any
+
+from aioflow.runtime.ledger import ledger
+
+Origin = list[Any]
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PLUMBING = (_PACKAGE, os.path.dirname(asyncio.__file__) + os.sep, threading.__file__)
+
+
+def capture(skip: int = 1) -> Origin:
+    """The calling stack from the user's line outwards.
+
+    `skip` counts the frames above the caller that are known to be ours, plus one: each frame
+    left unvisited saves about 0.3 µs.
+    """
+    origin: Origin = []
+    depth = ledger.stack_depth
+    if not depth:
+        return origin
+    try:
+        frame: FrameType | None = sys._getframe(skip + 1)
+    except ValueError:  # called straight from C, as an atexit handler is
+        return origin
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    while frame is not None:
+        origin += frame.f_code, frame.f_lasti
+        depth -= 1
+        if not depth:
+            break
+        frame = frame.f_back
+    return origin
+
+
+def is_ours(code: CodeType) -> bool:
+    return code.co_filename.startswith(_PACKAGE)
+
+
+def format_stack(origin: Origin) -> str:
+    """The user's frames as a traceback prints them, outermost first."""
+    return "".join(traceback.format_list(_frames(origin)[::-1])).rstrip("\n")
+
+
+def format_line(origin: Origin) -> str:
+    """The innermost frame as `file:line`."""
+    frames = _frames(origin)
+    return f"{frames[0].filename}:{frames[0].lineno}" if frames else "an unrecorded line"
+
+
+def _frames(origin: Origin) -> list[traceback.FrameSummary]:
+    return [
+        traceback.FrameSummary(code.co_filename, _line(code, at), code.co_name, lookup_line=False)
+        for code, at in zip(origin[::2], origin[1::2], strict=True)
+        if not code.co_filename.startswith(_PLUMBING)
+    ]
+
+
+def _line(code: CodeType, offset: int) -> int:
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+    return next(lines, None) or code.co_firstlineno

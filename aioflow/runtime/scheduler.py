@@ -1,0 +1,223 @@
+"""The order of work: what waits for what, and what is released when something ends.
+
+No threads and no I/O here. Every function is called under the ledger's lock, and those that user
+threads reach can be repeated after an interrupt.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from aioflow.runtime import nesting
+from aioflow.runtime.context import SPENT
+from aioflow.runtime.failure import Failure
+from aioflow.runtime.ledger import effects, ledger
+from aioflow.runtime.states import FETCH, FINISHED, LINKING, NEW, READY, RETIRED, RUNNING, WAITING
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from aioflow.runtime.instruction import Instruction
+    from aioflow.runtime.lane import Lane
+    from aioflow.runtime.worker import Worker
+
+_retiring: list[Instruction[Any]] = []  # a stack, not recursion: cancelled chains are long
+
+
+def link(new: Instruction[Any]) -> None:
+    """Give `new` its place in the order. If this raises of its own accord, nothing has changed."""
+    lane = new._lane
+    reads, writes = new._reads, new._writes
+    if new._parent is not None:
+        reads, writes = nesting.place(new)
+    if new._state == NEW:
+        before = set()
+        for record in reads:
+            if record.writer is not None:
+                before.add(record.writer)
+        for record in writes:
+            if record.writer is not None:
+                before.add(record.writer)
+            if record.readers:
+                before |= record.readers
+        for source in new._inputs:
+            if source._state != RETIRED:
+                before.add(source)
+        if new._nest is not None:
+            nesting.refuse_cycle(new, before)
+        if not lane.workers:
+            lane.add_worker()
+        ledger.issued = new._number = ledger.issued + 1
+        new._root = new._root or new._number
+        new._predecessors = before
+        new._state = LINKING
+    if new._state == LINKING:
+        for earlier in new._predecessors or ():
+            if earlier._successors is None:
+                earlier._successors = [new]
+            else:
+                earlier._successors.append(new)
+        for record in reads:
+            if record.readers is None:
+                record.readers = {new}
+            else:
+                record.readers.add(new)
+            if record.weight is not None:
+                record.recount()
+        for record in writes:
+            record.writer = new
+            record.readers = None
+        if new._nest is not None:
+            nesting.hold_ancestors(new)
+        ledger.pending[new] = None
+        lane.pending.add(new)
+        if new._scope is not None:
+            new._scope._adopt(new)
+        new._state = WAITING
+    if new._cancelling:
+        cancel(new)
+    elif not new._predecessors:
+        new._state = READY
+        lane.push(new)
+    elif new._kind == FETCH:
+        for writer in new._predecessors:
+            if writer._failure is not None:
+                _fail_fetches(writer, writer._failure)
+
+
+def finish(
+    ran: Instruction[Any], value: Any, failure: Failure | None, worker: Worker | None
+) -> None:
+    """Record the outcome. A `worker` given here will look for work next, so it needs no waking."""
+    ran._value = value
+    ran._task = None
+    ran._state = FINISHED
+    settle(ran, failure)
+    if ran._nest is None or not ran._nest.children:
+        _retire(ran, worker)
+    if _retiring:
+        _retire_released(worker)
+
+
+def move(unstarted: Instruction[Any], lane: Lane) -> None:
+    """Have another lane run it."""
+    unstarted._lane.pending.discard(unstarted)
+    unstarted._lane = lane
+    lane.pending.add(unstarted)
+    if unstarted._state == READY:
+        lane.push(unstarted)
+
+
+def cancel(target: Instruction[Any]) -> None:
+    if target._state == RUNNING:
+        if not target._cancelling and target._task is not None:
+            effects.append(partial(_cancel_task, target._task))
+    elif target._state >= WAITING:
+        abort(target, Failure(target, None))
+    target._cancelling = True
+
+
+def abort(target: Instruction[Any], failure: Failure) -> None:
+    """End an instruction that has not started. It keeps its place until its predecessors go."""
+    if target._state < RUNNING:
+        target._failure = failure
+        target._state = FINISHED
+    if target._state == FINISHED and target._failure is not None:
+        settle(target, target._failure)
+        target._function, target._args, target._context = tuple, (), SPENT
+        if not target._predecessors and not (target._nest and target._nest.children):
+            _retiring.append(target)
+        else:
+            _fail_fetches(target, target._failure)
+    _retire_released(None)
+
+
+def settle(ended: Instruction[Any], failure: Failure | None) -> None:
+    """Publish the outcome and wake those who wait for it."""
+    ended._failure = failure
+    ended._done = True
+    if ended._waiters is not None:
+        effects.extend(ended._waiters)
+        ended._waiters = None
+
+
+def _fail_fetches(writer: Instruction[Any], failure: Failure) -> None:
+    """Whoever awaits what `writer` should have written need not wait for its predecessors."""
+    for later in writer._successors or ():
+        if later._kind == FETCH and later._state == WAITING:
+            later._failure = failure
+            later._state = FINISHED
+            settle(later, failure)
+
+
+def _retire_released(worker: Worker | None) -> None:
+    while _retiring:
+        index = len(_retiring) - 1
+        if _retiring[index]._state != RETIRED:
+            _retire(_retiring[index], worker)
+        del _retiring[index]
+
+
+def _retire(old: Instruction[Any], worker: Worker | None) -> None:
+    """Take `old` out of the order and release its successors."""
+    reads, writes = old._reads, old._writes
+    if old._failure is not None:
+        for record in writes:
+            if record.spoilable:
+                record.failure = old._failure
+    if old._nest is not None:
+        reads, writes = nesting.leave(old, _retiring)
+    for record in writes:
+        if record.writer is old:
+            record.writer = None
+        if record.weight is not None:
+            record.recount()
+    for record in reads:
+        if record.readers:
+            record.readers.discard(old)
+        if record.weight is not None:
+            record.recount()
+    for later in old._successors or ():
+        if before := later._predecessors:
+            before.discard(old)
+        if before:
+            continue
+        if later._state == FINISHED:
+            _retiring.append(later)
+        elif later._state <= READY:
+            later._state = READY
+            later._lane.push(later, worker)
+    lane = old._lane
+    lane.pending.discard(old)
+    if lane.closing:
+        lane.dismiss_if_unused()
+    ledger.pending.pop(old, None)
+    if ledger.pressed:
+        relieve()
+    if old._scope is not None:
+        old._scope._pending.pop(old, None)
+    if old._parent is not None:
+        old._parent = nesting.unretired(old._parent)
+    old._state = RETIRED
+    old._reads = old._writes = old._inputs = ()
+    old._successors = old._predecessors = old._nest = old._scope = None
+
+
+def relieve() -> None:
+    """Let throttled issuers go on, if the queue is down to its low-water marks."""
+    options = ledger.options
+    if (
+        2 * len(ledger.pending) <= min(options.high_water, options.max_pending)
+        and 2 * ledger.held_bytes <= min(options.high_water_bytes, options.max_pending_bytes)
+    ) or not ledger.pending:
+        effects.extend(ledger.relief_waiters)
+        ledger.relief_waiters = []
+        ledger.restore_marks()
+        ledger.pressed = False
+
+
+def _cancel_task(task: asyncio.Task[Any]) -> None:
+    with contextlib.suppress(RuntimeError):  # its loop has closed, so it has ended
+        task.get_loop().call_soon_threadsafe(task.cancel)

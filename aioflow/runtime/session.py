@@ -1,0 +1,143 @@
+"""The one session of this process: its options, its counts, draining and reset."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import time
+from typing import Any
+
+from aioflow.runtime import nesting, options, scope, waiting
+from aioflow.runtime.context import running
+from aioflow.runtime.errors import DeadlockError
+from aioflow.runtime.failure import raise_all
+from aioflow.runtime.ledger import change, hooks, ledger, lock
+from aioflow.runtime.worker import Worker
+
+_JOIN_PATIENCE = 2.0
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Stats:
+    """The session's counts at one moment."""
+
+    threads: int
+    """Threads that aioflow has started and that have not ended."""
+    streams: int
+    """Stream slots in use. A stream takes one when its thread starts."""
+    pending: int
+    """Instructions that are waiting or running."""
+    pending_bytes: int
+    """Memory that only pending instructions keep alive."""
+    issued: int
+    """Instructions queued so far; tiny ops that ran in the caller are not counted."""
+    resets: int
+
+
+class Session:
+    """Returned by `af.session()`."""
+
+    @property
+    def options(self) -> options.Options:
+        ledger.start()
+        return ledger.options
+
+    def stats(self) -> Stats:
+        with lock:
+            workers = list(ledger.workers.values())
+            return Stats(
+                threads=len(workers),
+                streams=sum(not worker.dismissed for worker in workers),
+                pending=sum(not each._done for each in list(ledger.pending)),
+                pending_bytes=ledger.held_bytes,
+                issued=ledger.issued,
+                resets=ledger.resets,
+            )
+
+    def reset(self, cancel: bool = False) -> None:
+        """Finish or cancel pending work, then free threads, stream slots and cached memory.
+
+        Tensors keep their values, live streams start again on next use, and unseen failures stay
+        for the next drain. Other threads may go on issuing; a stream in use keeps its thread.
+        """
+        waiting.block_for_all(pending_work(cancel=cancel))
+        join(dismiss_unused_threads(), _JOIN_PATIENCE)
+        release_memory()
+        with lock:
+            ledger.resets += 1
+
+    async def areset(self, cancel: bool = False) -> None:
+        """`reset`, without blocking the loop. Cancelling it leaves the session usable."""
+        await waiting.wait_for_all(pending_work(cancel=cancel))
+        deadline = time.monotonic() + _JOIN_PATIENCE
+        for worker in dismiss_unused_threads():
+            while not worker.join(0) and time.monotonic() < deadline:
+                await asyncio.sleep(0.001)
+        release_memory()
+        with lock:
+            ledger.resets += 1
+
+    def __repr__(self) -> str:
+        return f"<Session {self.stats()}>"
+
+
+_session = Session()
+
+
+def session() -> Session:
+    """The session, started on first use."""
+    ledger.start()
+    return _session
+
+
+def configure(**values: Any) -> None:
+    """Set options, which then override their `AIOFLOW_*` variables. See docs/options.md."""
+    ledger.configure(options.checked(values))
+
+
+def synchronize() -> None:
+    """Block until all work issued so far is done, and raise failures that nobody has seen."""
+    waiting.block_for_all(waiting.issued_so_far())
+    _raise_unseen()
+
+
+async def drain() -> None:
+    """`synchronize`, without blocking the loop. Cancelling it cancels no work."""
+    await waiting.wait_for_all(waiting.issued_so_far())
+    _raise_unseen()
+
+
+def pending_work(*, cancel: bool) -> waiting.Batch:
+    unfinished = waiting.issued_so_far()
+    if cancel:
+        if (caller := nesting.unretired(running.get())) is not None:
+            raise DeadlockError(f"{caller.name} cannot reset the session that it is running in")
+        change(scope.cancel_unshielded, unfinished())
+    return unfinished
+
+
+def dismiss_unused_threads() -> list[Worker]:
+    """Tell the threads of streams with no pending work to end; returns all that are ending."""
+
+    def dismiss() -> None:
+        for worker in list(ledger.workers.values()):
+            worker.lane.dismiss_if_unused()
+
+    change(dismiss)
+    return [worker for worker in list(ledger.workers.values()) if worker.dismissed]
+
+
+def join(workers: list[Worker], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    for worker in workers:
+        worker.join(deadline - time.monotonic())
+
+
+def release_memory() -> None:
+    for release in hooks.release_memory:
+        release()
+
+
+def _raise_unseen() -> None:
+    if failures := scope.unclaimed_failures():
+        raise_all(failures)

@@ -1,0 +1,118 @@
+"""`af.submit`: any function as an instruction."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from functools import partial
+from types import FunctionType
+from typing import Any, TypeVar, overload
+
+from aioflow.runtime import origin
+from aioflow.runtime.arguments import PLAIN, Binding, Late, Operand, call_loaded
+from aioflow.runtime.context import entered_stream
+from aioflow.runtime.instruction import Instruction
+from aioflow.runtime.issuing import issue
+from aioflow.runtime.lane import Lane, cpu_pool
+from aioflow.runtime.ledger import ledger
+from aioflow.runtime.resource import Resource
+from aioflow.runtime.states import USER
+from aioflow.runtime.stream import Stream
+
+Result = TypeVar("Result")
+Reads = Iterable[Operand | Resource | Instruction[Any]] | Operand | Resource | Instruction[Any]
+Writes = Iterable[Operand | Resource] | Operand | Resource
+
+
+@overload
+def submit(
+    fn: Callable[..., Coroutine[Any, Any, Result]],
+    *args: Any,
+    reads: Reads = (),
+    writes: Writes = (),
+    stream: Stream | None = None,
+    name: str | None = None,
+) -> Instruction[Result]: ...
+@overload
+def submit(
+    fn: Callable[..., Result],
+    *args: Any,
+    reads: Reads = (),
+    writes: Writes = (),
+    stream: Stream | None = None,
+    name: str | None = None,
+) -> Instruction[Result]: ...
+def submit(
+    fn: Callable[..., Any],
+    *args: Any,
+    reads: Reads = (),
+    writes: Writes = (),
+    stream: Stream | None = None,
+    name: str | None = None,
+) -> Instruction[Any]:
+    """Run `fn(*args)` on a stream's thread once what it touches is ready; returns at once.
+
+    `fn` is a function or coroutine function, and sees the caller's context variables. A tensor
+    argument arrives as the device's array, read-only unless it is in `writes`; an instruction
+    arrives as its result. Both are also found inside lists, tuples, dicts and a
+    `functools.partial`, which is the way to pass keywords.
+    """
+    if not ledger.started:
+        ledger.start()
+    if type(fn) is FunctionType:
+        is_coroutine = bool(fn.__code__.co_flags & inspect.CO_COROUTINE)
+        own_name = fn.__name__
+    else:
+        is_coroutine, own_name = _identify(fn)
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"submit: name must be a string, not {type(name).__name__}")
+    where = origin.capture()
+    undeclared = type(reads) is tuple and type(writes) is tuple and not reads and not writes
+    new: Instruction[Any]
+    if undeclared and PLAIN.issuperset(map(type, args)) and not isinstance(fn, partial):
+        lane = choose_lane(stream, (), is_coroutine)
+        new = Instruction(USER, name or own_name, fn, args, (), (), lane, where)
+    else:
+        bound = Binding()
+        if not undeclared:
+            bound.declare(writes, write=True)
+            bound.declare(reads, write=False)
+        function = bound.scan(fn) if isinstance(fn, partial) else fn
+        call: list[Any] = [function, *map(bound.scan, args)]
+        lane = choose_lane(stream, bound.operands, is_coroutine)
+        function = call_loaded if Late in map(type, call) else call.pop(0)
+        new = Instruction(
+            USER, name or own_name, function, call, bound.reads, bound.writes, lane, where
+        )
+        new._inputs = bound.inputs
+    issue(new)
+    return new
+
+
+def choose_lane(stream: Stream | None, operands: Sequence[Operand], is_coroutine: bool) -> Lane:
+    if stream is None and (entered := entered_stream.get()) is not None:
+        stream = entered.stream
+    if stream is None:
+        lane = operands[0]._lane() if operands else cpu_pool
+        return lane.coroutines if is_coroutine and lane.coroutines is not None else lane
+    if not isinstance(stream, Stream):
+        raise TypeError(f"submit: stream must be an af.Stream, not {type(stream).__name__}")
+    return stream._open_lane()
+
+
+def _identify(fn: Any) -> tuple[bool, str]:
+    """Whether `fn` is known to give a coroutine, and its name."""
+    if not callable(fn):
+        if inspect.iscoroutine(fn):
+            fn.close()
+            raise TypeError(
+                f"submit: got a coroutine; pass the function, as in submit({fn.__name__}, ...)"
+            )
+        raise TypeError(f"submit: fn must be callable, not {type(fn).__name__}")
+    while isinstance(fn, partial):
+        fn = fn.func
+    function = getattr(fn, "__func__", fn)
+    if type(function) is FunctionType:
+        return bool(function.__code__.co_flags & inspect.CO_COROUTINE), function.__name__
+    name = getattr(fn, "__name__", None)
+    return False, name if isinstance(name, str) else type(fn).__name__

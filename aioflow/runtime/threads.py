@@ -1,0 +1,91 @@
+"""Stream slots, the limit on threads, and what to do when the system refuses one."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import time
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from aioflow.runtime import origin, scheduler
+from aioflow.runtime.errors import ThreadLimitError
+from aioflow.runtime.failure import Failure
+from aioflow.runtime.ledger import ledger
+from aioflow.runtime.states import RUNNING
+
+if TYPE_CHECKING:
+    from aioflow.runtime.lane import Lane
+    from aioflow.runtime.worker import Worker
+
+_RECLAIM_PATIENCE = 1.0
+
+
+def has_room() -> bool:
+    return len(ledger.workers) < ledger.options.max_threads
+
+
+def free_slot(wanted_by: str) -> int:
+    """The lowest unused slot. Called under the lock."""
+    if not has_room():
+        raise ThreadLimitError(
+            f"stream {wanted_by!r} needs a thread, but all {ledger.options.max_threads} are taken "
+            f"(max_threads); close or drop some streams, or raise the limit. Held by:\n{owners()}"
+        )
+    return next(slot for slot in itertools.count() if slot not in ledger.workers)
+
+
+def owners() -> str:
+    counts = Counter(describe(worker.lane) for worker in list(ledger.workers.values()))
+    return "\n".join(f"  {count} x {owner}" for owner, count in counts.most_common())
+
+
+def describe(lane: Lane) -> str:
+    made = f"made at {origin.format_line(lane.origin)}" if lane.origin else "of the session"
+    return f"stream {lane.name!r} {made}"
+
+
+def reclaim() -> None:
+    """Make room from streams that are closing, or that only a reference cycle keeps."""
+    for collect in (False, True):
+        if collect:
+            gc.collect()
+        deadline = time.monotonic() + _RECLAIM_PATIENCE
+        for worker in list(ledger.workers.values()):
+            if not has_room() and (worker.dismissed or worker.lane.closing):
+                worker.join(deadline - time.monotonic())
+        if has_room():
+            return
+
+
+def remove(worker: Worker) -> None:
+    """Free the slot of a thread that has ended. Called under the lock."""
+    ledger.awake.discard(worker)
+    if ledger.workers.get(worker.slot) is worker:
+        del ledger.workers[worker.slot]
+
+
+def give_up(worker: Worker, cause: BaseException) -> None:
+    """`worker` could not start: see that no work waits for it. Called under the lock."""
+    lane = worker.lane
+    remove(worker)
+    if worker in lane.workers:
+        lane.workers.remove(worker)
+    if worker in lane.idle:
+        lane.idle.remove(worker)
+    if len(lane.workers) > lane.blocked:
+        return
+    # Python 3.12 starts no thread once exit has begun; work admitted then shares a running one.
+    spare = [w.lane for w in ledger.workers.values() if w.serving and w.blocked_on is None]
+    for stranded in sorted(lane.pending, key=lambda instruction: instruction._number):
+        if stranded._state >= RUNNING:
+            continue
+        if ledger.shutting_down and spare:
+            scheduler.move(stranded, spare[0])
+        else:
+            error = ThreadLimitError(f"no thread could start for {describe(lane)}: {cause}")
+            failure = Failure(stranded, error)
+            failure.record_unseen()
+            scheduler.abort(stranded, failure)
+    if not lane.workers:
+        lane.ready.clear()

@@ -1,0 +1,186 @@
+"""A stream's thread: one uvloop loop that drains a lane's ready instructions."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import Coroutine
+from contextvars import Context
+from time import monotonic
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any
+
+import uvloop
+
+from aioflow.runtime import execution, host, scheduler, threads
+from aioflow.runtime.context import SPENT, this_thread
+from aioflow.runtime.ledger import change, effects, flush, hooks, ledger, lock
+from aioflow.runtime.states import READY, USER
+
+if TYPE_CHECKING:
+    from aioflow.runtime.instruction import Instruction
+    from aioflow.runtime.lane import Lane
+
+# Python hands the GIL over only after 5 ms. A draining stream offers it this often instead.
+_SLICE = 0.0007
+_STRAY_TASK_PATIENCE = 1.0
+_LAST_STEPS_PATIENCE = 1.0
+
+
+class Worker:
+    """`current`, `successor`, `blocked_on` and `dismissed` are guarded by the ledger's lock."""
+
+    def __init__(self, lane: Lane, slot: int) -> None:
+        self.lane = lane
+        self.slot = slot
+        self.current: Instruction[Any] | None = None
+        self.successor: Instruction[Any] | None = None
+        self.blocked_on: Instruction[Any] | None = None
+        self.dismissed = False
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self.thread: threading.Thread | None = None
+        self._stopped = False
+        self._context = Context()  # so that the loop keeps no waker's variables alive
+        self._claim = threading.Lock()
+        self._ended = threading.Event()
+
+    @property
+    def serving(self) -> bool:
+        return self.loop is not None and not self.dismissed
+
+    def start(self) -> None:
+        """Start the thread. If an interrupt makes this happen twice, the second ends at once."""
+        name = f"aioflow-{self.lane.name}-{self.slot}"
+        try:
+            threading.Thread(target=self._main, name=name, daemon=True).start()
+        except (RuntimeError, MemoryError) as refusal:
+            if self._claim.acquire(blocking=False):
+                change(threads.give_up, self, refusal)
+                self._ended.set()
+
+    def wake(self) -> None:
+        loop = self.loop
+        if loop is not None:  # one that is still starting drains by itself
+            try:  # noqa: SIM105 (suppress costs 1 µs)
+                loop.call_soon_threadsafe(self._drain, context=self._context)
+            except RuntimeError:
+                pass
+
+    def join(self, timeout: float) -> bool:
+        """Wait for the thread to end; False if it has not."""
+        timeout = max(timeout, 0)
+        if this_thread.worker is self or not self._ended.wait(timeout):
+            return False
+        if self.thread is not None:
+            self.thread.join(_LAST_STEPS_PATIENCE)
+        return True
+
+    def _main(self) -> None:
+        if not self._claim.acquire(blocking=False):
+            return
+        with lock:
+            if ledger.workers.get(self.slot) is not self:
+                return  # an interrupt came before it was registered
+        self.thread = threading.current_thread()
+        this_thread.worker = self
+        try:
+            loop = uvloop.new_event_loop()
+        except Exception as refusal:
+            change(threads.give_up, self, refusal)
+            self._ended.set()
+            return
+        try:
+            host.name_this_thread(f"af-{self.lane.name}")
+            self.loop = loop
+            loop.call_soon(self._drain, context=self._context)
+            while True:
+                # Neither user code that stops the loop nor a stray task's exit ends the stream.
+                with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                    loop.run_forever()
+                if self.dismissed:
+                    break
+            loop.run_until_complete(_end_stray_tasks())
+        finally:
+            loop.close()
+            change(threads.remove, self)
+            self._ended.set()
+
+    def _drain(self) -> None:
+        lane, loop = self.lane, self.loop
+        assert loop is not None
+        if self.dismissed:
+            if not self._stopped:
+                self._stopped = True
+                loop.stop()
+            return
+        while lane.chores:
+            with contextlib.suppress(IndexError):
+                lane.chores.popleft()()
+        with lock:
+            if self in lane.idle:  # woken twice
+                return
+            current = lane.take(self)
+        if effects:
+            flush()
+        hooks.share_cores()
+        slice_end = monotonic() + _SLICE
+        while current is not None:
+            value, failure = execution.call(current)
+            if type(value) is CoroutineType and current._kind == USER:
+                self._hand_over(current, value)
+                return
+            current._context = SPENT
+            tired = monotonic() > slice_end
+            with lock:
+                scheduler.finish(current, value, failure, self)
+                if tired and not lane.pooled and (self.successor or lane.ready):
+                    self._yield_to_loop()
+                    current = None
+                else:
+                    current = lane.take(self)
+            value = failure = None
+            if effects:
+                flush()
+            if tired and self in ledger.awake:
+                time.sleep(1e-6)  # a real sleep: merely dropping the GIL would win it straight back
+                hooks.share_cores()
+                slice_end = monotonic() + _SLICE
+        hooks.share_cores()
+
+    def _yield_to_loop(self) -> None:
+        """Give this stream's coroutines and timers a turn. Called under the lock."""
+        if self.successor is not None:
+            self.lane.enqueue(self.successor)
+        self.current = self.successor = None
+        effects.append(self.wake)
+
+    def _hand_over(self, started: Instruction[Any], coroutine: Coroutine[Any, Any, Any]) -> None:
+        """Run `coroutine` as a task: here, or from a pool on the thread kept for coroutines."""
+        home = self.lane.coroutines
+        with lock:
+            self.current = None
+            effects.append(self.wake)  # by way of the loop, so the task takes its first step first
+            if home is not None and not home.workers and threads.has_room():
+                home.add_worker()
+            moving = home is not None and bool(home.workers) and not started._cancelling
+            if home is not None and moving:
+                started._function, started._state = execution.Unstarted(coroutine), READY
+                scheduler.move(started, home)
+        if not moving:
+            assert self.loop is not None
+            self.loop.create_task(
+                execution.drive(started, coroutine), name=started.name, context=started._context
+            )
+        flush()
+
+
+async def _end_stray_tasks() -> None:
+    """Cancel the tasks that instructions left behind on this loop."""
+    strays = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in strays:
+        task.cancel()
+    if strays:
+        await asyncio.wait(strays, timeout=_STRAY_TASK_PATIENCE)
+    await asyncio.get_running_loop().shutdown_asyncgens()

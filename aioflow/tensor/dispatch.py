@@ -1,0 +1,161 @@
+"""From a call on tensors to its result: at once if the op is tiny, otherwise as an instruction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from aioflow import devices
+from aioflow.devices import CPU, Device
+from aioflow.runtime import origin
+from aioflow.runtime.context import entered_stream
+from aioflow.runtime.instruction import Instruction
+from aioflow.runtime.issuing import issue
+from aioflow.runtime.lane import Lane
+from aioflow.runtime.ledger import effects, flush, holding_lock, ledger, lock
+from aioflow.runtime.states import KERNEL
+from aioflow.tensor import importing, kernels
+from aioflow.tensor.ops import TINY_ELEMENTS, Op, Operand
+from aioflow.tensor.spec import Spec
+from aioflow.tensor.storage import Buffer, Scalar, Source, View
+from aioflow.tensor.tensor import NUMBERS, Tensor
+
+_NO_PARAMS: dict[str, Any] = {}
+
+
+class Inputs:
+    """An op's operands, taken apart."""
+
+    __slots__ = ("buffers", "device", "operands", "sources")
+
+    def __init__(self, name: str, values: Sequence[Any], device: Device | None = None) -> None:
+        self.operands: list[Operand] = []
+        self.sources: list[Source] = []
+        self.buffers: list[Buffer] = []
+        for value in values:
+            kind = type(value)
+            if kind in NUMBERS:
+                self.operands.append(kind)
+                self.sources.append(Scalar(value))
+                continue
+            if kind is not Tensor:
+                value = importing.from_host(name, value, device or _first_device(values))
+            spec = value._spec if value._spec.nbytes >= 0 else value._latest_spec()
+            if device is None:
+                device = spec.device
+            elif spec.device is not device:
+                raise ValueError(
+                    f"{name}: operands are on {device} and {spec.device}; move one with to_device"
+                )
+            self.operands.append(spec)
+            self.sources.append(value._view or value._buffer)
+            self.buffers.append(value._buffer)
+        self.device = device or devices.find(None)
+
+
+def apply(
+    op: Op, values: Sequence[Any], params: dict[str, Any] = _NO_PARAMS, device: Device | None = None
+) -> Tensor:
+    """A new tensor that is `op` of `values`: tensors, host arrays or Python numbers."""
+    inputs = Inputs(op.name, values, device)
+    spec, tiny = op.plan(inputs.device, inputs.operands, params)
+    result = Buffer(spec)
+    tensor = Tensor._on(result)
+    _launch(op.name, kernels.produce, (op, result, inputs.sources, params), inputs, result, tiny)
+    return tensor
+
+
+def apply_in_place(op: Op, target: Tensor, value: Any) -> None:
+    """`target = op(target, value)` for an elementwise op, in the memory that `target` has."""
+    inputs = Inputs(op.name, (target, value))
+    result = op.plan(inputs.device, inputs.operands, _NO_PARAMS).spec
+    if result is not target._spec:
+        check_result_fits(op.name, result, target._spec)
+    write_into(op.name, op.compute, target, inputs, whole=False)
+
+
+def write_into(
+    name: str, write: Callable[..., object], target: Tensor, inputs: Inputs, *, whole: bool
+) -> None:
+    """Have `write(device, target's array, *inputs)` run. With `whole` it sets every element."""
+    buffer, view = target._buffer, target._view
+    if view is not None and not view.writable:
+        raise ValueError(f"{name}: the tensor is read-only (a broadcast, or a read-only array's)")
+    spec = target._spec
+    covers = view is None or (type(view) is View and spec.size == buffer.spec.size)
+    if not (whole and covers and buffer.spec.nbytes >= 0):
+        inputs.buffers.append(buffer)
+    tiny = inputs.device is CPU and all(
+        0 <= each.size <= TINY_ELEMENTS for each in (spec, *inputs.operands) if type(each) is Spec
+    )
+    arguments = write, buffer, view or buffer, inputs.sources
+    _launch(name, kernels.update, arguments, inputs, buffer, tiny)
+
+
+def check_result_fits(name: str, result: Spec, target: Spec) -> None:
+    """Raise if what is known of an in-place op's result rules out storing it in `target`."""
+    if result.shape is not None and target.shape is not None and result.shape != target.shape:
+        raise ValueError(f"{name}: a result of shape {result.shape} cannot go into {target.shape}")
+    if result.dtype is None or target.dtype is None:
+        return
+    if not np.can_cast(result.dtype, target.dtype, "same_kind"):
+        raise TypeError(f"{name}: a result of {result.dtype} cannot go into {target.dtype}")
+
+
+def as_tensor(caller: str, value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    return importing.from_host(caller, value, devices.find(None))
+
+
+def lane_for(device: Device) -> Lane:
+    """The current stream if it is on `device`; otherwise the session chooses."""
+    entered = entered_stream.get()
+    if entered is not None and entered.stream.device is device:
+        return entered.stream._open_lane()
+    return device._lane
+
+
+def _launch(
+    name: str,
+    kernel: Callable[..., None],
+    arguments: tuple[Any, ...],
+    inputs: Inputs,
+    written: Buffer,
+    tiny: bool,
+) -> None:
+    if tiny and entered_stream.get() is None and not ledger.closed and not holding_lock():
+        try:
+            if _ran_here(kernel, arguments, inputs.buffers, written):
+                return
+        except Exception as error:  # it must arrive as any other failure does
+            kernel, arguments = _raise, (error.with_traceback(None),)
+        finally:
+            if effects:
+                flush()
+    lane = lane_for(inputs.device)
+    where = origin.capture(3)
+    issue(Instruction(KERNEL, name, kernel, arguments, inputs.buffers, (written,), lane, where))
+
+
+def _ran_here(
+    kernel: Callable[..., None], arguments: tuple[Any, ...], read: list[Buffer], written: Buffer
+) -> bool:
+    with lock:  # so that no other thread's op comes between the check and the end
+        if written.writer or written.readers or written.failure or ledger.deferred:
+            return False
+        for buffer in read:
+            if buffer.writer or buffer.failure:
+                return False
+        kernel(*arguments)
+    return True
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+def _first_device(values: Sequence[Any]) -> Device:
+    return devices.find(next((each.device for each in values if type(each) is Tensor), None))

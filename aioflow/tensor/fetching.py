@@ -1,0 +1,81 @@
+"""Handing a tensor's value to its user.
+
+A fetch is a reader like any other, so it sees every write issued before it and none issued after.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from types import coroutine
+from typing import Any
+
+from aioflow.devices import CPU
+from aioflow.devices.interface import Array, assign
+from aioflow.runtime.context import running
+from aioflow.runtime.instruction import Instruction
+from aioflow.runtime.issuing import issue
+from aioflow.runtime.ledger import effects, flush, ledger, lock
+from aioflow.runtime.states import FETCH
+from aioflow.tensor.storage import Buffer, Source
+from aioflow.tensor.tensor import Tensor
+
+_COPIED_IN_CALLER = 256 << 10  # bytes; about 20 µs
+
+
+def is_settled(buffer: Buffer) -> bool:
+    """Whether all writes issued so far have ended. Raises the failure if it is spoilt."""
+    if buffer.writer is not None or ledger.deferred:
+        return False
+    if buffer.failure is not None:
+        raise buffer.failure.see()
+    return True
+
+
+def value(tensor: Tensor) -> Array | Instruction[Array]:
+    """A copy that is the caller's own, or the instruction that will make it."""
+    buffer, source = tensor._buffer, tensor._view or tensor._buffer
+    if ledger.closed and is_settled(buffer):
+        return source.array.copy()
+    if 0 <= tensor._latest_spec().nbytes <= _COPIED_IN_CALLER:
+        try:
+            with lock:
+                if is_settled(buffer):
+                    return source.array.copy()
+        finally:
+            if effects:
+                flush()
+    return _fetch(buffer, _copy, source)
+
+
+def barrier(tensor: Tensor) -> Instruction[None] | None:
+    """An instruction that ends when the tensor is ready, or None if it is."""
+    buffer = tensor._buffer
+    if buffer.writer is None and buffer.failure is None and not ledger.deferred:
+        return None
+    return _fetch(buffer, lambda: None)
+
+
+@coroutine
+def await_fetch(fetch: Instruction[Any]) -> Generator[Any, None, Any]:
+    try:
+        return (yield from fetch.__await__())
+    finally:
+        fetch.cancel()  # nobody else can want it
+
+
+def _fetch(buffer: Buffer, function: Callable[..., Any], *args: Any) -> Instruction[Any]:
+    writer = buffer.writer
+    # The writer's thread is awake when the value is ready, which saves waking another.
+    lane = writer._lane if writer is not None and running.get() is None else CPU._lane
+    fetch: Instruction[Any] = Instruction(
+        FETCH, "a tensor", function, args, (buffer,), (), lane, []
+    )
+    issue(fetch)
+    return fetch
+
+
+def _copy(source: Source) -> Array:
+    array = source.array
+    out = CPU._empty(array.shape, array.dtype)
+    CPU._map(assign, (array,), out)
+    return out

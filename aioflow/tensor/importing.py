@@ -1,0 +1,77 @@
+"""Host data as tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from aioflow.devices import CPU, Device
+from aioflow.devices.interface import Array, DType
+from aioflow.tensor import dtypes
+from aioflow.tensor.layout import Layout
+from aioflow.tensor.spec import spec_of
+from aioflow.tensor.storage import Buffer, View
+from aioflow.tensor.tensor import Tensor
+
+
+def from_host(caller: str, data: Any, device: Device, dtype: DType | None = None) -> Tensor:
+    """A snapshot of `data`, taken now."""
+    array = _as_array(caller, data, dtype)
+    snapshot = CPU._empty(
+        array.shape, dtypes.supported(caller, array.dtype if dtype is None else dtype)
+    )
+    snapshot[...] = array
+    return adopt(snapshot)
+
+
+def adopt(array: Array) -> Tensor:
+    """A tensor that owns a C-contiguous NumPy array."""
+    return Tensor._on(Buffer(spec_of(array.shape, array.dtype, CPU), array))
+
+
+def share_host(data: Any, dtype: DType | None) -> Tensor:
+    """A tensor on the very memory of `data`."""
+    try:
+        array = np.asarray(data, dtype=dtype, copy=False)
+    except ValueError:
+        raise ValueError(
+            f"asarray: copy=False, but this {type(data).__name__} cannot be used without a copy"
+        ) from None
+    if dtypes.supported("asarray", array.dtype) != array.dtype or not array.flags.aligned:
+        raise ValueError("asarray: copy=False, but byte-swapped or misaligned data needs a copy")
+    spec = spec_of(array.shape, array.dtype, CPU)
+    buffer = Buffer(spec, array.view())
+    buffer.shared = True
+    tensor = Tensor._on(buffer)
+    if not (array.flags.c_contiguous and array.flags.writeable):
+        buffer.array, layout = _span(array)
+        writable = array.flags.writeable and not layout.repeats_elements
+        tensor._view = View(buffer, layout, writable=writable)
+    return tensor
+
+
+def _as_array(caller: str, data: Any, dtype: DType | None) -> Array:
+    if isinstance(data, np.ma.MaskedArray):
+        raise TypeError(f"{caller}: tensors have no mask; pass the array's filled() values")
+    if not isinstance(data, (np.ndarray, np.generic)):
+        if data is None or isinstance(data, (str, dict, set)):
+            raise TypeError(
+                f"{caller}: expected a tensor, array or number, not {type(data).__name__}"
+            )
+        return np.asarray(data, dtype=dtype)
+    return data
+
+
+def _span(array: Array) -> tuple[Array, Layout]:
+    """The flat stretch of memory that a strided array lies in, and its layout there."""
+    if not array.size:
+        return np.empty(0, array.dtype), Layout(0, array.shape, (1,) * array.ndim)
+    if any(step % array.itemsize for step in array.strides):
+        raise ValueError("asarray: copy=False, but strides of part of an element need a copy")
+    strides = tuple(step // array.itemsize for step in array.strides)
+    reach = [(length - 1) * step for length, step in zip(array.shape, strides, strict=True)]
+    lowest = array[(*[slice(-1, None) if step < 0 else slice(1) for step in strides], ...)]
+    length = sum(map(abs, reach)) + 1
+    span = np.lib.stride_tricks.as_strided(lowest, (length,), (array.itemsize,))
+    return span, Layout(-sum(each for each in reach if each < 0), array.shape, strides)

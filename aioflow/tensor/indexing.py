@@ -1,0 +1,209 @@
+"""`t[key]` and `t[key] = value`, with NumPy's rules.
+
+Integers, slices, `...` and None give a view. A key with arrays in it gathers or scatters.
+"""
+
+from __future__ import annotations
+
+import operator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aioflow.devices import Device
+from aioflow.devices.interface import Array, Shape
+from aioflow.tensor import dispatch, importing, layout, shapes, views
+from aioflow.tensor.ops import Op, blaming
+from aioflow.tensor.spec import Spec
+from aioflow.tensor.storage import View
+from aioflow.tensor.table import OPS
+from aioflow.tensor.tensor import NUMBERS, Tensor
+
+# What stands in a key's pattern for each of its arrays.
+_POSITIONS = "positions"
+_MASK = "mask"
+
+
+class _Slice(NamedTuple):
+    """A slice that can be hashed on Python 3.11."""
+
+    start: int | None
+    stop: int | None
+    step: int | None
+
+
+Pattern = tuple[Any, ...]
+
+
+def get(x: Tensor, key: Any) -> Tensor:
+    items, arrays = _parse(key, x.device)
+    if not arrays:
+        return views.indexed("index", x, lambda shape: items)
+    return dispatch.apply(_GATHER, (x, *arrays), {"pattern": _pattern(items)})
+
+
+def put(x: Tensor, key: Any, value: Any) -> None:
+    items, arrays = _parse(key, x.device)
+    if type(value) not in NUMBERS and not isinstance(value, Tensor):
+        value = importing.from_host("assign", value, x.device, x._spec.dtype)
+    if arrays:
+        _scatter(x, _pattern(items), arrays, value)
+        return
+    target = views.indexed("assign", x, lambda shape: items)
+    if not _same_elements(target, value):  # as in the last step of `x[key] += y`
+        value = _fitted(value, target._spec.shape)
+        inputs = dispatch.Inputs("assign", (value,), x.device)
+        dispatch.write_into("assign", OPS["copy"].compute, target, inputs, whole=True)
+
+
+def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
+    """The entries of `x` at `indices` along `axis`; with no axis, of `x` flattened."""
+    x = dispatch.as_tensor("take", x)
+    (positions,) = _parse((_index_array(indices, x.device),), x.device)[1]
+    if positions._spec.dtype == np.bool_:
+        raise TypeError("take: indices must be integers; index with a mask as x[mask]")
+    if axis is None:
+        return get(views.reshape(x, -1), positions)
+    if x._spec.shape is not None:
+        with blaming("take"):
+            shapes.axes_of((axis,), len(x._spec.shape))
+    whole = [slice(None)] * (axis if axis >= 0 else -axis - 1)
+    return get(x, (*whole, positions) if axis >= 0 else (..., positions, *whole))
+
+
+def _parse(key: Any, device: Device) -> tuple[list[Any], list[Tensor]]:
+    items: list[Any] = []
+    arrays: list[Tensor] = []
+    for item in key if isinstance(key, tuple) else (key,):
+        if item is None or item is Ellipsis:
+            items.append(item)
+        elif isinstance(item, slice):
+            bounds = (item.start, item.stop, item.step)
+            items.append(slice(*[n if n is None else operator.index(n) for n in bounds]))
+        elif isinstance(item, (int, np.integer)) and not isinstance(item, bool):
+            items.append(int(item))
+        else:
+            array = _index_array(item, device)
+            dtype = array._latest_spec().dtype
+            if dtype is not None and dtype.kind not in "biu":
+                raise IndexError(f"index: indices must be integers or booleans, not {dtype}")
+            items.append(_MASK if dtype is not None and dtype.kind == "b" else _POSITIONS)
+            arrays.append(array)
+    return items, arrays
+
+
+def _index_array(item: Any, device: Device) -> Tensor:
+    if isinstance(item, Tensor):
+        return item
+    if not isinstance(item, (list, tuple, range, bool, np.ndarray, np.generic)):
+        raise IndexError(
+            "index: use integers, slices, ..., None and integer or boolean arrays, "
+            f"not {type(item).__name__}"
+        )
+    array = np.asarray(item)
+    untyped = not array.size and not isinstance(item, np.ndarray)
+    return importing.from_host("index", array.astype(np.intp) if untyped else array, device)
+
+
+def _pattern(items: list[Any]) -> Pattern:
+    return tuple(_Slice(x.start, x.stop, x.step) if type(x) is slice else x for x in items)
+
+
+def _key(pattern: Pattern, arrays: Any) -> tuple[Any, ...]:
+    remaining = iter(arrays)
+    return tuple(
+        next(remaining) if type(item) is str else slice(*item) if type(item) is _Slice else item
+        for item in pattern
+    )
+
+
+def _gathered(shape: Shape, *index_shapes: Shape, pattern: Pattern) -> Shape | None:
+    """The shape of `x[key]`, or None if a mask decides it."""
+    items = list(zip(pattern, _key(pattern, index_shapes), strict=True))
+    widths = [
+        len(item) if kind == _MASK else int(item is not None and item is not Ellipsis)
+        for kind, item in items
+    ]
+    layout.expand_ellipsis([item for _, item in items], len(shape), sum(widths))
+    if Ellipsis not in pattern:
+        items, widths = [*items, (..., ...)], [*widths, 0]
+    lengths: list[int] = []
+    picks: list[Shape] = []
+    places: list[int] = []
+    first = axis = 0
+    for place, ((kind, item), width) in enumerate(zip(items, widths, strict=True)):
+        if item is Ellipsis:
+            width = len(shape) - sum(widths)
+            lengths += shape[axis : axis + width]
+        elif item is None:
+            lengths.append(1)
+        elif type(item) is slice:
+            lengths.append(len(range(shape[axis])[item]))
+        else:
+            if kind == _MASK and item != shape[axis : axis + width]:
+                raise IndexError(f"a mask of shape {item} does not match {shape} at axis {axis}")
+            if type(item) is int:
+                layout.check_in_bounds(item, axis, shape[axis])
+            first = first if places else len(lengths)
+            places.append(place)
+            picks.append(item if kind == _POSITIONS else ())
+        axis += width
+    if _MASK in pattern:
+        return None
+    try:
+        picked = shapes.broadcast(*picks)
+    except ValueError as mismatch:
+        raise IndexError(f"index arrays of {mismatch}") from None
+    # NumPy puts the picked axes first when other items stand between the arrays.
+    at = first if places[-1] - places[0] < len(places) else 0
+    return (*lengths[:at], *picked, *lengths[at:])
+
+
+def _gather(device: Device, _: None, x: Array, *arrays: Array, pattern: Pattern) -> Array:
+    return device._gather(x, _key(pattern, arrays))
+
+
+def _gather_cost(result: Spec, x: Spec, *indices: Spec) -> int:
+    """A mask beside other arrays can pick far more than it holds."""
+    return x.size * max(each.size for each in indices) if result.size < 0 and indices[1:] else 0
+
+
+_GATHER = Op(
+    "index", _gathered, lambda x, *_, pattern: x.dtype, _gather, fills=False, cost=_gather_cost
+)
+
+
+def _scatter(x: Tensor, pattern: Pattern, arrays: list[Tensor], value: Any) -> None:
+    picked = dispatch.Inputs("assign", (x, *arrays))
+    plan = _GATHER.plan(picked.device, picked.operands, {"pattern": pattern})
+    inputs = dispatch.Inputs("assign", (_fitted(value, plan.spec.shape), *arrays), x.device)
+    dispatch.write_into("assign", partial(_store, pattern), x, inputs, whole=False)
+
+
+def _store(pattern: Pattern, device: Device, out: Array, value: Any, *arrays: Array) -> None:
+    device._scatter(out, _key(pattern, arrays), value)
+
+
+def _fitted(value: Any, target: Shape | None) -> Any:
+    """`value` without the leading axes of length 1 that assignment ignores."""
+    shape = value._latest_spec().shape if isinstance(value, Tensor) else None
+    if shape is None or target is None:
+        return value
+    extra = len(shape) - len(target)
+    if extra > 0 and set(shape[:extra]) == {1}:
+        value, shape = get(value, (0,) * extra), shape[extra:]
+    with blaming("assign"):
+        shapes.check_fits(shape, target)
+    return value
+
+
+def _same_elements(target: Tensor, value: Any) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value._buffer is target._buffer
+        and type(value._view) is View
+        and type(target._view) is View
+        and value._view.layout == target._view.layout
+        and target._view.writable
+    )

@@ -1,0 +1,79 @@
+"""What an op's instruction runs: find memory for the result, then compute it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from aioflow.devices import Device
+from aioflow.devices.interface import Array
+from aioflow.runtime import scarcity
+from aioflow.runtime.errors import OutOfMemoryError
+from aioflow.tensor.ops import Op, Operand
+from aioflow.tensor.spec import Spec, spec_of
+from aioflow.tensor.storage import Buffer, Scalar, Source
+
+
+def produce(op: Op, result: Buffer, sources: Sequence[Source], params: dict[str, Any]) -> None:
+    spec = result.spec
+    device = spec.device
+    arrays = [source.array for source in sources]
+    if spec.nbytes < 0:
+        spec = op.plan(device, describe(sources, arrays, device), params).spec
+    if op.fills:
+        assert spec.shape is not None and spec.dtype is not None
+        out = _donated(sources, spec) if op.elementwise and result.weight is not None else None
+        if out is None:
+            out = device._empty(spec.shape, spec.dtype)
+        op.compute(device, out, *arrays, **params)
+    else:
+        out = _own_result(op, device, arrays, params)
+    result.fill(out)
+
+
+def update(
+    write: Callable[..., object], buffer: Buffer, target: Source, sources: Sequence[Source]
+) -> None:
+    spec = buffer.spec
+    if buffer.array is None:  # its producer failed, and it is being overwritten whole
+        assert spec.shape is not None and spec.dtype is not None
+        buffer.fill(spec.device._empty(spec.shape, spec.dtype))
+    write(spec.device, target.array, *[source.array for source in sources])
+
+
+def describe(sources: Sequence[Source], arrays: Sequence[Any], device: Device) -> list[Operand]:
+    return [
+        type(array) if type(source) is Scalar else spec_of(array.shape, array.dtype, device)
+        for source, array in zip(sources, arrays, strict=True)
+    ]
+
+
+def _donated(sources: Sequence[Source], spec: Spec) -> Array:
+    """An input that nothing else can read again. Writing over it saves a pass through memory."""
+    for source in sources:
+        if (
+            type(source) is Buffer
+            and source.spec is spec
+            and source.weight is not None
+            and source.weight.orphaned
+            and not source.shared
+            and source.writer is None
+            and len(source.readers or ()) == 1
+        ):
+            return source.array
+    return None
+
+
+def _own_result(op: Op, device: Device, arrays: Sequence[Any], params: dict[str, Any]) -> Array:
+    """Run an op that allocates for itself."""
+
+    def compute() -> Array:
+        return device._xp.asarray(op.compute(device, None, *arrays, **params), order="C")
+
+    try:
+        return compute()
+    except OutOfMemoryError:
+        raise
+    except MemoryError as shortage:
+        message = f"out of memory on {device} in {op.name}: {shortage}; {device._usage()}"
+    return scarcity.retry(compute, lambda: message)

@@ -1,0 +1,38 @@
+"""What is known of a tensor at issue."""
+
+from __future__ import annotations
+
+import math
+
+from aioflow.devices import Device
+from aioflow.devices.interface import DType, Shape
+
+_MOST_REMEMBERED = 4096
+_remembered: dict[tuple[Shape | None, DType | None, str], Spec] = {}
+
+
+class Spec:
+    """Shape, dtype and device; None for what depends on data. Make one with `spec_of`.
+
+    Equal specs are usually one object, so plans are found by identity, with no shapes to hash.
+    """
+
+    __slots__ = ("device", "dtype", "nbytes", "shape", "size")
+
+    def __init__(self, shape: Shape | None, dtype: DType | None, device: Device) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.device = device
+        self.size = -1 if shape is None else math.prod(shape)
+        self.nbytes = -1 if shape is None or dtype is None else self.size * dtype.itemsize
+
+
+def spec_of(shape: Shape | None, dtype: DType | None, device: Device) -> Spec:
+    key = shape, dtype, device.name
+    spec = _remembered.get(key)
+    # NumPy finds float64 equal to None, so a match on the key alone is not enough.
+    if spec is None or (spec.dtype is None) != (dtype is None):
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        spec = _remembered[key] = Spec(shape, dtype, device)
+    return spec

@@ -1,0 +1,99 @@
+"""The memory behind tensors. Instructions hold these, never the tensors themselves.
+
+That is how the runtime can tell when only the queue still wants a buffer: it then counts towards
+back-pressure, and the last op to read it may write its result there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from aioflow.devices.interface import Array
+from aioflow.runtime.ledger import change, ledger
+from aioflow.runtime.resource import HEAVY_BYTES, Record, Weight
+from aioflow.tensor.layout import Layout
+from aioflow.tensor.spec import Spec
+
+
+class Buffer(Record):
+    """A C-contiguous array, allocated when its first writer runs, and the record of its users."""
+
+    __slots__ = ("array", "shared", "spec")
+    spoilable = True
+
+    def __init__(self, spec: Spec, array: Array = None) -> None:
+        self.writer = self.readers = self.failure = self.weight = None
+        self.spec = spec
+        self.array = array
+        self.shared = False  # whether users' code may hold the array too
+
+    def fill(self, array: Array) -> None:
+        self.array = array
+        if self.weight is not None:
+            self.weight.nbytes = array.nbytes
+
+    def new_claim(self) -> Claim | None:
+        if 0 <= self.spec.nbytes < HEAVY_BYTES:
+            return None
+        self.weight = Weight(0 if self.array is None else self.array.nbytes, orphaned=False)
+        return Claim(self)
+
+
+class Claim:
+    """Held by every tensor on a large buffer and by nothing else."""
+
+    __slots__ = ("_buffer",)
+
+    def __init__(self, buffer: Buffer) -> None:
+        self._buffer = buffer
+
+    def __del__(self) -> None:
+        buffer = getattr(self, "_buffer", None)
+        if buffer is not None and buffer.weight is not None:
+            buffer.weight.orphaned = True
+            # Once the session has closed, a frozen daemon thread may hold the lock for good.
+            if buffer.weight.nbytes and (buffer.writer or buffer.readers) and not ledger.closed:
+                change(buffer.recount)
+
+
+class View:
+    """Part of a buffer, or all of it in another arrangement."""
+
+    __slots__ = ("buffer", "layout", "writable")
+
+    def __init__(self, buffer: Buffer, layout: Layout, *, writable: bool) -> None:
+        self.buffer = buffer
+        self.layout = layout
+        self.writable = writable
+
+    @property
+    def array(self) -> Array:
+        buffer = self.buffer
+        return buffer.spec.device._view(buffer.array, *self.layout)
+
+
+class LateView:
+    """A view of a tensor whose shape was not known yet: it is taken from the array on each use."""
+
+    __slots__ = ("parent", "take", "writable")
+
+    def __init__(self, parent: Source, take: Callable[[Array], Array], *, writable: bool) -> None:
+        self.parent = parent
+        self.take = take
+        self.writable = writable
+
+    @property
+    def array(self) -> Array:
+        return self.take(self.parent.array)
+
+
+class Scalar:
+    """A Python number among an op's operands."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, value: complex) -> None:
+        self.array: Array = value
+
+
+Source = Buffer | View | LateView | Scalar

@@ -1,0 +1,139 @@
+"""Every built-in op on values, as rows. Views and indexing are layout arithmetic and live apart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from aioflow.devices import Device
+from aioflow.devices.interface import Array, DType, Shape, assign, reduce
+from aioflow.tensor import shapes
+from aioflow.tensor.ops import Op
+from aioflow.tensor.spec import Spec
+
+# The standard's name for each, then NumPy's and CuPy's where that differs.
+_UFUNC_NAMES = """
+    abs:absolute acos:arccos acosh:arccosh add asin:arcsin asinh:arcsinh atan:arctan atan2:arctan2
+    atanh:arctanh bitwise_and bitwise_invert:invert bitwise_left_shift:left_shift bitwise_or
+    bitwise_right_shift:right_shift bitwise_xor ceil conj:conjugate copysign cos cosh divide equal
+    exp expm1 floor floor_divide greater greater_equal hypot isfinite isinf isnan less less_equal
+    log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum minimum
+    multiply negative nextafter not_equal positive pow:power reciprocal remainder sign signbit sin
+    sinh sqrt square subtract tan tanh trunc
+"""
+UFUNCS: dict[str, np.ufunc] = {
+    entry.split(":")[0]: getattr(np, entry.split(":")[-1]) for entry in _UFUNC_NAMES.split()
+}
+
+
+def _ufunc(name: str, ufunc: np.ufunc) -> Op:
+    own_name = ufunc.__name__
+
+    def compute(device: Device, out: Array, *inputs: Any) -> None:
+        device._map(getattr(device._xp, own_name), inputs, out)
+
+    return Op(name, shapes.broadcast, lambda *ones: ufunc(*ones).dtype, compute, elementwise=True)
+
+
+def _expression(name: str, expression: Callable[..., Array]) -> Op:
+    """An elementwise op that NumPy offers only as a function that returns its result."""
+
+    def compute(device: Device, out: Array, *inputs: Any) -> None:
+        def piece(*parts: Any, out: Array) -> None:
+            out[...] = expression(device._xp, *parts)
+
+        device._map(piece, inputs, out)
+
+    def dtype(*ones: Any) -> DType:
+        found: DType = np.asarray(expression(np, *ones)).dtype
+        return found
+
+    return Op(name, shapes.broadcast, dtype, compute, elementwise=True)
+
+
+def _reduction(name: str, shape_rule: Callable[..., Shape] = shapes.reduced) -> Op:
+    def dtype(one: Array, *, axis: Any, keepdims: bool, ddof: float = 0, **options: Any) -> DType:
+        found: DType = reduce(name, one, (0,), **options).dtype
+        return found
+
+    def compute(
+        device: Device, out: Array, x: Array, *, axis: Shape | None, keepdims: bool, **options: Any
+    ) -> None:
+        kept = out.reshape(shapes.reduced(x.shape, axis=axis, keepdims=True))
+        device._reduce(name, x, shapes.axes_of(axis, x.ndim), kept, **options)
+
+    return Op(name, shape_rule, dtype, compute)
+
+
+def _matmul_cost(result: Spec, left: Spec, right: Spec) -> int:
+    assert left.shape and left.dtype and right.dtype
+    uses_blas = left.dtype == right.dtype and left.dtype.char in "fdFD"
+    return result.size * left.shape[-1] // (32 if uses_blas else 2)
+
+
+def _join(device: Device, out: Array, *arrays: Array, axis: int, stacking: bool) -> None:
+    outer, start = (slice(None),) * (axis % out.ndim), 0
+    for array in arrays:
+        length = 1 if stacking else array.shape[axis]
+        place = start if stacking else slice(start, start + length)
+        device._map(assign, (array,), out[(*outer, place, ...)])
+        start += length
+
+
+def _promoted(*ones: Any, **_: Any) -> DType:
+    return np.result_type(*ones)
+
+
+def _assign(device: Device, out: Array, value: Any, **_: Any) -> None:
+    device._map(assign, (value,), out)
+
+
+def _given_shape(*_: Any, shape: Shape, **params: Any) -> Shape:
+    return shape
+
+
+def _given_dtype(*_: Any, dtype: DType, **params: Any) -> DType:
+    return dtype
+
+
+def generated(name: str, compute: Callable[..., Array], *, fills: bool = True) -> Op:
+    """An op whose `shape` and `dtype` are among its parameters."""
+    return Op(name, _given_shape, _given_dtype, compute, fills=fills)
+
+
+def _sequence(name: str) -> Op:
+    def compute(device: Device, _: None, *args: Any, shape: Shape, dtype: DType) -> Array:
+        return getattr(device._xp, name)(*args, dtype=dtype)
+
+    return generated(name, compute, fills=False)
+
+
+_ROWS = [
+    *[_ufunc(name, ufunc) for name, ufunc in UFUNCS.items()],
+    _expression("where", lambda xp, condition, x1, x2: xp.where(condition, x1, x2)),
+    _expression("clip", lambda xp, x, low, high: xp.clip(x, low, high)),
+    _expression("full_like", lambda xp, x, value: xp.full_like(x, value)),
+    _expression("round", lambda xp, x: x if x.dtype.kind in "biu" else xp.rint(x)),
+    _expression("real", lambda xp, x: x.real),
+    _expression("imag", lambda xp, x: x.imag),
+    *[_reduction(name) for name in ("all", "any", "mean", "prod", "std", "sum", "var")],
+    *[_reduction(name, shapes.reduced_nonempty) for name in ("argmax", "argmin", "max", "min")],
+    Op(
+        "matmul",
+        shapes.matmul,
+        lambda left, right: np.matmul(left, right).dtype,
+        lambda device, out, left, right: device._matmul(left, right, out),
+        cost=_matmul_cost,
+    ),
+    Op("astype", shapes.broadcast, _given_dtype, _assign, elementwise=True),
+    Op("copy", shapes.broadcast, _promoted, _assign, elementwise=True),
+    Op("concat", shapes.concatenated, _promoted, partial(_join, stacking=False)),
+    Op("stack", shapes.stacked, _promoted, partial(_join, stacking=True)),
+    generated("full", _assign),
+    generated("empty", lambda device, out, **_: None),
+    *[_sequence(name) for name in ("arange", "eye", "linspace")],
+]
+OPS = {op.name: op for op in _ROWS}
