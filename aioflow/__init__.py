@@ -3,6 +3,7 @@
 from math import e, inf, nan, pi
 
 from aioflow.devices import Device, default_device
+from aioflow.jobs.progress import progress
 from aioflow.runtime import forking as _forking
 from aioflow.runtime import shutdown as _shutdown
 from aioflow.runtime.errors import (
@@ -261,6 +262,7 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "progress",
     "random",
     "real",
     "reciprocal",

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sized
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar, overload
 
 from aioflow.jobs.text import printable, shorten
 
@@ -97,13 +97,19 @@ class Progress(Generic[T]):
         return printable(" ".join([count, elapsed, *metrics]), one_line=True)
 
 
+@overload
+def progress(*, total: float | None = None, label: str = "progress") -> Progress[None]: ...
+@overload
+def progress(
+    items: Iterable[T] | AsyncIterable[T], /, *, total: float | None = None, label: str = "progress"
+) -> Progress[T]: ...
 def progress(
     items: Iterable[T] | AsyncIterable[T] | None = None,
     /,
     *,
     total: float | None = None,
     label: str = "progress",
-) -> Progress[T]:
+) -> Progress[Any]:
     """Report progress over `items`, or by hand with `.advance()`.
 
         for batch in af.progress(batches, label="train"): ...

@@ -1,0 +1,58 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+__all__ = ["RunCommand", "run"]
+
+
+def run(
+    file: Annotated[
+        # The runner reports an unreadable file, in JSON if that is wanted.
+        Path, typer.Argument(metavar="FILE", readable=False, help="The job's YAML config.")
+    ],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Change a config value, as in args.lr=0.1. Repeatable.",
+        ),
+    ] = None,
+    ranks: Annotated[
+        int | None, typer.Option(metavar="N", help="Processes to run; only 1 is supported.")
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="End stdout with one JSON object, not the summary.")
+    ] = False,
+) -> None:
+    """Run the job that a config describes.
+
+    Exits 0, 1 (the job failed), 2 (bad config or usage), 124 (timeout) or 128 + signal.
+    """
+    from aioflow.jobs import runner
+    from aioflow_cli.views.run import RunView
+
+    view = RunView(as_json=as_json)
+    raise typer.Exit(runner.run(file, overrides=overrides or (), ranks=ranks, report=view.finish))
+
+
+class RunCommand(TyperCommand):
+    """Keeps the promise of --json when the other options cannot be parsed."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        wants_json = "--json" in args
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            # typer's usage errors have no public class that all supported versions share.
+            if wants_json and hasattr(error, "format_message"):
+                from aioflow.jobs.failure import Failure
+                from aioflow.jobs.outcome import EXIT_INVALID, Outcome
+
+                failure = Failure("UsageError", error.format_message())
+                print(
+                    Outcome(status="invalid", exit_code=EXIT_INVALID, error=failure).to_json_line()
+                )
+            raise

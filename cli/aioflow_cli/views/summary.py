@@ -1,0 +1,49 @@
+"""The closing summary of a run."""
+
+import json
+
+from rich.text import Text
+
+from aioflow.jobs.outcome import Outcome
+from aioflow.jobs.text import printable
+
+__all__ = ["summary"]
+
+_STATUS_STYLES = {"ok": "bold green", "failed": "bold red"}
+_LONGEST_RESULT = 2000
+
+
+def summary(outcome: Outcome) -> Text:
+    device = outcome.device
+    if outcome.device_fallback:
+        device = f"{device} ({outcome.device_fallback})"
+    rows = {
+        "job": outcome.name,
+        "status": outcome.status,
+        "time": _duration(outcome.seconds),
+        "device": device,
+        "result": None if outcome.result is None else _result(outcome.result),
+        "memory": f"{outcome.peak_host_memory / 2**20:,.0f} MiB host peak",
+    }
+    text = Text()
+    for label, value in rows.items():
+        if value is not None:
+            style = _STATUS_STYLES.get(value, "bold yellow") if label == "status" else ""
+            text.append(f"\n{label:<8}", style="dim")
+            text.append(printable(value, one_line=True), style=style)
+    return text
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.2f}s"
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h {minutes}m {seconds}s" if hours else f"{minutes}m {seconds}s"
+
+
+def _result(result: object) -> str:
+    text = json.dumps(result, ensure_ascii=False)
+    if len(text) > _LONGEST_RESULT:
+        return f"{text[:_LONGEST_RESULT]}... (--json gives all of it)"
+    return text

@@ -1,0 +1,69 @@
+"""`init` then `run` from an installed copy, which has only what packaging gave it."""
+
+import importlib.metadata
+import json
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tomllib
+import venv
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parents[2]
+PACKAGED = ["aioflow", "cli", "pyproject.toml", "README.md", "LICENSE", ".gitignore"]
+
+
+def run(*command, cwd):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def link_dependencies(requirements, site_packages):
+    """Only the declared dependencies, taken from this environment to spare the network."""
+    for requirement in map(Requirement, requirements):
+        if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
+            continue
+        installed = importlib.metadata.distribution(requirement.name)
+        for name in {file.parts[0] for file in installed.files} - {"..", "__pycache__"}:
+            if not (site_packages / name).exists():
+                (site_packages / name).symlink_to(installed.locate_file(name))
+        link_dependencies(installed.requires or [], site_packages)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_works_with_the_base_dependencies_alone(tmp_path, source):
+    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+    origin = ROOT
+    if source == "git":
+        repository = tmp_path / "repository"
+        repository.mkdir()
+        for name in PACKAGED:
+            copy = shutil.copytree if (ROOT / name).is_dir() else shutil.copy
+            copy(ROOT / name, repository / name)
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
+        for arguments in ("init", "add .", "commit --no-gpg-sign -m all"):
+            run(*git, *arguments.split(), cwd=repository)
+        origin = f"git+{repository.as_uri()}"
+    offline = ["--no-deps", "--no-index", "--no-cache-dir"]
+    run(*pip, "wheel", *offline, "--no-build-isolation", origin, cwd=tmp_path)
+
+    home = tmp_path / "venv"
+    venv.create(home, symlinks=True)
+    (wheel,) = tmp_path.glob("aioflow-*.whl")
+    run(*pip, "--python", home / "bin/python", "install", *offline, "--no-compile", wheel, cwd=home)
+    site_packages = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
+    installed = {re.sub("-.*", "", path.name) for path in site_packages.iterdir()}
+    assert installed == {"aioflow", "aioflow_cli"}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    link_dependencies(project["dependencies"], site_packages)
+
+    run(home / "bin/aioflow", "init", "first", cwd=tmp_path)
+    output = run(home / "bin/aioflow", "run", "first/config.yaml", "--json", cwd=tmp_path)
+    result = json.loads(output.splitlines()[-1])["result"]
+    assert result == pytest.approx({"slope": 3, "intercept": -2}, abs=0.01)
