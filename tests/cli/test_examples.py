@@ -1,0 +1,62 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+Image = pytest.importorskip("PIL.Image")
+datasets = pytest.importorskip("sklearn.datasets")
+
+DIGITS = Path(__file__).parents[2] / "configs/digits.yaml"
+KMEANS = DIGITS.with_name("kmeans.yaml")
+
+
+def test_digits_reaches_95_percent_on_held_out_rows(cli):
+    result = cli("run", DIGITS, "--json").json["result"]
+    assert result.pop("accuracy") >= 0.95
+    assert result == {"train_rows": 1438, "test_rows": 359, "features": 64, "classes": 10}
+
+
+@pytest.mark.parametrize(("column", "low", "high"), [("side", 0.9, 1), ("coin", 0.3, 0.7)])
+def test_digits_learns_from_a_users_table_only_what_is_there(cli, column, low, high):
+    random = np.random.default_rng(0)
+    lines = ["a;b;side;coin"]
+    for a, b in random.normal(size=(400, 2)):
+        side, coin = "left" if a > b else "right", random.choice(["heads", "tails"])
+        lines.append(f"{a * 1000:.2f};{b:.4f};{side};{coin}".replace(".", ","))
+    (cli.folder / "mine.csv").write_text("\r\n".join(lines), encoding="utf-8-sig")
+    done = cli("run", DIGITS, "--json", "--set=args.data=mine.csv", f"--set=args.label={column}")
+    assert low <= done.json["result"]["accuracy"] <= high
+    assert f"predicting '{column}'" in done.err
+
+
+def test_kmeans_reduces_the_photograph_to_16_colours(cli):
+    result = cli("run", KMEANS, "--json").json["result"]
+    with Image.open(cli.folder / "out/kmeans.png") as written:
+        reduced = np.asarray(written.convert("RGB"), dtype=float)
+    original = datasets.load_sample_image("china.jpg")
+    error = np.sqrt(np.mean((reduced - original) ** 2))
+    median_cut = np.asarray(Image.fromarray(original).quantize(16).convert("RGB"), dtype=float)
+    assert len(np.unique(reduced.reshape(-1, 3), axis=0)) == result["colours"] == 16
+    assert error < np.sqrt(np.mean((median_cut - original) ** 2))
+    assert result["rms_error"] == pytest.approx(error, rel=0.03)
+
+
+def test_kmeans_keeps_a_users_few_colours_and_transparency(cli):
+    pixels = np.array([[[255, 0, 0, 255], [0, 9, 200, 128], [255, 0, 0, 0]]], dtype=np.uint8)
+    Image.fromarray(pixels).save(cli.folder / "logo.png")
+    done = cli("run", KMEANS, "--json", "--set=args.image=logo.png", "--set=args.output=a/b.png")
+    assert done.json["result"]["palette"] == ["#0009c8", "#ff0000"]
+    with Image.open(cli.folder / "a/b.png") as written:
+        assert np.asarray(written).tolist() == pixels.tolist()
+
+
+@pytest.mark.parametrize(
+    ("config", "setting", "message"),
+    [
+        (DIGITS, "args.data=gone.csv", "gone.csv: No such file or directory"),
+        (KMEANS, "args.image=gone.jpg", "gone.jpg: No such file or directory"),
+    ],
+)
+def test_a_bad_file_is_one_line_and_no_traceback(cli, config, setting, message):
+    done = cli("run", config, "--set", setting)
+    assert (done.code, done.err) == (1, f"error: {message}\n")
