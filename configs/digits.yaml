@@ -7,8 +7,8 @@ args:
   label: null # the column to predict, by name or number
   hidden: 128
   epochs: 20
-  batch_size: 32
-  lr: 3e-3
+  batch_size: 64
+  lr: 5e-3
   test_fraction: 0.2
   seed: 0
 device: auto

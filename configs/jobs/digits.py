@@ -16,8 +16,8 @@ async def main(
     decimal: Literal[".", ","] | None = None,
     hidden: int = 128,
     epochs: int = 20,
-    batch_size: int = 32,
-    lr: float = 3e-3,
+    batch_size: int = 64,
+    lr: float = 5e-3,
     test_fraction: float = 0.2,
     seed: int = 0,
 ) -> dict[str, float]:
