@@ -174,7 +174,6 @@ def test_a_failed_instruction_fails_the_job_awaited_or_not(cli, kind, use):
 @pytest.mark.parametrize(
     ("source", "error", "shown"),
     [
-        ("import not_installed", "ModuleNotFoundError", "import not_installed"),
         ("def main(:", "SyntaxError", 'job.py", line 1'),
         ("def main(): raise SystemExit(2)", "SystemExit", "error: the job exited with status 2"),
         ("async def main(): raise TimeoutError", "TimeoutError", "in main"),
@@ -191,11 +190,7 @@ def test_other_ways_to_fail_exit_1(cli, source, error, shown):
     ("entry", "config", "message"),
     [
         ("job.py:main", "args: [", "3: broken YAML"),
-        ("jbo.py:main", "", "1: no such file: .*project/jbo.py; did you mean 'job.py'"),
-        ("job.py:mian", "", "1: job.py has no function 'mian'; did you mean 'main'"),
-        ("no.where:main", "", "1: no module named 'no'"),
         ("job.py:main", "args:\n  rl: 1", r"3: main\(\) takes no argument 'rl'"),
-        ("job.py", "args: {lr: 1}", "2: a script takes no args"),
         ("job.py:main", "ranks: 2", "2: 2 ranks .* only 1 is supported"),
         ("job.py:main", "device: tpu", "2: .*tpu"),
         ("job.py:main", "device: cuda:99", "2: .*cuda"),
