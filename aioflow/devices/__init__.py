@@ -9,7 +9,7 @@ from aioflow.devices.interface import Device
 from aioflow.runtime.errors import DeviceUnavailable
 from aioflow.runtime.ledger import hooks, ledger
 
-__all__ = ["CPU", "Device", "auto_fallback_reason", "default_device", "find"]
+__all__ = ["CPU", "Device", "auto_fallback_reason", "default_device", "find", "present"]
 
 
 def find(device: Device | str | None) -> Device:
@@ -27,6 +27,11 @@ def find(device: Device | str | None) -> Device:
     if not re.fullmatch(r"cuda(:[0-9]+)?", device):
         raise ValueError(f'unknown device {device!r}; use "cpu", "cuda", "cuda:N" or "auto"')
     raise DeviceUnavailable(f"{device}: this release has no CUDA back end; use 'cpu' or 'auto'")
+
+
+def present() -> list[Device]:
+    """Every device that can be used here."""
+    return [CPU]
 
 
 def default_device() -> Device:

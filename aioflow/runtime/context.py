@@ -24,6 +24,13 @@ class _ThisThread(threading.local):
 
 entered_stream: ContextVar[EnteredStream | None] = ContextVar("aioflow.stream", default=None)
 entered_scope: ContextVar[Scope | None] = ContextVar("aioflow.scope", default=None)
+# Set for coroutines only: for a function `worker.current` says the same, 0.7 µs cheaper.
 running: ContextVar[Instruction[Any] | None] = ContextVar("aioflow.running", default=None)
 this_thread = _ThisThread()
 SPENT = Context()  # replaces an ended instruction's context, which may keep much alive
+
+
+def enclosing_instruction() -> Instruction[Any] | None:
+    """The instruction whose code is calling, which may have ended if this is a stray task."""
+    worker = this_thread.worker
+    return (worker and worker.current) or running.get()

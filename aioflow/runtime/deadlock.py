@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from aioflow.runtime import origin, threads
+from aioflow.runtime import edges, origin, threads
 from aioflow.runtime.errors import DeadlockError
 from aioflow.runtime.ledger import ledger, lock
 from aioflow.runtime.states import FINISHED, RUNNING
@@ -64,7 +64,7 @@ def _needs(target: Instruction[Any]) -> Iterator[Instruction[Any]]:
     while stack:
         needed = stack.pop()
         yield needed
-        further = list(needed._predecessors or ())
+        further = list(edges.predecessors(needed))
         if needed is not target and needed._nest is not None:
             further += needed._nest.children
         waits: list[Instruction[Any] | None] = [_awaiting.get(needed)]

@@ -10,7 +10,6 @@ from aioflow.runtime import scheduler
 from aioflow.runtime.context import SPENT, running
 from aioflow.runtime.failure import Failure
 from aioflow.runtime.ledger import change, lock
-from aioflow.runtime.states import USER
 
 if TYPE_CHECKING:
     from aioflow.runtime.instruction import Instruction
@@ -18,21 +17,25 @@ if TYPE_CHECKING:
 
 def call(instruction: Instruction[Any]) -> tuple[Any, Failure | None]:
     """Call the function, unless something that it reads is spoilt."""
-    function, args = instruction._function, instruction._args
+    call, args = [instruction._function], instruction._args
     instruction._function, instruction._args = tuple, ()
-    for record in instruction._reads:
-        if record.failure is not None:
-            return None, record.failure
-    for source in instruction._inputs:
-        if source._failure is not None:
-            return None, source._failure
-    for record in instruction._writes:
-        record.failure = None
-    context = instruction._context
+    if instruction._reads:
+        for record in instruction._reads:
+            if record.failure is not None:
+                return None, record.failure
+    if instruction._inputs:
+        for source in instruction._inputs:
+            if source._failure is not None:
+                return None, source._failure
+        for arg in args:
+            call.append(arg._value if type(arg) is type(instruction) else arg)
+    else:
+        call += args
+    if instruction._writes:
+        for record in instruction._writes:
+            record.failure = None
     try:
-        if instruction._kind == USER:
-            context.run(running.set, instruction)
-        return context.run(function, *args), None
+        return instruction._context.run(*call), None
     except BaseException as error:
         return None, _failed(instruction, error)
 
@@ -40,6 +43,7 @@ def call(instruction: Instruction[Any]) -> tuple[Any, Failure | None]:
 async def drive(instruction: Instruction[Any], coroutine: Coroutine[Any, Any, Any]) -> None:
     """The task of a coroutine instruction."""
     value = failure = None
+    running.set(instruction)
     with lock:
         instruction._task = asyncio.current_task()
         cancelled = instruction._cancelling
@@ -51,7 +55,7 @@ async def drive(instruction: Instruction[Any], coroutine: Coroutine[Any, Any, An
     except BaseException as error:
         asked_for = instruction._cancelling and isinstance(error, asyncio.CancelledError)
         failure = _failed(instruction, None if asked_for else error)
-    instruction._context = SPENT
+    instruction._context, instruction._task = SPENT, None
     change(scheduler.finish, instruction, value, failure, None)
 
 

@@ -82,6 +82,12 @@ def raise_all(failures: Sequence[Failure]) -> NoReturn:
     raise error
 
 
+def describe_unseen(failures: Sequence[Failure]) -> str:
+    if not failures:
+        return ""
+    return f"nobody awaited {len(failures)} failed instruction(s):\n{describe_all(failures)}"
+
+
 def describe_all(failures: Sequence[Failure]) -> str:
     """Tracebacks for the first few failures and a tally of the rest; all then count as seen."""
     reports = ["".join(traceback.format_exception(f.see())) for f in failures[:_FULL_REPORTS]]

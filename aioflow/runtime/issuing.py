@@ -9,6 +9,7 @@ from aioflow.runtime import nesting, pressure, scheduler, threads, waiting
 from aioflow.runtime.errors import AioflowError, ClosedError, DeadlockError, ThreadLimitError
 from aioflow.runtime.failure import Failure
 from aioflow.runtime.ledger import change, effects, flush, holding_lock, ledger, lock
+from aioflow.runtime.scheduler import link
 from aioflow.runtime.states import FETCH, NEW, RETIRED
 
 if TYPE_CHECKING:
@@ -17,45 +18,52 @@ if TYPE_CHECKING:
 
 def issue(new: Instruction[Any]) -> None:
     """Queue `new`. After an interrupt it is either wholly issued or not at all."""
-    if ledger.closed:
-        _refuse_unless_nested(new)
-    if holding_lock():
-        ledger.deferred.append(new)
-        effects.append(_flush_deferred)
-        return
     over = len(ledger.pending) >= ledger.count_mark or ledger.held_bytes > ledger.bytes_mark
-    if over and not ledger.started:  # the marks are zero until then
-        ledger.start()
-    elif over and new._kind != FETCH:
-        pressure.admit()
+    if (over or ledger.closed or holding_lock()) and not _admit(new, over):
+        return
     try:
-        _link(new)
+        with lock:
+            if ledger.deferred or ledger.closed:
+                _catch_up(new)
+            try:
+                link(new)
+            except BaseException:
+                if new._state != NEW:
+                    link(new)
+                raise
+        if effects:
+            flush()
     except ThreadLimitError:
-        threads.reclaim()
-        _link(new)
+        if not threads.reclaim():
+            raise
+        issue(new)
+    except BaseException:
+        flush()
+        raise
     if ledger.options.blocking and new._kind != FETCH:
         with contextlib.suppress(DeadlockError):  # nested work that has to wait for its issuer
             waiting.block(new, None)
 
 
-def _link(new: Instruction[Any]) -> None:
-    try:
-        with lock:
-            if ledger.deferred:
-                _link_deferred()
-            if ledger.closed:
-                _refuse_unless_nested(new)
-            try:
-                scheduler.link(new)
-            except BaseException:
-                if new._state != NEW:
-                    scheduler.link(new)
-                raise
-        if effects:
-            flush()
-    except BaseException:
-        flush()
-        raise
+def _admit(new: Instruction[Any], over_mark: bool) -> bool:
+    """Deal with all that is unusual; False if `new` has been put aside."""
+    if ledger.closed:  # checked before taking the lock, which a frozen daemon thread may hold
+        _refuse_unless_nested(new)
+    if holding_lock():
+        ledger.deferred.append(new)
+        effects.append(_flush_deferred)
+        return False
+    if not ledger.started:  # the marks are zero until then
+        ledger.start()
+    elif over_mark and new._kind != FETCH:
+        pressure.admit()
+    return True
+
+
+def _catch_up(new: Instruction[Any]) -> None:
+    _link_deferred()
+    if ledger.closed:
+        _refuse_unless_nested(new)
 
 
 def _refuse_unless_nested(new: Instruction[Any]) -> None:
@@ -75,7 +83,7 @@ def _link_deferred() -> None:
     while ledger.deferred:
         new = ledger.deferred[0]
         try:
-            scheduler.link(new)
+            link(new)
         except AioflowError as refusal:
             failure = Failure(new, refusal)
             failure.record_unseen()

@@ -6,6 +6,7 @@ core, and gets its thread only when it is ready, so a slow instruction strands n
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable
 from heapq import heappop, heappush
@@ -23,28 +24,35 @@ if TYPE_CHECKING:
 # A chain keeps its thread, and its warm cache, until it is this far ahead of older ready work.
 _CHAIN_LEAD = 256
 
+next_lane_number = itertools.count().__next__
+
 
 class Lane:
     """While it has pending work it has a thread, so exit never needs to start one."""
 
-    def __init__(self, name: str, origin: Origin, *, coroutines: Lane | None = None) -> None:
-        """Given a lane for its `coroutines`, this one is a pool, and runs plain functions only."""
+    def __init__(self, name: str, origin: Origin | None, *, coroutines: Lane | None = None) -> None:
+        """Given a lane for its `coroutines`, this one is a pool, and runs plain functions only.
+
+        The session's own lanes have no `origin`.
+        """
         self.name = name
-        self.origin = origin
+        self.number = next_lane_number()
+        self.named = origin is not None
+        self.origin = origin or []
         self.coroutines = coroutines
         self.pooled = coroutines is not None
         self.closing = False
         self.clear()
 
     def clear(self) -> None:
-        self.pending: set[Instruction[Any]] = set()
+        self.pending = 0
         self.ready: list[tuple[int, Instruction[Any]]] = []  # a heap, oldest first
         self.chores: deque[Callable[[], None]] = deque()  # shares of an op that another thread runs
         self.workers: list[Worker] = []
         self.idle: list[Worker] = []
         self.blocked = 0  # threads that wait for other instructions
 
-    def push(self, ready: Instruction[Any], finisher: Worker | None = None) -> None:
+    def push(self, ready: Instruction[Any], finisher: Worker | None) -> None:
         """Queue `ready`. A `finisher` of this lane takes one successor itself, with no wake-up."""
         if finisher is not None and finisher.lane is self and finisher.successor is None:
             finisher.successor = ready
@@ -71,6 +79,10 @@ class Lane:
         """The next instruction for `worker`. With None it is idle, or has been woken again."""
         chosen, worker.successor = worker.successor, None
         ready = self.ready
+        if chosen is not None and not ready and not ledger.held_bytes:  # the rest, in short
+            chosen._state = RUNNING
+            worker.current = chosen
+            return chosen
         surplus = self.pooled and self._active() > ledger.options.cores
         if chosen is not None and ready:
             lead = _CHAIN_LEAD if self.pooled else 0
@@ -119,5 +131,5 @@ class Lane:
 
 # Coroutines get a thread of their own: a long function would freeze them, and one loop lets them
 # share locks, queues and connections.
-coroutine_lane = Lane("coroutines", [])
-cpu_pool = Lane("cpu", [], coroutines=coroutine_lane)
+coroutine_lane = Lane("coroutines", None)
+cpu_pool = Lane("cpu", None, coroutines=coroutine_lane)

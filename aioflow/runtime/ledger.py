@@ -50,9 +50,12 @@ class Ledger:
         self.awake: set[Worker] = set()
         self.issued = 0
         self.resets = 0
+        self.answered_for = 0  # drains leave failures of work up to this number to a test runner
         self.held_bytes = 0  # kept alive by pending work alone
         self.count_mark = 0  # above either mark, issuing consults `pressure`
         self.bytes_mark = 0
+        self.low_water = 0
+        self.low_water_bytes = 0
         self.pressed = False
         self.relief_waiters: list[Callable[[], object]] = []
         self.warned_of_pressure = False
@@ -75,6 +78,7 @@ class Ledger:
     def restore_marks(self) -> None:
         self.count_mark = min(self.options.high_water, self.options.max_pending)
         self.bytes_mark = min(self.options.high_water_bytes, self.options.max_pending_bytes)
+        self.low_water, self.low_water_bytes = self.count_mark // 2, self.bytes_mark // 2
 
 
 @dataclasses.dataclass

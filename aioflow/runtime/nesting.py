@@ -6,11 +6,12 @@ that ancestor nor for its successors, and the ancestor retires only after it. Ca
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from aioflow.runtime import edges
 from aioflow.runtime.errors import DeadlockError
-from aioflow.runtime.resource import Record
+from aioflow.runtime.resource import Record, Resource
 from aioflow.runtime.states import FINISHED, NEW, RETIRED
 
 if TYPE_CHECKING:
@@ -52,11 +53,11 @@ def place(child: Instruction[Any]) -> Records:
     return child._nest.records if child._nest else (child._reads, child._writes)
 
 
-def refuse_cycle(child: Instruction[Any], before: Iterable[Instruction[Any]]) -> None:
+def refuse_cycle(child: Instruction[Any]) -> None:
     """Raise if `child` would wait for work that waits for an ancestor it holds back."""
     holders = _nest(child).holders
     oldest = min(holder._root for holder in holders)
-    stack, seen = list(before), set()
+    stack, seen = list(edges.predecessors(child)), set()
     while stack:
         earlier = stack.pop()
         if earlier in holders:
@@ -66,7 +67,7 @@ def refuse_cycle(child: Instruction[Any], before: Iterable[Instruction[Any]]) ->
             )
         if earlier._number >= oldest and earlier not in seen:
             seen.add(earlier)
-            stack += earlier._predecessors or ()
+            stack += edges.predecessors(earlier)
 
 
 def hold_ancestors(child: Instruction[Any]) -> None:
@@ -97,7 +98,7 @@ def _record(
                     f"reads; add it to the writes of {ancestor.name}"
                 )
             holders.add(ancestor)
-            return _nest(ancestor).private.setdefault(record, Record())
+            return _nest(ancestor).private.setdefault(record, Resource())
         ancestor = unretired(ancestor._parent)
     return record
 

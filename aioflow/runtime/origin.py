@@ -21,28 +21,33 @@ _PLUMBING = (_PACKAGE, os.path.dirname(asyncio.__file__) + os.sep, threading.__f
 
 
 def capture(skip: int = 1) -> Origin:
-    """The calling stack from the user's line outwards.
-
-    `skip` counts the frames above the caller that are known to be ours, plus one: each frame
-    left unvisited saves about 0.3 µs.
-    """
+    """The calling stack outwards from the user's line, which is `skip` frames above the caller."""
     origin: Origin = []
     depth = ledger.stack_depth
-    if not depth:
-        return origin
-    try:
-        frame: FrameType | None = sys._getframe(skip + 1)
-    except ValueError:  # called straight from C, as an atexit handler is
-        return origin
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    while frame is not None:
-        origin += frame.f_code, frame.f_lasti
-        depth -= 1
-        if not depth:
-            break
-        frame = frame.f_back
+    if depth:
+        try:
+            frame: FrameType | None = sys._getframe(skip + 1)
+        except ValueError:  # called straight from C, as an atexit handler is
+            return origin
+        while frame is not None:
+            origin.append(frame.f_code)
+            origin.append(frame.f_lasti)
+            depth -= 1
+            frame = frame.f_back if depth else None
     return origin
+
+
+def capture_outside(at_least: int) -> Origin:
+    """`capture` for a caller that is `at_least` this many of our own frames deep."""
+    if not ledger.stack_depth:
+        return []
+    skip = at_least
+    try:
+        while sys._getframe(skip + 1).f_code.co_filename.startswith(_PACKAGE):
+            skip += 1
+    except ValueError:
+        return []
+    return capture(skip + 1)
 
 
 def is_ours(code: CodeType) -> bool:

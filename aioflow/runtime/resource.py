@@ -20,11 +20,10 @@ class Record:
     __slots__ = ("failure", "readers", "weight", "writer")
     spoilable: ClassVar[bool] = False
 
-    def __init__(self) -> None:
-        self.writer: Instruction[Any] | None = None
-        self.readers: set[Instruction[Any]] | None = None
-        self.failure: Failure | None = None
-        self.weight: Weight | None = None
+    writer: Instruction[Any] | None
+    readers: set[Instruction[Any]] | None
+    failure: Failure | None
+    weight: Weight | None
 
     def recount(self) -> None:
         """Bring this record's share of the queue's bytes up to date."""
@@ -56,7 +55,7 @@ class Resource(Record):
     __slots__ = ("__weakref__", "name")
 
     def __init__(self, name: str = "resource") -> None:
-        super().__init__()
+        self.writer = self.readers = self.failure = self.weight = None
         self.name = name
 
     def __repr__(self) -> str:

@@ -7,10 +7,11 @@ threads reach can be repeated after an interrupt.
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from aioflow.runtime import nesting
+from aioflow.runtime import edges, nesting
 from aioflow.runtime.context import SPENT
 from aioflow.runtime.failure import Failure
 from aioflow.runtime.ledger import effects, ledger
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
     from aioflow.runtime.instruction import Instruction
     from aioflow.runtime.lane import Lane
+    from aioflow.runtime.resource import Record
     from aioflow.runtime.worker import Worker
 
 _retiring: list[Instruction[Any]] = []  # a stack, not recursion: cancelled chains are long
@@ -28,63 +30,85 @@ _retiring: list[Instruction[Any]] = []  # a stack, not recursion: cancelled chai
 
 def link(new: Instruction[Any]) -> None:
     """Give `new` its place in the order. If this raises of its own accord, nothing has changed."""
-    lane = new._lane
-    reads, writes = new._reads, new._writes
+    lane, reads, writes = new._lane, new._reads, new._writes
     if new._parent is not None:
         reads, writes = nesting.place(new)
     if new._state == NEW:
-        before = set()
-        for record in reads:
-            if record.writer is not None:
-                before.add(record.writer)
-        for record in writes:
-            if record.writer is not None:
-                before.add(record.writer)
-            if record.readers:
-                before |= record.readers
-        for source in new._inputs:
-            if source._state != RETIRED:
-                before.add(source)
+        inputs = new._inputs
+        if reads or writes or len(inputs) > 1:
+            new._predecessors = _conflicts(reads, writes, inputs)
+        elif inputs:
+            new._predecessors = inputs[0] if inputs[0]._state != RETIRED else None
         if new._nest is not None:
-            nesting.refuse_cycle(new, before)
+            nesting.refuse_cycle(new)
         if not lane.workers:
             lane.add_worker()
+        # No call from here to the new state, so an interrupt cannot count it twice.
         ledger.issued = new._number = ledger.issued + 1
         new._root = new._root or new._number
-        new._predecessors = before
-        new._state = LINKING
-    if new._state == LINKING:
-        for earlier in new._predecessors or ():
-            if earlier._successors is None:
-                earlier._successors = [new]
-            else:
-                earlier._successors.append(new)
-        for record in reads:
-            if record.readers is None:
-                record.readers = {new}
-            else:
-                record.readers.add(new)
-            if record.weight is not None:
-                record.recount()
-        for record in writes:
-            record.writer = new
-            record.readers = None
-        if new._nest is not None:
-            nesting.hold_ancestors(new)
         ledger.pending[new] = None
-        lane.pending.add(new)
+        lane.pending += 1
+        new._state = LINKING
+    before = new._predecessors
+    if new._state == LINKING:
+        if before is None:
+            pass
+        elif isinstance(before, set):
+            for earlier in before:
+                edges.add_successor(earlier, new)
+        elif before._successors is None:
+            before._successors = new
+        else:
+            edges.add_successor(before, new)
+        if reads or writes:
+            _enter_records(new, reads, writes)
         if new._scope is not None:
             new._scope._adopt(new)
         new._state = WAITING
     if new._cancelling:
         cancel(new)
-    elif not new._predecessors:
+    elif before is None:
         new._state = READY
-        lane.push(new)
+        lane.push(new, None)
     elif new._kind == FETCH:
-        for writer in new._predecessors:
+        for writer in edges.predecessors(new):
             if writer._failure is not None:
                 _fail_fetches(writer, writer._failure)
+
+
+def _conflicts(
+    reads: Sequence[Record], writes: Sequence[Record], inputs: Sequence[Instruction[Any]]
+) -> Instruction[Any] | set[Instruction[Any]] | None:
+    """Readers wait for the last writer; a writer also for the readers since."""
+    before = set()
+    for record in reads:
+        if record.writer is not None:
+            before.add(record.writer)
+    for record in writes:
+        if record.writer is not None:
+            before.add(record.writer)
+        if record.readers:
+            before |= record.readers
+    if inputs:
+        before.update([source for source in inputs if source._state != RETIRED])
+    return before.pop() if len(before) == 1 else before or None
+
+
+def _enter_records(
+    new: Instruction[Any], reads: Sequence[Record], writes: Sequence[Record]
+) -> None:
+    for record in reads:
+        if record.readers is None:
+            record.readers = {new}
+        else:
+            record.readers.add(new)
+        if record.weight is not None:
+            record.recount()
+    for record in writes:
+        record.writer = new
+        record.readers = None
+    if new._nest is not None:
+        nesting.hold_ancestors(new)
 
 
 def finish(
@@ -92,22 +116,24 @@ def finish(
 ) -> None:
     """Record the outcome. A `worker` given here will look for work next, so it needs no waking."""
     ran._value = value
-    ran._task = None
+    ran._failure = failure
+    ran._done = True
     ran._state = FINISHED
-    settle(ran, failure)
     if ran._nest is None or not ran._nest.children:
         _retire(ran, worker)
-    if _retiring:
-        _retire_released(worker)
+        if _retiring:
+            _retire_released(worker)
+    if ran._waiters is not None:
+        settle(ran, failure)
 
 
 def move(unstarted: Instruction[Any], lane: Lane) -> None:
     """Have another lane run it."""
-    unstarted._lane.pending.discard(unstarted)
+    unstarted._lane.pending -= 1
     unstarted._lane = lane
-    lane.pending.add(unstarted)
+    lane.pending += 1
     if unstarted._state == READY:
-        lane.push(unstarted)
+        lane.push(unstarted, None)
 
 
 def cancel(target: Instruction[Any]) -> None:
@@ -127,7 +153,7 @@ def abort(target: Instruction[Any], failure: Failure) -> None:
     if target._state == FINISHED and target._failure is not None:
         settle(target, target._failure)
         target._function, target._args, target._context = tuple, (), SPENT
-        if not target._predecessors and not (target._nest and target._nest.children):
+        if target._predecessors is None and not (target._nest and target._nest.children):
             _retiring.append(target)
         else:
             _fail_fetches(target, target._failure)
@@ -145,7 +171,7 @@ def settle(ended: Instruction[Any], failure: Failure | None) -> None:
 
 def _fail_fetches(writer: Instruction[Any], failure: Failure) -> None:
     """Whoever awaits what `writer` should have written need not wait for its predecessors."""
-    for later in writer._successors or ():
+    for later in edges.successors(writer):
         if later._kind == FETCH and later._state == WAITING:
             later._failure = failure
             later._state = FINISHED
@@ -162,6 +188,40 @@ def _retire_released(worker: Worker | None) -> None:
 
 def _retire(old: Instruction[Any], worker: Worker | None) -> None:
     """Take `old` out of the order and release its successors."""
+    if old._reads or old._writes:
+        _leave_records(old)
+    after = old._successors
+    if after is not None:
+        for later in after if isinstance(after, list) else (after,):
+            before = later._predecessors
+            if isinstance(before, set):
+                before.discard(old)
+                if before:
+                    continue
+            later._predecessors = None
+            if later._state <= READY:
+                later._state = READY
+                later._lane.push(later, worker)
+            elif later._state == FINISHED:
+                _retiring.append(later)
+    lane = old._lane
+    if old in ledger.pending:  # no call in this block, so an interrupt cannot count it twice
+        del ledger.pending[old]
+        lane.pending -= 1
+    if lane.closing:
+        lane.dismiss_if_unused()
+    if ledger.pressed and len(ledger.pending) <= ledger.low_water:
+        relieve()
+    if old._scope is not None:
+        old._scope._pending.pop(old, None)
+    if old._parent is not None:
+        old._parent = nesting.unretired(old._parent)
+    old._state = RETIRED
+    old._reads = old._writes = old._inputs = ()
+    old._successors = old._nest = old._scope = None
+
+
+def _leave_records(old: Instruction[Any]) -> None:
     reads, writes = old._reads, old._writes
     if old._failure is not None:
         for record in writes:
@@ -179,39 +239,11 @@ def _retire(old: Instruction[Any], worker: Worker | None) -> None:
             record.readers.discard(old)
         if record.weight is not None:
             record.recount()
-    for later in old._successors or ():
-        if before := later._predecessors:
-            before.discard(old)
-        if before:
-            continue
-        if later._state == FINISHED:
-            _retiring.append(later)
-        elif later._state <= READY:
-            later._state = READY
-            later._lane.push(later, worker)
-    lane = old._lane
-    lane.pending.discard(old)
-    if lane.closing:
-        lane.dismiss_if_unused()
-    ledger.pending.pop(old, None)
-    if ledger.pressed:
-        relieve()
-    if old._scope is not None:
-        old._scope._pending.pop(old, None)
-    if old._parent is not None:
-        old._parent = nesting.unretired(old._parent)
-    old._state = RETIRED
-    old._reads = old._writes = old._inputs = ()
-    old._successors = old._predecessors = old._nest = old._scope = None
 
 
 def relieve() -> None:
     """Let throttled issuers go on, if the queue is down to its low-water marks."""
-    options = ledger.options
-    if (
-        2 * len(ledger.pending) <= min(options.high_water, options.max_pending)
-        and 2 * ledger.held_bytes <= min(options.high_water_bytes, options.max_pending_bytes)
-    ) or not ledger.pending:
+    if len(ledger.pending) <= ledger.low_water and ledger.held_bytes <= ledger.low_water_bytes:
         effects.extend(ledger.relief_waiters)
         ledger.relief_waiters = []
         ledger.restore_marks()

@@ -170,4 +170,8 @@ def cancel_unshielded(instructions: list[Instruction[Any]]) -> None:
 def unclaimed_failures() -> list[Failure]:
     """The unseen failures, less those that another task's open scope is going to raise."""
     ours = {None, *surrounding(entered_scope.get())}
-    return [failure for failure in list(ledger.unseen) if still_open(failure.scope) in ours]
+    return [
+        failure
+        for failure in list(ledger.unseen)
+        if still_open(failure.scope) in ours and not 0 < failure.root <= ledger.answered_for
+    ]

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from aioflow.runtime import nesting, options, scope, waiting
-from aioflow.runtime.context import running
+from aioflow.runtime.context import enclosing_instruction
 from aioflow.runtime.errors import DeadlockError
 from aioflow.runtime.failure import raise_all
 from aioflow.runtime.ledger import change, hooks, ledger, lock
@@ -61,10 +61,7 @@ class Session:
         for the next drain. Other threads may go on issuing; a stream in use keeps its thread.
         """
         waiting.block_for_all(pending_work(cancel=cancel))
-        join(dismiss_unused_threads(), _JOIN_PATIENCE)
-        release_memory()
-        with lock:
-            ledger.resets += 1
+        finish_reset()
 
     async def areset(self, cancel: bool = False) -> None:
         """`reset`, without blocking the loop. Cancelling it leaves the session usable."""
@@ -73,9 +70,7 @@ class Session:
         for worker in dismiss_unused_threads():
             while not worker.join(0) and time.monotonic() < deadline:
                 await asyncio.sleep(0.001)
-        release_memory()
-        with lock:
-            ledger.resets += 1
+        finish_reset(patience=0)
 
     def __repr__(self) -> str:
         return f"<Session {self.stats()}>"
@@ -110,10 +105,18 @@ async def drain() -> None:
 def pending_work(*, cancel: bool) -> waiting.Batch:
     unfinished = waiting.issued_so_far()
     if cancel:
-        if (caller := nesting.unretired(running.get())) is not None:
+        if (caller := nesting.unretired(enclosing_instruction())) is not None:
             raise DeadlockError(f"{caller.name} cannot reset the session that it is running in")
         change(scope.cancel_unshielded, unfinished())
     return unfinished
+
+
+def finish_reset(patience: float = _JOIN_PATIENCE) -> None:
+    """Free all that no pending work is using."""
+    join(dismiss_unused_threads(), patience)
+    release_memory()
+    with lock:
+        ledger.resets += 1
 
 
 def dismiss_unused_threads() -> list[Worker]:

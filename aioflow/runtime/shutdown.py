@@ -54,9 +54,8 @@ def close(*, cancel: bool) -> None:
         if not ledger.pending:
             session.release_memory()
     finally:
-        if unseen := list(ledger.unseen):
-            report = failure.describe_all(unseen)
-            _say(f"nobody awaited {len(unseen)} failed instruction(s):\n{report}")
+        if report := failure.describe_unseen(list(ledger.unseen)):
+            _say(report)
 
 
 def install() -> None:

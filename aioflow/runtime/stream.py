@@ -6,7 +6,7 @@ import itertools
 from typing import Any, Self
 
 from aioflow.runtime import origin
-from aioflow.runtime.context import EnteredStream, entered_stream, running
+from aioflow.runtime.context import EnteredStream, enclosing_instruction, entered_stream
 from aioflow.runtime.errors import ClosedError
 from aioflow.runtime.lane import Lane
 from aioflow.runtime.ledger import change, holding_lock, hooks, ledger
@@ -64,10 +64,11 @@ class Stream:
 
     def _open_lane(self) -> Lane:
         lane = self._lane
-        if lane.closing and (parent := running.get()) is not None and parent._lane is lane:
-            return lane  # queued work still finishes, and that includes what it issues
         if lane.closing:
-            raise ClosedError(f"stream {self.name!r} is closed; make a new one")
+            caller = enclosing_instruction()
+            # Queued work still finishes, and that includes what it issues.
+            if caller is None or caller._lane is not lane:
+                raise ClosedError(f"stream {self.name!r} is closed; make a new one")
         return lane
 
     def _release(self) -> None:

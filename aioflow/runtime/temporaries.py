@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from aioflow.runtime import edges
 from aioflow.runtime.states import KERNEL, WAITING
 
 if TYPE_CHECKING:
@@ -24,8 +25,8 @@ def postpone(ready: Instruction[Any]) -> bool:
     if not blockers:
         return False
     blocker = max(blockers, key=lambda older: older._number)
-    blocker._successors = [*(blocker._successors or ()), ready]
-    ready._predecessors = {blocker}
+    edges.add_successor(blocker, ready)
+    ready._predecessors = blocker
     ready._state = WAITING
     return True
 
@@ -44,8 +45,8 @@ def _blockers(
     if producer not in known:
         known[producer] = set()
         per_consumer = []
-        for consumer in producer._successors or ():
-            waits = {older for older in consumer._predecessors or () if older._number < before}
+        for consumer in edges.successors(producer):
+            waits = {older for older in edges.predecessors(consumer) if older._number < before}
             if len(known) < _SEARCH_STEPS and _makes_temporary(consumer):
                 waits |= _blockers(consumer, before, known)
             per_consumer.append(waits)

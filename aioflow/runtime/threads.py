@@ -41,11 +41,11 @@ def owners() -> str:
 
 
 def describe(lane: Lane) -> str:
-    made = f"made at {origin.format_line(lane.origin)}" if lane.origin else "of the session"
+    made = f"made at {origin.format_line(lane.origin)}" if lane.named else "of the session"
     return f"stream {lane.name!r} {made}"
 
 
-def reclaim() -> None:
+def reclaim() -> bool:
     """Make room from streams that are closing, or that only a reference cycle keeps."""
     for collect in (False, True):
         if collect:
@@ -55,7 +55,8 @@ def reclaim() -> None:
             if not has_room() and (worker.dismissed or worker.lane.closing):
                 worker.join(deadline - time.monotonic())
         if has_room():
-            return
+            return True
+    return False
 
 
 def remove(worker: Worker) -> None:
@@ -77,8 +78,8 @@ def give_up(worker: Worker, cause: BaseException) -> None:
         return
     # Python 3.12 starts no thread once exit has begun; work admitted then shares a running one.
     spare = [w.lane for w in ledger.workers.values() if w.serving and w.blocked_on is None]
-    for stranded in sorted(lane.pending, key=lambda instruction: instruction._number):
-        if stranded._state >= RUNNING:
+    for stranded in list(ledger.pending):
+        if stranded._lane is not lane or stranded._state >= RUNNING:
             continue
         if ledger.shutting_down and spare:
             scheduler.move(stranded, spare[0])

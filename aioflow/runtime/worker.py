@@ -16,7 +16,9 @@ import uvloop
 
 from aioflow.runtime import execution, host, scheduler, threads
 from aioflow.runtime.context import SPENT, this_thread
+from aioflow.runtime.execution import call
 from aioflow.runtime.ledger import change, effects, flush, hooks, ledger, lock
+from aioflow.runtime.scheduler import finish
 from aioflow.runtime.states import READY, USER
 
 if TYPE_CHECKING:
@@ -24,9 +26,13 @@ if TYPE_CHECKING:
     from aioflow.runtime.lane import Lane
 
 # Python hands the GIL over only after 5 ms. A draining stream offers it this often instead.
-_SLICE = 0.0007
+_SLICE = 0.001
+_LINGER = 0.005
+_LONGEST_TURN = 0.02
 _STRAY_TASK_PATIENCE = 1.0
 _LAST_STEPS_PATIENCE = 1.0
+
+acquire, release = lock.acquire, lock.release
 
 
 class Worker:
@@ -42,6 +48,9 @@ class Worker:
         self.loop: asyncio.AbstractEventLoop | None = None
         self.thread: threading.Thread | None = None
         self._stopped = False
+        self._lingering = False
+        self._bell = threading.Lock()
+        self._bell.acquire()
         self._context = Context()  # so that the loop keeps no waker's variables alive
         self._claim = threading.Lock()
         self._ended = threading.Event()
@@ -61,12 +70,18 @@ class Worker:
                 self._ended.set()
 
     def wake(self) -> None:
-        loop = self.loop
-        if loop is not None:  # one that is still starting drains by itself
+        if self._lingering:
             try:  # noqa: SIM105 (suppress costs 1 µs)
-                loop.call_soon_threadsafe(self._drain, context=self._context)
+                self._bell.release()
             except RuntimeError:
                 pass
+        else:
+            self._post_drain()
+
+    def _post_drain(self) -> None:
+        if self.loop is not None:  # one that is still starting drains by itself
+            with contextlib.suppress(RuntimeError):  # it has ended
+                self.loop.call_soon_threadsafe(self._drain, context=self._context)
 
     def join(self, timeout: float) -> bool:
         """Wait for the thread to end; False if it has not."""
@@ -108,18 +123,33 @@ class Worker:
             self._ended.set()
 
     def _drain(self) -> None:
-        lane, loop = self.lane, self.loop
-        assert loop is not None
-        if self.dismissed:
-            if not self._stopped:
-                self._stopped = True
-                loop.stop()
-            return
+        """Work until there is nothing to do, or the loop is due a turn."""
+        turn_due = monotonic() + _LONGEST_TURN
+        while not self.dismissed:
+            self._run_ready()
+            # More work often follows at once, and a lock wakes us 20 µs sooner than the loop does.
+            if not self.lane.pooled or monotonic() > turn_due or not self._linger():
+                break
+        hooks.share_cores()
+        if self.dismissed and not self._stopped and self.loop is not None:
+            self._stopped = True
+            self.loop.stop()
+
+    def _linger(self) -> bool:
+        """Wait a moment for more work; False if none came."""
+        self._lingering = True
+        if self not in ledger.awake and not self.dismissed:
+            self._bell.acquire(True, _LINGER)
+        self._lingering = False
+        return self in ledger.awake
+
+    def _run_ready(self) -> None:
+        lane = self.lane
         while lane.chores:
             with contextlib.suppress(IndexError):
                 lane.chores.popleft()()
         with lock:
-            if self in lane.idle:  # woken twice
+            if self not in ledger.awake:  # woken twice
                 return
             current = lane.take(self)
         if effects:
@@ -127,19 +157,22 @@ class Worker:
         hooks.share_cores()
         slice_end = monotonic() + _SLICE
         while current is not None:
-            value, failure = execution.call(current)
+            value, failure = call(current)
             if type(value) is CoroutineType and current._kind == USER:
                 self._hand_over(current, value)
                 return
             current._context = SPENT
             tired = monotonic() > slice_end
-            with lock:
-                scheduler.finish(current, value, failure, self)
+            acquire()  # half the cost of `with`, and no signal is ever handled on this thread
+            try:
+                finish(current, value, failure, self)
                 if tired and not lane.pooled and (self.successor or lane.ready):
                     self._yield_to_loop()
                     current = None
                 else:
                     current = lane.take(self)
+            finally:
+                release()
             value = failure = None
             if effects:
                 flush()
@@ -147,7 +180,6 @@ class Worker:
                 time.sleep(1e-6)  # a real sleep: merely dropping the GIL would win it straight back
                 hooks.share_cores()
                 slice_end = monotonic() + _SLICE
-        hooks.share_cores()
 
     def _yield_to_loop(self) -> None:
         """Give this stream's coroutines and timers a turn. Called under the lock."""

@@ -13,12 +13,12 @@ import numpy as np
 from aioflow.devices.interface import assign
 from aioflow.runtime import origin
 from aioflow.runtime.arguments import Binding, call_loaded
-from aioflow.runtime.instruction import Instruction
+from aioflow.runtime.instruction import build
 from aioflow.runtime.issuing import issue
 from aioflow.runtime.states import USER
 from aioflow.tensor import dispatch, dtypes, shapes
 from aioflow.tensor.spec import Spec, spec_of
-from aioflow.tensor.storage import Buffer
+from aioflow.tensor.storage import Buffer, new_buffer
 from aioflow.tensor.tensor import Tensor
 
 TensorOp = Callable[..., Tensor]
@@ -63,10 +63,10 @@ def op(
             known_shape = shapes.checked(name, ruled)
             if known_dtype is None and specs:
                 known_dtype = np.result_type(*[spec.dtype for spec in specs])
-        result = Buffer(spec_of(known_shape, known_dtype, tensors.device))
+        result = new_buffer(spec_of(known_shape, known_dtype, tensors.device))
         tensor = Tensor._on(result)
         lane = dispatch.lane_for(tensors.device)
-        new: Instruction[None] = Instruction(
+        new = build(
             USER, name, _run, (name, call, result), bound.reads, (result,), lane, origin.capture()
         )
         new._inputs = bound.inputs

@@ -11,7 +11,7 @@ from aioflow import devices
 from aioflow.devices import CPU, Device
 from aioflow.runtime import origin
 from aioflow.runtime.context import entered_stream
-from aioflow.runtime.instruction import Instruction
+from aioflow.runtime.instruction import build
 from aioflow.runtime.issuing import issue
 from aioflow.runtime.lane import Lane
 from aioflow.runtime.ledger import effects, flush, holding_lock, ledger, lock
@@ -19,7 +19,7 @@ from aioflow.runtime.states import KERNEL
 from aioflow.tensor import importing, kernels
 from aioflow.tensor.ops import TINY_ELEMENTS, Op, Operand
 from aioflow.tensor.spec import Spec
-from aioflow.tensor.storage import Buffer, Scalar, Source, View
+from aioflow.tensor.storage import Buffer, Scalar, Source, View, new_buffer
 from aioflow.tensor.tensor import NUMBERS, Tensor
 
 _NO_PARAMS: dict[str, Any] = {}
@@ -61,9 +61,23 @@ def apply(
     """A new tensor that is `op` of `values`: tensors, host arrays or Python numbers."""
     inputs = Inputs(op.name, values, device)
     spec, tiny = op.plan(inputs.device, inputs.operands, params)
-    result = Buffer(spec)
+    result = new_buffer(spec)
     tensor = Tensor._on(result)
     _launch(op.name, kernels.produce, (op, result, inputs.sources, params), inputs, result, tiny)
+    return tensor
+
+
+def issue_small(name: str, ufunc: np.ufunc, spec: Spec, left: Any, right: Any) -> Tensor:
+    """`apply` for an operator on whole small buffers or numbers whose result's spec is known."""
+    result, tensor = new_buffer(spec), Tensor()
+    tensor._buffer, tensor._spec = result, spec
+    tensor._view = tensor._claim = None
+    reads = (
+        (left,) if type(right) is Scalar else (right,) if type(left) is Scalar else (left, right)
+    )
+    arguments = ufunc, result, left, right
+    lane, where = lane_for(CPU), origin.capture(2)
+    issue(build(KERNEL, name, kernels.produce_small, arguments, reads, (result,), lane, where))
     return tensor
 
 
@@ -136,8 +150,8 @@ def _launch(
             if effects:
                 flush()
     lane = lane_for(inputs.device)
-    where = origin.capture(3)
-    issue(Instruction(KERNEL, name, kernel, arguments, inputs.buffers, (written,), lane, where))
+    where = origin.capture_outside(3)
+    issue(build(KERNEL, name, kernel, arguments, inputs.buffers, (written,), lane, where))
 
 
 def _ran_here(

@@ -11,8 +11,8 @@ from typing import Any
 
 from aioflow.devices import CPU
 from aioflow.devices.interface import Array, assign
-from aioflow.runtime.context import running
-from aioflow.runtime.instruction import Instruction
+from aioflow.runtime.context import enclosing_instruction
+from aioflow.runtime.instruction import Instruction, build
 from aioflow.runtime.issuing import issue
 from aioflow.runtime.ledger import effects, flush, ledger, lock
 from aioflow.runtime.states import FETCH
@@ -66,10 +66,8 @@ def await_fetch(fetch: Instruction[Any]) -> Generator[Any, None, Any]:
 def _fetch(buffer: Buffer, function: Callable[..., Any], *args: Any) -> Instruction[Any]:
     writer = buffer.writer
     # The writer's thread is awake when the value is ready, which saves waking another.
-    lane = writer._lane if writer is not None and running.get() is None else CPU._lane
-    fetch: Instruction[Any] = Instruction(
-        FETCH, "a tensor", function, args, (buffer,), (), lane, []
-    )
+    lane = writer._lane if writer is not None and enclosing_instruction() is None else CPU._lane
+    fetch = build(FETCH, "a tensor", function, args, (buffer,), (), lane, [])
     issue(fetch)
     return fetch
 

@@ -11,7 +11,7 @@ from aioflow.devices.interface import Array, DType
 from aioflow.tensor import dtypes
 from aioflow.tensor.layout import Layout
 from aioflow.tensor.spec import spec_of
-from aioflow.tensor.storage import Buffer, View
+from aioflow.tensor.storage import View, new_buffer
 from aioflow.tensor.tensor import Tensor
 
 
@@ -27,7 +27,7 @@ def from_host(caller: str, data: Any, device: Device, dtype: DType | None = None
 
 def adopt(array: Array) -> Tensor:
     """A tensor that owns a C-contiguous NumPy array."""
-    return Tensor._on(Buffer(spec_of(array.shape, array.dtype, CPU), array))
+    return Tensor._on(new_buffer(spec_of(array.shape, array.dtype, CPU), array))
 
 
 def share_host(data: Any, dtype: DType | None) -> Tensor:
@@ -41,7 +41,7 @@ def share_host(data: Any, dtype: DType | None) -> Tensor:
     if dtypes.supported("asarray", array.dtype) != array.dtype or not array.flags.aligned:
         raise ValueError("asarray: copy=False, but byte-swapped or misaligned data needs a copy")
     spec = spec_of(array.shape, array.dtype, CPU)
-    buffer = Buffer(spec, array.view())
+    buffer = new_buffer(spec, array.view())
     buffer.shared = True
     tensor = Tensor._on(buffer)
     if not (array.flags.c_contiguous and array.flags.writeable):

@@ -31,6 +31,10 @@ def produce(op: Op, result: Buffer, sources: Sequence[Source], params: dict[str,
     result.fill(out)
 
 
+def produce_small(ufunc: Callable[..., Array], result: Buffer, left: Source, right: Source) -> None:
+    result.array = ufunc(left.array, right.array)
+
+
 def update(
     write: Callable[..., object], buffer: Buffer, target: Source, sources: Sequence[Source]
 ) -> None:

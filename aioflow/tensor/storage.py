@@ -21,11 +21,9 @@ class Buffer(Record):
     __slots__ = ("array", "shared", "spec")
     spoilable = True
 
-    def __init__(self, spec: Spec, array: Array = None) -> None:
-        self.writer = self.readers = self.failure = self.weight = None
-        self.spec = spec
-        self.array = array
-        self.shared = False  # whether users' code may hold the array too
+    spec: Spec
+    array: Array
+    shared: bool  # whether users' code may hold the array too
 
     def fill(self, array: Array) -> None:
         self.array = array
@@ -37,6 +35,14 @@ class Buffer(Record):
             return None
         self.weight = Weight(0 if self.array is None else self.array.nbytes, orphaned=False)
         return Claim(self)
+
+
+def new_buffer(spec: Spec, array: Array = None) -> Buffer:
+    """A class with no `__init__` is made in half the time, which the operators rely on."""
+    buffer = Buffer()
+    buffer.writer = buffer.readers = buffer.failure = buffer.weight = None
+    buffer.spec, buffer.array, buffer.shared = spec, array, False
+    return buffer
 
 
 class Claim:

@@ -20,7 +20,7 @@ from aioflow.runtime.instruction import Instruction
 from aioflow.runtime.lane import Lane
 from aioflow.runtime.ledger import ledger
 from aioflow.tensor.spec import Spec, spec_of
-from aioflow.tensor.storage import Buffer, Claim, LateView, Source, View
+from aioflow.tensor.storage import Buffer, Claim, LateView, Scalar, Source, View
 from aioflow.tensor.table import OPS, UFUNCS
 
 NUMBERS = frozenset({bool, int, float, complex})
@@ -30,46 +30,51 @@ _OP_OF_UFUNC = {ufunc: OPS[name] for name, ufunc in UFUNCS.items()} | {np.matmul
 # NumPy keeps the GIL for this many elements, so no other thread can come between a check and an op.
 _ATOMIC_ELEMENTS = 500
 _MOST_SHORTCUTS = 256
-_new = object.__new__
 
 Operator = Callable[["Tensor", Any], "Tensor"]
 
 
 def _operator(name: str, *, reflected: bool = False) -> Operator:
     """A binary operator. On small, finished tensors it skips `dispatch`, which saves about 6 µs."""
-    op, ufunc = OPS[name], UFUNCS.get(name)
+    op = OPS[name]
+    ufunc: Any = UFUNCS.get(name)
     shortcuts: dict[tuple[Spec, Spec | type], Spec] = {}
 
     def method(self: Tensor, other: Any) -> Tensor:
-        mine = self._buffer
+        mine = theirs = self._buffer
         if type(other) is Tensor:
-            theirs, key = other._buffer, (self._spec, other._spec)
-            value = theirs.array if other._view is None else None
+            key: Any = self._spec, other._spec
+            theirs, whole = other._buffer, self._view is other._view is None
+            value = theirs.array
         else:
-            theirs, key, value = mine, (self._spec, type(other)), other  # type: ignore[assignment]
+            key, whole, value = (self._spec, type(other)), self._view is None, other
         spec = shortcuts.get(key)
-        if (
-            spec is not None
-            and entered_stream.get() is None
-            and value is not None
-            and self._view is None
-            and mine.writer is None
-            and mine.failure is None
-            and theirs.writer is None
-            and theirs.failure is None
-            and not ledger.deferred
-        ):
-            try:
-                array = ufunc(value, mine.array) if reflected else ufunc(mine.array, value)  # type: ignore[misc]
-            except Exception:
-                pass  # `dispatch` meets it again, and delivers it as a failure
-            else:
-                buffer, result = _new(Buffer), _new(Tensor)
-                buffer.writer = buffer.readers = buffer.failure = buffer.weight = None
-                buffer.array, buffer.spec, buffer.shared = array, spec, False
-                result._buffer, result._spec = buffer, spec
-                result._view = result._claim = None
-                return result
+        if spec is not None and whole:
+            # No call comes between the last of these checks and the op.
+            if (
+                entered_stream.get() is None
+                and mine.writer is None
+                and mine.failure is None
+                and theirs.writer is None
+                and theirs.failure is None
+                and value is not None
+                and not ledger.deferred
+            ):
+                try:
+                    array = ufunc(value, mine.array) if reflected else ufunc(mine.array, value)
+                except Exception:
+                    pass  # the instruction meets it again, and delivers it as any other failure
+                else:
+                    buffer, result = Buffer(), Tensor()
+                    buffer.writer = buffer.readers = buffer.failure = buffer.weight = None
+                    buffer.array, buffer.spec, buffer.shared = array, spec, False
+                    result._buffer, result._spec = buffer, spec
+                    result._view = result._claim = None
+                    return result
+            source = theirs if type(other) is Tensor else Scalar(other)
+            if reflected:
+                return dispatch.issue_small(name, ufunc, spec, source, mine)
+            return dispatch.issue_small(name, ufunc, spec, mine, source)
         if type(other) is not Tensor and not isinstance(other, _HOST_OPERANDS):
             return NotImplemented  # type: ignore[no-any-return]
         result = dispatch.apply(op, (other, self) if reflected else (self, other))
@@ -124,9 +129,6 @@ class Tensor(Operand):
     _view: View | LateView | None
     _spec: Spec
     _claim: Claim | None
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise TypeError("make a tensor with af.asarray(data)")
 
     @property
     def shape(self) -> Shape:
@@ -284,13 +286,13 @@ class Tensor(Operand):
     @staticmethod
     def _on(buffer: Buffer) -> Tensor:
         """The first tensor on `buffer`."""
-        tensor = _new(Tensor)
+        tensor = Tensor()
         tensor._buffer, tensor._view, tensor._spec = buffer, None, buffer.spec
         tensor._claim = buffer.new_claim()
         return tensor
 
     def _through(self, view: View | LateView, spec: Spec) -> Tensor:
-        tensor = _new(Tensor)
+        tensor = Tensor()
         tensor._buffer, tensor._view, tensor._spec = self._buffer, view, spec
         tensor._claim = self._claim
         return tensor

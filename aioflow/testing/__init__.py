@@ -1,0 +1,43 @@
+"""Helpers for testing code that uses aioflow. The fixtures come with the pytest plugin."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+__all__ = ["assert_close"]
+
+# Relative and absolute, by the size of a real component.
+_TOLERANCES = {2: (1e-2, 1e-3), 4: (1e-4, 1e-5), 8: (1e-7, 1e-10)}
+
+
+def assert_close(
+    actual: Any,
+    expected: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = True,
+) -> None:
+    """Block for both values and raise `AssertionError` unless they agree in shape and elements.
+
+    Each may be a tensor on any device, an array, a list or a number. By default integers must be
+    equal, and floats as close as the less precise of the two dtypes allows.
+    """
+    __tracebackhide__ = True
+    got, wanted = np.asarray(actual), np.asarray(expected)
+    if got.shape != wanted.shape:
+        raise AssertionError(f"shapes differ: got {got.shape}, expected {wanted.shape}")
+    sizes = [each.real.itemsize for each in (got, wanted) if each.dtype.kind in "fc"]
+    if not sizes and rtol is None and atol is None:
+        np.testing.assert_array_equal(got, wanted)
+        return
+    usual_rtol, usual_atol = _TOLERANCES[min(*sizes, 8)] if sizes else (0.0, 0.0)
+    np.testing.assert_allclose(
+        got,
+        wanted,
+        rtol=usual_rtol if rtol is None else rtol,
+        atol=usual_atol if atol is None else atol,
+        equal_nan=equal_nan,
+    )

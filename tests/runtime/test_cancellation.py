@@ -1,0 +1,233 @@
+import asyncio
+import threading
+
+import pytest
+
+import aioflow as af
+from tests.support import LIMIT, boom
+
+
+async def forever(started, cleaned_up):
+    try:
+        started.set()
+        await asyncio.Event().wait()
+    finally:
+        cleaned_up.append(True)
+
+
+def test_a_cancelled_instruction_is_done_at_once_but_keeps_its_place(gate):
+    file, ran = af.Resource("file"), []
+    gate.hold(file)
+    cancelled = af.submit(ran.append, "cancelled", writes=[file])
+    after = af.submit(ran.append, "after", writes=[file])
+    assert cancelled.cancel() and cancelled.done() and not cancelled.cancel()
+    with pytest.raises(af.InstructionCancelled, match="append was cancelled"):
+        cancelled.result()
+    af.submit(int).result()
+    assert not after.done()
+    gate.open()
+    af.synchronize()
+    assert ran == ["after"]
+
+
+async def test_a_tensor_that_cancelled_work_should_have_written_is_never_stale(gate):
+    tensor = af.zeros(2)
+    gate.hold(tensor)
+    writer = af.submit(lambda array: array.fill(1), tensor, writes=[tensor])
+    early = asyncio.ensure_future(tensor)
+    await asyncio.sleep(0)
+    writer.cancel()
+    for waiting in (early, tensor, tensor.ready()):
+        with pytest.raises(af.InstructionCancelled):
+            await waiting
+    gate.open()
+    await af.drain()
+    with pytest.raises(af.InstructionCancelled):
+        await (tensor + 1)
+
+
+def test_a_running_function_cannot_be_cancelled(gate):
+    running = af.submit(gate, 1)
+    gate.wait_until_reached()
+    assert not running.cancel()
+    gate.open()
+    assert running.result() == 1
+
+
+def test_a_running_coroutine_is_cancelled():
+    started, cleaned_up = threading.Event(), []
+    running = af.submit(forever, started, cleaned_up)
+    assert started.wait(LIMIT) and running.cancel()
+    with pytest.raises(af.InstructionCancelled):
+        running.result()
+    assert cleaned_up == [True]
+
+
+async def test_cancelling_an_awaiter_cancels_no_work(gate):
+    shared = af.submit(str, gate.hold())
+    impatient, patient = asyncio.ensure_future(shared), asyncio.ensure_future(shared)
+    await asyncio.sleep(0)
+    impatient.cancel("reason")
+    with pytest.raises(asyncio.CancelledError, match="reason"):
+        await impatient
+    gate.open()
+    assert await patient == "None"
+
+
+async def test_a_scope_waits_for_its_work_and_that_of_child_tasks(gate):
+    async def child():
+        return af.submit(str, gate.hold())
+
+    async with af.scope():
+        issued = await asyncio.create_task(child())
+        asyncio.get_running_loop().call_soon(gate.open)
+    assert issued.done()
+
+
+async def test_a_scope_raises_its_own_unseen_failures_only():
+    outside = af.submit(lambda: 1 / 0)
+    with pytest.raises(ValueError, match="boom"):
+        async with af.scope():
+            af.submit(boom)
+    with pytest.raises(ZeroDivisionError):
+        await af.drain()
+    assert outside.done()
+
+
+async def test_a_drain_leaves_another_tasks_failure_to_its_scope():
+    issued, leave = asyncio.Event(), asyncio.Event()
+
+    async def request():
+        async with af.scope():
+            af.submit(boom)
+            issued.set()
+            await leave.wait()
+
+    task = asyncio.create_task(request())
+    await issued.wait()
+    await af.drain()
+    leave.set()
+    with pytest.raises(ValueError):
+        await task
+
+
+async def test_a_failure_survives_a_scope_that_ends_in_another_exception(gate):
+    with pytest.raises(KeyError):
+        async with af.scope():
+            af.submit(lambda: boom(gate()))
+            gate.wait_until_reached().open()
+            raise KeyError
+    with pytest.raises(ValueError):
+        await af.drain()
+
+
+@pytest.mark.parametrize("ending", ["exception", "timeout", "timeout on leaving", "cancellation"])
+async def test_an_abandoned_scope_cancels_what_it_can_and_waits_for_the_rest(gate, ending):
+    started, cleaned_up, work = threading.Event(), [], {}
+
+    async def open_when_cancelled():
+        with pytest.raises(af.InstructionCancelled):
+            await work["queued"]
+        assert not task.done()
+        gate.open()
+
+    async def request():
+        async with af.scope(timeout=0.001 if "timeout" in ending else None):
+            work["running"] = gate.hold()
+            work["queued"] = af.submit(str, work["running"])
+            work["coroutine"] = af.submit(forever, started, cleaned_up)
+            assert started.wait(LIMIT)
+            if ending == "exception":
+                raise KeyError
+            if ending == "cancellation":
+                task.cancel()
+            if ending != "timeout on leaving":
+                await asyncio.Event().wait()
+
+    task, opener = asyncio.create_task(request()), asyncio.create_task(open_when_cancelled())
+    with pytest.raises(
+        {"exception": KeyError, "cancellation": asyncio.CancelledError}.get(ending, TimeoutError)
+    ):
+        await task
+    await opener
+    assert all(each.done() for each in work.values()) and cleaned_up == [True]
+
+
+async def test_a_timeout_does_not_wait_for_work_outside_the_scope(gate):
+    outside = gate.hold()
+    with pytest.raises(TimeoutError):
+        async with af.scope(timeout=0.001):
+            await af.submit(str, outside)
+    assert not outside.done()
+    gate.open()
+
+
+async def test_a_timeout_while_unwinding_does_not_hide_the_exception(gate):
+    with pytest.raises(KeyError):
+        async with af.scope(timeout=0.001):
+            gate.hold()
+            asyncio.get_running_loop().call_later(0.02, gate.open)
+            raise KeyError
+    assert asyncio.current_task().cancelling() == 0
+
+
+async def test_shielded_work_still_runs(gate):
+    state, held = af.zeros(1), gate.hold()
+    with pytest.raises(TimeoutError):
+        async with af.scope(timeout=0.001):
+            unshielded = af.submit(str, held)
+            async with af.scope(shield=True):
+                af.submit(lambda array, _: array.fill(1), state, held, writes=[state])
+                try:
+                    await asyncio.Event().wait()
+                finally:
+                    asyncio.get_running_loop().call_soon(gate.open)
+    assert (await state).tolist() == [1] and unshielded.done()
+
+
+async def test_an_outer_scope_cancels_inner_ones_in_other_tasks_unless_shielded(gate):
+    held, work = gate.hold(), {}
+
+    async def child(shield):
+        async with af.scope(shield=shield):
+            work[shield] = af.submit(str, held)
+
+    async def open_afterwards():
+        await children[0]
+        gate.open()
+
+    with pytest.raises(KeyError):
+        async with af.scope():
+            children = [asyncio.create_task(child(shield)) for shield in (False, True)]
+            opener = asyncio.create_task(open_afterwards())
+            await asyncio.sleep(0)
+            raise KeyError
+    await asyncio.gather(opener, *children)
+    assert "cancelled" in repr(work[False]) and work[True].result() == "None"
+
+
+async def test_a_task_that_outlives_its_scope_can_still_issue():
+    go = asyncio.Event()
+
+    async def straggler():
+        await go.wait()
+        return await af.submit(int, "3")
+
+    with pytest.raises(KeyError):
+        async with af.scope():
+            task = asyncio.create_task(straggler())
+            raise KeyError
+    go.set()
+    assert await task == 3
+
+
+async def test_closing_a_generator_inside_a_scope_cancels_its_work(gate):
+    async def produce():
+        async with af.scope():
+            yield [af.submit(str, held)]
+
+    held, generator = gate.hold(), produce()
+    (queued,) = await anext(generator)
+    await generator.aclose()
+    assert "cancelled" in repr(queued)
+    gate.open()

@@ -1,0 +1,133 @@
+import asyncio
+import warnings
+
+import numpy as np
+import pytest
+
+import aioflow as af
+from aioflow.devices.cpu import memory
+
+MEGABYTE = 1 << 20
+
+
+def stats():
+    return af.session().stats()
+
+
+def test_plain_code_waits_at_the_high_water_mark():
+    af.configure(high_water=50)
+    counter, deepest = af.Resource("counter"), 0
+    for _ in range(3000):
+        af.submit(int, writes=[counter])
+        deepest = max(deepest, stats().pending)
+    assert deepest <= 50
+
+
+async def test_throttle_and_scopes_wait_without_blocking_the_loop(gate):
+    async def enter_scope():
+        async with af.scope():
+            pass
+
+    af.configure(high_water=10)
+    held = gate.hold()
+    for _ in range(20):
+        af.submit(str, held)
+    waiting = [asyncio.create_task(af.throttle()), asyncio.create_task(enter_scope())]
+    for _ in range(10):
+        await asyncio.sleep(0)
+    assert not any(task.done() for task in waiting)
+    gate.open()
+    await asyncio.gather(*waiting)
+    assert stats().pending <= 5
+
+
+async def test_a_loop_that_never_throttles_is_held_with_one_warning(monkeypatch):
+    monkeypatch.setattr("aioflow.runtime.ledger.ledger.warned_of_pressure", False)
+    monkeypatch.setattr("aioflow.runtime.pressure._BRIEF_PATIENCE", 5)
+    af.configure(high_water=4)
+    counter, deepest = af.Resource("counter"), 0
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(400):
+            af.submit(asyncio.sleep, 0.001, writes=[counter])
+            deepest = max(deepest, stats().pending)
+    assert deepest <= 64
+    assert [(w.category, w.filename) for w in caught] == [(af.BackPressureWarning, __file__)]
+
+
+@pytest.mark.parametrize("on_loop", [False, True])
+def test_a_stuck_queue_is_refused_at_the_cap_and_recovers(gate, on_loop):
+    af.configure(high_water=10, max_pending=300, stall_timeout=0.002)
+    held, issued = gate.hold(name="the blocker"), []
+
+    def flood():
+        with pytest.raises(af.Overloaded, match="the oldest is the blocker"):
+            while True:
+                issued.append(af.submit(str, held))
+
+    async def flood_on_loop():
+        flood()
+
+    asyncio.run(flood_on_loop()) if on_loop else flood()
+    assert len(issued) == 299
+    gate.open()
+    af.synchronize()
+    assert af.submit(int).result() == 0
+
+
+async def test_throttle_gives_way_when_the_caller_is_what_the_queue_waits_for(gate):
+    af.configure(high_water=10, stall_timeout=0.002)
+    held = gate.hold()
+    for _ in range(50):
+        af.submit(str, held)
+        await af.throttle()
+    assert stats().pending == 51
+    gate.open()
+
+
+def test_only_memory_that_the_queue_alone_keeps_counts(gate):
+    weights, data = af.asarray(np.ones(MEGABYTE, np.uint8)), bytes(MEGABYTE)
+    held = gate.hold()
+    af.submit(slice, weights, held)
+    assert stats().pending_bytes == 0
+    af.submit(slice, data, held)
+    af.submit(slice, [data], held)
+    assert stats().pending_bytes == MEGABYTE
+    del weights
+    assert stats().pending_bytes == 2 * MEGABYTE
+    gate.open()
+    af.synchronize()
+    assert stats().pending_bytes == 0
+
+
+def test_bytes_are_bounded_as_well_as_counts(gate):
+    af.configure(high_water_bytes="4MiB")
+    total, most = af.zeros(MEGABYTE // 8), 0
+    for _ in range(100):
+        af.submit(asyncio.sleep, 0.001, writes=[total])
+        total += np.ones(MEGABYTE // 8)
+        most = max(most, stats().pending_bytes)
+    assert most <= 6 * MEGABYTE and total.numpy()[0] == 100
+
+    af.configure(max_pending_bytes="8MiB", stall_timeout=0.002)
+    gate.hold(total)
+    with pytest.raises(af.Overloaded):
+        for _ in range(20):
+            total += np.ones(MEGABYTE // 8)
+    gate.open()
+
+
+def test_temporaries_that_nothing_can_use_yet_are_not_all_made(gate):
+    af.configure(high_water_bytes="4MiB")
+    total, source, release = af.zeros(MEGABYTE // 8), af.ones(MEGABYTE // 8), type(gate)()
+    gate.hold(total)
+    release.hold(source)
+    before = memory.cache.leased_bytes
+    for _ in range(100):
+        total += source * 2 + source * 3
+    independent = af.sum(source * 2 + source * 3)
+    release.open()
+    assert independent.item() == 5 * source.size
+    assert memory.cache.leased_bytes - before <= 12 * MEGABYTE
+    gate.open()
+    assert total.numpy()[0] == 500

@@ -1,0 +1,38 @@
+"""Run the benchmarks and print a Markdown table: `python tools/bench [NAME ...]`.
+
+Each runs in a process of its own, so that no peer's threads or heap disturb the next.
+"""
+
+import argparse
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+MODULES = ("overhead", "cores", "backlog")
+
+
+def main() -> int:
+    benchmarks = {
+        benchmark.__name__: benchmark
+        for module in MODULES
+        for benchmark in importlib.import_module(module).BENCHMARKS
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(benchmarks))
+    parser.add_argument("--here", action="store_true", help="run in this process, with no header")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(benchmarks):
+        parser.error(f"no benchmark {', '.join(unknown)}; choose from {', '.join(benchmarks)}")
+    names = arguments.names or list(benchmarks)
+    if arguments.here:
+        figures = [figure for name in names for figure in benchmarks[name]()]
+        print(*figures, sep="\n", flush=True)
+        return 0 if all(figure.met for figure in figures) else 1
+    print("| work | medians | result | target | |\n|---|---|---|---|---|", flush=True)
+    folder = Path(__file__).parent
+    return max(subprocess.call([sys.executable, folder, "--here", name]) for name in names)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
