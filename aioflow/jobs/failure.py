@@ -3,7 +3,6 @@
 import asyncio
 import importlib
 import os
-import re
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,8 +18,6 @@ _MACHINERY = (
     "uvloop/",
 )
 _THIS_PACKAGE = os.path.dirname(__file__) + os.sep
-# A frame as tracebacks print it, perhaps behind an exception group's margin, with its source.
-_PRINTED_FRAME = re.compile(r'^([ |]*)File "(.*)", line (\d+), in .*\n(?:\1  .*\n)*', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,6 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        """Call this from the runner, whose callers are left out of stacks in the notes."""
         if isinstance(error, SystemExit) and not hasattr(error, "__notes__"):
             # A decision rather than an accident, so there is no traceback.
             is_status = isinstance(error.code, int)
@@ -44,7 +40,7 @@ class Failure:
             link = chained.pop()
             link.stack = _user_frames(link.stack)
             chained += filter(None, [link.__cause__, link.__context__, *(link.exceptions or ())])
-        return cls(type(error).__name__, message, _without_launcher("".join(report.format())))
+        return cls(type(error).__name__, message, "".join(report.format()))
 
 
 def user_stack(frame: FrameType) -> str:
@@ -59,13 +55,3 @@ def _user_frames(frames: Iterable[traceback.FrameSummary]) -> traceback.StackSum
     return traceback.StackSummary.from_list(
         [frame for frame in frames if not frame.filename.startswith(_MACHINERY)]
     )
-
-
-def _without_launcher(text: str) -> str:
-    """An issuing stack is text already, and may run on past the job into what started it."""
-    launcher = {(frame.filename, str(frame.lineno)) for frame in traceback.extract_stack()}
-
-    def keep_if_users(frame: re.Match[str]) -> str:
-        return "" if frame.group(2, 3) in launcher or frame[2].startswith(_MACHINERY) else frame[0]
-
-    return _PRINTED_FRAME.sub(keep_if_users, text)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from aioflow.runtime import edges, origin, threads
 from aioflow.runtime.errors import DeadlockError
-from aioflow.runtime.ledger import ledger, lock
+from aioflow.runtime.ledger import ledger
 from aioflow.runtime.states import FINISHED, RUNNING
 
 if TYPE_CHECKING:
@@ -40,10 +40,10 @@ def refuse_block(worker: Worker, target: Instruction[Any]) -> None:
 
 
 def begin_await(waiter: Instruction[Any], target: Instruction[Any]) -> None:
-    with lock:
-        if waiter in _needs(target):
-            raise _waits_for_itself(waiter, target)
-        _awaiting[waiter] = target
+    """Raise if `target` needs the coroutine `waiter` to finish. Called under the lock."""
+    if waiter in _needs(target):
+        raise _waits_for_itself(waiter, target)
+    _awaiting[waiter] = target
 
 
 def end_await(waiter: Instruction[Any]) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from aioflow.runtime import scheduler
 from aioflow.runtime.context import SPENT, running
 from aioflow.runtime.failure import Failure
-from aioflow.runtime.ledger import change, lock
+from aioflow.runtime.ledger import change, flush, lock
 
 if TYPE_CHECKING:
     from aioflow.runtime.instruction import Instruction
@@ -47,6 +47,7 @@ async def drive(instruction: Instruction[Any], coroutine: Coroutine[Any, Any, An
     with lock:
         instruction._task = asyncio.current_task()
         cancelled = instruction._cancelling
+    flush()
     try:
         if cancelled:
             coroutine.close()

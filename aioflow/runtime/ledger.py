@@ -16,7 +16,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from aioflow.runtime import options
 
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from aioflow.runtime.failure import Failure
     from aioflow.runtime.instruction import Instruction
     from aioflow.runtime.worker import Worker
+
+Result = TypeVar("Result")
 
 lock = threading.RLock()
 holding_lock: Callable[[], bool] = lock._is_owned  # type: ignore[attr-defined]
@@ -74,6 +76,7 @@ class Ledger:
             self.stack_depth = 0 if self.shutting_down else self.options.stack_depth
             self.restore_marks()
             self.started = True
+        flush()
 
     def restore_marks(self) -> None:
         self.count_mark = min(self.options.high_water, self.options.max_pending)
@@ -96,7 +99,9 @@ hooks = Hooks()
 
 
 def flush() -> None:
-    """Run the queued effects. Call it after releasing the lock."""
+    """Run the queued effects. Call it after every release of the lock: a finalizer may add some."""
+    if holding_lock():
+        return  # the code that was interrupted will
     effect = None
     try:
         while effects:
@@ -113,6 +118,16 @@ def flush() -> None:
             effect()
         flush()
         raise
+
+
+def locked(action: Callable[[], Result]) -> Result:
+    """Call `action` under the lock. For what is safe at any moment, such as taking a snapshot."""
+    try:
+        with lock:
+            return action()
+    finally:
+        if effects:
+            flush()
 
 
 def change(apply: Callable[..., object], *args: object) -> None:

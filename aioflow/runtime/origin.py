@@ -17,7 +17,8 @@ from aioflow.runtime.ledger import ledger
 Origin = list[Any]
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_PLUMBING = (_PACKAGE, os.path.dirname(asyncio.__file__) + os.sep, threading.__file__)
+_LAUNCHER = os.path.join(_PACKAGE, "jobs", "")
+_PLUMBING = (_PACKAGE, os.path.dirname(asyncio.__file__) + os.sep, threading.__file__, "<frozen ")
 
 
 def capture(skip: int = 1) -> Origin:
@@ -66,11 +67,14 @@ def format_line(origin: Origin) -> str:
 
 
 def _frames(origin: Origin) -> list[traceback.FrameSummary]:
-    return [
-        traceback.FrameSummary(code.co_filename, _line(code, at), code.co_name, lookup_line=False)
-        for code, at in zip(origin[::2], origin[1::2], strict=True)
-        if not code.co_filename.startswith(_PLUMBING)
-    ]
+    frames = []
+    for code, offset in zip(origin[::2], origin[1::2], strict=True):
+        if code.co_filename.startswith(_LAUNCHER):
+            break  # beyond it is the command line, not the job
+        if not code.co_filename.startswith(_PLUMBING):
+            line = _line(code, offset)
+            frames.append(traceback.FrameSummary(code.co_filename, line, code.co_name))
+    return frames
 
 
 def _line(code: CodeType, offset: int) -> int:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from aioflow.runtime import origin, scheduler, waiting
 from aioflow.runtime.context import this_thread
 from aioflow.runtime.errors import BackPressureWarning, Overloaded
-from aioflow.runtime.ledger import change, ledger, lock
+from aioflow.runtime.ledger import change, ledger, locked
 from aioflow.runtime.states import USER
 from aioflow.runtime.wakeups import ThreadWakeup
 
@@ -52,7 +52,7 @@ async def throttle() -> None:
                 async with asyncio.timeout(patience):
                     await relieved.wait()
                 return
-    _move_marks_out()
+    change(_move_marks_out)
 
 
 def admit() -> None:
@@ -77,7 +77,7 @@ def admit() -> None:
     with _subscription(wakeup), waiting.off_duty():
         relieved = any(wakeup.wait(seconds) for seconds in _while_draining(patience))
     if not relieved:
-        _move_marks_out()
+        change(_move_marks_out)
         count, held = _size()
         if count >= options.max_pending or held > options.max_pending_bytes:
             _refused_at = count, held
@@ -93,12 +93,14 @@ def _subscription(wake: Callable[[], object]) -> Iterator[None]:
         ledger.pressed = True
         scheduler.relieve()
 
+    def unsubscribe() -> None:
+        ledger.relief_waiters = [each for each in ledger.relief_waiters if each is not wake]
+
     try:
         change(subscribe)
         yield
     finally:
-        with lock:
-            ledger.relief_waiters = [each for each in ledger.relief_waiters if each is not wake]
+        locked(unsubscribe)
 
 
 def _while_draining(patience: float) -> Iterator[float]:
@@ -130,17 +132,15 @@ def _known_stuck() -> bool:
 
 def _move_marks_out() -> None:
     options = ledger.options
-    with lock:
-        if ledger.pressed:
-            count, held = _size()
-            ledger.count_mark = min(count + options.high_water, options.max_pending)
-            ledger.bytes_mark = min(held + options.high_water_bytes, options.max_pending_bytes)
+    if ledger.pressed:  # else the queue has just drained
+        count, held = _size()
+        ledger.count_mark = min(count + options.high_water, options.max_pending)
+        ledger.bytes_mark = min(held + options.high_water_bytes, options.max_pending_bytes)
 
 
 def _overloaded(count: int, held: int) -> Overloaded:
     options = ledger.options
-    with lock:
-        oldest = next(iter(ledger.pending), None)
+    oldest = locked(lambda: next(iter(ledger.pending), None))
     culprit = f"{oldest.name}, issued at {origin.format_line(oldest._origin)}" if oldest else "gone"
     return Overloaded(
         f"{count:,} instructions holding {held:,} bytes are queued and not draining (max_pending "

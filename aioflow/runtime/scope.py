@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from aioflow.runtime import pressure, scheduler, waiting
 from aioflow.runtime.context import entered_scope
 from aioflow.runtime.failure import Failure, raise_all
-from aioflow.runtime.ledger import change, ledger, lock
+from aioflow.runtime.ledger import change, ledger, locked
 from aioflow.runtime.states import FETCH
 
 if TYPE_CHECKING:
@@ -103,9 +103,8 @@ class Scope:
                     scheduler.cancel(instruction)
 
     def _unfinished(self) -> list[Instruction[Any]]:
-        with lock:
-            owned = [each for scope in self._family(shielded=True) for each in list(scope._pending)]
-        return [each for each in owned if not each._done]
+        owned = locked(lambda: [list(scope._pending) for scope in self._family(shielded=True)])
+        return [each for pending in owned for each in pending if not each._done]
 
     def _close(self) -> None:
         """Hand whatever is left to the scope around this one."""

@@ -11,7 +11,7 @@ from aioflow.runtime import nesting, options, scope, waiting
 from aioflow.runtime.context import enclosing_instruction
 from aioflow.runtime.errors import DeadlockError
 from aioflow.runtime.failure import raise_all
-from aioflow.runtime.ledger import change, hooks, ledger, lock
+from aioflow.runtime.ledger import change, hooks, ledger, locked
 from aioflow.runtime.worker import Worker
 
 _JOIN_PATIENCE = 2.0
@@ -43,16 +43,8 @@ class Session:
         return ledger.options
 
     def stats(self) -> Stats:
-        with lock:
-            workers = list(ledger.workers.values())
-            return Stats(
-                threads=len(workers),
-                streams=sum(not worker.dismissed for worker in workers),
-                pending=sum(not each._done for each in list(ledger.pending)),
-                pending_bytes=ledger.held_bytes,
-                issued=ledger.issued,
-                resets=ledger.resets,
-            )
+        # Once the session has closed, a frozen daemon thread may hold the lock for good.
+        return _stats() if ledger.closed else locked(_stats)
 
     def reset(self, cancel: bool = False) -> None:
         """Finish or cancel pending work, then free threads, stream slots and cached memory.
@@ -115,8 +107,7 @@ def finish_reset(patience: float = _JOIN_PATIENCE) -> None:
     """Free all that no pending work is using."""
     join(dismiss_unused_threads(), patience)
     release_memory()
-    with lock:
-        ledger.resets += 1
+    ledger.resets += 1
 
 
 def dismiss_unused_threads() -> list[Worker]:
@@ -139,6 +130,18 @@ def join(workers: list[Worker], timeout: float) -> None:
 def release_memory() -> None:
     for release in hooks.release_memory:
         release()
+
+
+def _stats() -> Stats:
+    workers = list(ledger.workers.values())
+    return Stats(
+        threads=len(workers),
+        streams=sum(not worker.dismissed for worker in workers),
+        pending=sum(not each._done for each in list(ledger.pending)),
+        pending_bytes=ledger.held_bytes,
+        issued=ledger.issued,
+        resets=ledger.resets,
+    )
 
 
 def _raise_unseen() -> None:

@@ -14,7 +14,7 @@ import sys
 import threading
 
 from aioflow.runtime import failure, origin, session, waiting
-from aioflow.runtime.ledger import ledger, lock
+from aioflow.runtime.ledger import ledger
 from aioflow.runtime.states import RUNNING
 
 _MOST_NAMED = 20
@@ -43,8 +43,7 @@ def close(*, cancel: bool) -> None:
         return
     _exit.done = True
     _begin()
-    with lock:
-        ledger.closed = True
+    ledger.closed = True  # issuers check it under the lock, which listing their work takes
     if not ledger.started:
         return
     try:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from aioflow.runtime import deadlock
 from aioflow.runtime.context import running, this_thread
 from aioflow.runtime.errors import DeadlockError
-from aioflow.runtime.ledger import flush, holding_lock, ledger, lock
+from aioflow.runtime.ledger import effects, flush, holding_lock, ledger, lock, locked
 from aioflow.runtime.wakeups import TaskWakeup, ThreadWakeup
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def suspend(target: Instruction[Any]) -> Generator[Any, None, None]:
         waiter = None
     try:
         if waiter is not None:
-            deadlock.begin_await(waiter, target)
+            locked(partial(deadlock.begin_await, waiter, target))
         yield wakeup
     except BaseException:
         _unsubscribe(target, wakeup)
@@ -70,33 +70,34 @@ def off_duty(target: Instruction[Any] | None = None, *, for_good: bool = False) 
         yield
         return
     lane = worker.lane
-    with lock:
+
+    def step_aside() -> None:
         if target is not None:
             deadlock.refuse_block(worker, target)
         worker.blocked_on = target if for_good else None
         lane.blocked += 1
         if lane.ready:
             lane.rouse()
+
+    locked(step_aside)
     try:
-        flush()
         yield
     finally:
         with lock:
             worker.blocked_on = None
             lane.blocked -= 1
+        flush()
 
 
 def issued_so_far() -> Batch:
     """The unfinished work issued up to now, and whatever that work goes on to issue."""
-    if ledger.deferred and not holding_lock():
-        flush()
-    return issued_between(0, ledger.issued)
+    flush()  # what finalizers have issued counts too
+    return issued_between(0, locked(lambda: ledger.issued))
 
 
 def issued_between(after: int, last: int) -> Batch:
     def unfinished() -> list[Instruction[Any]]:
-        with lock:
-            pending = list(ledger.pending)
+        pending = locked(ledger.pending.copy)
         return [each for each in pending if after < each._root <= last and not each._done]
 
     return unfinished
@@ -123,16 +124,18 @@ async def wait_for_all(unfinished: Batch) -> None:
 
 def _subscribe(target: Instruction[Any], wakeup: Callable[[], object]) -> None:
     with lock:
-        if not target._done:
-            if target._waiters is None:
-                target._waiters = [wakeup]
-            else:
-                target._waiters.append(wakeup)
-            return
-    wakeup()
+        if target._done:
+            effects.append(wakeup)
+        elif target._waiters is None:
+            target._waiters = [wakeup]
+        else:
+            target._waiters.append(wakeup)
+    if effects:
+        flush()
 
 
 def _unsubscribe(target: Instruction[Any], wakeup: Callable[[], object]) -> None:
     with lock:
         if target._waiters is not None and wakeup in target._waiters:
             target._waiters.remove(wakeup)
+    flush()

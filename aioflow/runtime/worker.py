@@ -17,7 +17,7 @@ import uvloop
 from aioflow.runtime import execution, host, scheduler, threads
 from aioflow.runtime.context import SPENT, this_thread
 from aioflow.runtime.execution import call
-from aioflow.runtime.ledger import change, effects, flush, hooks, ledger, lock
+from aioflow.runtime.ledger import change, effects, flush, hooks, ledger, lock, locked
 from aioflow.runtime.scheduler import finish
 from aioflow.runtime.states import READY, USER
 
@@ -95,9 +95,8 @@ class Worker:
     def _main(self) -> None:
         if not self._claim.acquire(blocking=False):
             return
-        with lock:
-            if ledger.workers.get(self.slot) is not self:
-                return  # an interrupt came before it was registered
+        if locked(lambda: ledger.workers.get(self.slot)) is not self:
+            return  # an interrupt came before it was registered
         self.thread = threading.current_thread()
         this_thread.worker = self
         try:
@@ -149,9 +148,7 @@ class Worker:
             with contextlib.suppress(IndexError):
                 lane.chores.popleft()()
         with lock:
-            if self not in ledger.awake:  # woken twice
-                return
-            current = lane.take(self)
+            current = lane.take(self) if self in ledger.awake else None  # else woken twice
         if effects:
             flush()
         hooks.share_cores()

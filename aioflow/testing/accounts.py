@@ -49,7 +49,9 @@ class Account:
             waiting.block_for_all(self._unfinished, limit)
 
     def take_failures(self) -> str:
-        return failure.describe_unseen([each for each in list(ledger.unseen) if self._owns(0, each.root)])
+        return failure.describe_unseen(
+            [each for each in list(ledger.unseen) if self._owns(0, each.root)]
+        )
 
     def end_leaks(self, fixture_values: Iterable[object]) -> str:
         """Cancel unfinished work and close open streams; returns a report of them."""

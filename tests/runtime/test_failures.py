@@ -141,7 +141,9 @@ def test_a_seen_failure_is_not_raised_again():
 
 async def test_drain_does_not_wait_for_later_work(gate):
     opened_first = asyncio.Event()
-    first = af.submit(asyncio.run_coroutine_threadsafe(opened_first.wait(), asyncio.get_running_loop()).result)
+    first = af.submit(
+        asyncio.run_coroutine_threadsafe(opened_first.wait(), asyncio.get_running_loop()).result
+    )
     draining = asyncio.create_task(af.drain())
     await asyncio.sleep(0)
     later = gate.hold()

@@ -74,7 +74,7 @@ def test_blocking_on_nested_work_goes_deeper_than_the_cores():
     af.session().reset()
     af.configure(max_threads=3)
     with pytest.raises(af.DeadlockError):
-        af.submit(depth, 8).result(LIMIT)
+        af.submit(depth, 3).result(LIMIT)
     af.synchronize()
 
 
@@ -85,7 +85,9 @@ def test_a_stream_cannot_wait_on_itself():
         waiter.result(LIMIT)
 
 
-@pytest.mark.parametrize("wait", [af.synchronize, af.drain, lambda: af.session().reset(cancel=True)])
+@pytest.mark.parametrize(
+    "wait", [af.synchronize, af.drain, lambda: af.session().reset(cancel=True)]
+)
 def test_an_instruction_cannot_wait_for_everything(wait):
     with pytest.raises(af.DeadlockError):
         af.submit(wait).result(LIMIT)

@@ -51,7 +51,9 @@ def test_one_instruction_is_awaited_from_several_loops_at_once_and_after(gate):
         all_waiting.wait(LIMIT)
         results.append(await task)
 
-    threads = [threading.Thread(target=run, args=(wait(),)) for run in [asyncio.run, uvloop.run] * 2]
+    threads = [
+        threading.Thread(target=run, args=(wait(),)) for run in [asyncio.run, uvloop.run] * 2
+    ]
     for thread in threads:
         thread.start()
     all_waiting.wait(LIMIT)

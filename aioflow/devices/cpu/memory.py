@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import mmap
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from aioflow.runtime.errors import OutOfMemoryError
 
 _POOLED_BYTES = 128 << 10  # below this, malloc reuses memory well enough
 _CHECKED_BYTES = 256 << 20
-_ALIGNMENT = 64
+_HUGE_PAGE_BYTES = 2 << 20
 
 cache = BlockCache()
 
@@ -37,9 +39,15 @@ def empty(shape: Shape, dtype: DType) -> Array:
 
 
 def _allocate(size: int) -> tuple[Any, int]:
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    address = raw.__array_interface__["data"][0]
-    return raw, address + -address % _ALIGNMENT
+    """Straight from the system: malloc would keep freed blocks in each thread's arena."""
+    try:
+        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError as refusal:
+        raise MemoryError from refusal
+    if size >= _HUGE_PAGE_BYTES:
+        with contextlib.suppress(AttributeError, OSError):  # not every system has them
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping, np.frombuffer(mapping, np.uint8).__array_interface__["data"][0]
 
 
 def usage() -> str:
