@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from aioflow.runtime.lane import Lane
+from aioflow.runtime.launcher import Launcher
 
 Array = Any  # the back end's own array type
 DType = np.dtype[Any]
@@ -24,6 +25,7 @@ class Device(ABC):
     name: str
     _xp: Any  # a namespace with NumPy's functions
     _lane: Lane  # where its work runs when no stream is named
+    _new_launcher: Callable[[], Launcher] | None = None  # if its work runs after its launch
 
     @abstractmethod
     def _empty(self, shape: Shape, dtype: DType) -> Array:
@@ -36,6 +38,10 @@ class Device(ABC):
     @abstractmethod
     def _usage(self) -> str:
         """How much memory is in use and how much there is, for an error message."""
+
+    @abstractmethod
+    def _memory(self) -> tuple[int, int]:
+        """Live and cached bytes."""
 
     def _lend(self, array: Array, *, writable: bool) -> Array:
         """`array` as a user's function gets it."""

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 from aioflow.runtime.instruction import Instruction
-from aioflow.runtime.lane import Lane
 from aioflow.runtime.resource import HEAVY_BYTES, Record, Resource, Weight
 
 PLAIN = frozenset({int, float, bool, complex, str, type(None)})
@@ -30,8 +29,8 @@ class Operand:
         """A function that gives its array when the instruction runs. It must not hold `self`."""
         raise NotImplementedError
 
-    def _lane(self) -> Lane:
-        """Where work on it runs when no stream is named."""
+    @property
+    def device(self) -> Any:
         raise NotImplementedError
 
 

@@ -50,6 +50,10 @@ def end_await(waiter: Instruction[Any]) -> None:
     _awaiting.pop(waiter, None)
 
 
+def awaited_by(waiter: Instruction[Any]) -> Instruction[Any] | None:
+    return _awaiting.get(waiter)
+
+
 def _waits_for_itself(waiter: Instruction[Any], target: Instruction[Any]) -> DeadlockError:
     what = "itself" if waiter is target else f"{target.name}, which cannot finish before it does"
     return DeadlockError(

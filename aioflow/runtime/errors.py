@@ -37,6 +37,10 @@ class DeviceUnavailable(AioflowError, RuntimeError):
     """The named device cannot be used on this machine."""
 
 
+class DeviceError(AioflowError, RuntimeError):
+    """A GPU has faulted, and is lost to this process. The driver's error is the `__cause__`."""
+
+
 class OutOfMemoryError(AioflowError, MemoryError):
     """An allocation failed even after caches were released and pending frees awaited."""
 

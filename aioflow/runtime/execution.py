@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Coroutine
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from aioflow.runtime import scheduler
 from aioflow.runtime.context import SPENT, running
 from aioflow.runtime.failure import Failure
-from aioflow.runtime.ledger import change, flush, lock
+from aioflow.runtime.ledger import change, flush, hooks, ledger, lock
 
 if TYPE_CHECKING:
     from aioflow.runtime.instruction import Instruction
@@ -44,6 +45,7 @@ async def drive(instruction: Instruction[Any], coroutine: Coroutine[Any, Any, An
     """The task of a coroutine instruction."""
     value = failure = None
     running.set(instruction)
+    began = ledger.coroutines[instruction] = monotonic()
     with lock:
         instruction._task = asyncio.current_task()
         cancelled = instruction._cancelling
@@ -57,7 +59,12 @@ async def drive(instruction: Instruction[Any], coroutine: Coroutine[Any, Any, An
         asked_for = instruction._cancelling and isinstance(error, asyncio.CancelledError)
         failure = _failed(instruction, None if asked_for else error)
     instruction._context, instruction._task = SPENT, None
-    change(scheduler.finish, instruction, value, failure, None)
+    instruction._lane.completed += 1
+    ledger.coroutines.pop(instruction, None)
+    if (tracer := hooks.tracer) is not None:
+        tracer(instruction, failure, None, began, monotonic())
+    end = scheduler.finish if instruction._lane.launcher is None else scheduler.launch
+    change(end, instruction, value, failure, None)
 
 
 class Unstarted:
@@ -75,6 +82,9 @@ class Unstarted:
 
 
 def _failed(instruction: Instruction[Any], error: BaseException | None) -> Failure:
+    launcher = instruction._lane.launcher
+    if launcher and error is not None and (fault := launcher.explain(instruction, error)):
+        return fault
     failure = Failure(instruction, error)
     if not failure.is_cancellation:
         failure.record_unseen()

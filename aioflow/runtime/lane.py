@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 from aioflow.runtime import temporaries, threads
 from aioflow.runtime.ledger import effects, ledger
-from aioflow.runtime.states import FETCH, READY, RUNNING
+from aioflow.runtime.states import FETCH, READY, RUNNING, TINY
 from aioflow.runtime.worker import Worker
 
 if TYPE_CHECKING:
     from aioflow.runtime.instruction import Instruction
+    from aioflow.runtime.launcher import Launcher
     from aioflow.runtime.origin import Origin
 
 # A chain keeps its thread, and its warm cache, until it is this far ahead of older ready work.
@@ -30,10 +31,19 @@ next_lane_number = itertools.count().__next__
 class Lane:
     """While it has pending work it has a thread, so exit never needs to start one."""
 
-    def __init__(self, name: str, origin: Origin | None, *, coroutines: Lane | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        origin: Origin | None,
+        *,
+        coroutines: Lane | None = None,
+        new_launcher: Callable[[], Launcher] | None = None,
+        follows_launches: bool = True,
+    ) -> None:
         """Given a lane for its `coroutines`, this one is a pool, and runs plain functions only.
 
-        The session's own lanes have no `origin`.
+        The session's own lanes have no `origin`. A device's have a `new_launcher`, and their work
+        is ready when its predecessors are launched, unless `follows_launches` is off.
         """
         self.name = name
         self.number = next_lane_number()
@@ -41,11 +51,16 @@ class Lane:
         self.origin = origin or []
         self.coroutines = coroutines
         self.pooled = coroutines is not None
+        self.new_launcher = new_launcher
+        self.follows_launches = follows_launches and new_launcher is not None
         self.closing = False
+        self.owner = "stream"  # what `aioflow inspect` says that its threads are for
         self.clear()
 
     def clear(self) -> None:
         self.pending = 0
+        self.completed = 0  # this and the next are only reported, so they go without the lock
+        self.busy_seconds = 0.0
         self.ready: list[tuple[int, Instruction[Any]]] = []  # a heap, oldest first
         self.chores: deque[Callable[[], None]] = deque()  # shares of an op that another thread runs
         self.workers: list[Worker] = []
@@ -58,7 +73,8 @@ class Lane:
             finisher.successor = ready
         else:
             self.enqueue(ready)
-            self.rouse()
+            if ready._kind != TINY or not self._about_to_look(finisher):
+                self.rouse()
 
     def enqueue(self, ready: Instruction[Any]) -> None:
         heappush(self.ready, (-ready._number if ready._kind == FETCH else ready._number, ready))
@@ -87,8 +103,7 @@ class Lane:
         if chosen is not None and ready:
             lead = _CHAIN_LEAD if self.pooled else 0
             if chosen._kind != FETCH and (ready[0][0] < 0 or chosen._number > ready[0][0] + lead):
-                self.enqueue(chosen)
-                self.rouse()
+                self.push(chosen, None)
                 chosen = None
         while chosen is not None or (ready and not worker.dismissed and not surplus):
             if chosen is None:
@@ -98,6 +113,8 @@ class Lane:
             ):
                 chosen._state = RUNNING
                 worker.current = chosen
+                if ready and chosen._kind != TINY and self.pooled:
+                    self.rouse()  # tiny ops may have been left for this thread
                 return chosen
             chosen = None
         worker.current = None
@@ -111,6 +128,7 @@ class Lane:
 
     def add_worker(self) -> None:
         worker = Worker(self, threads.free_slot(self.name))
+        ledger.drives_devices |= worker.launcher is not None
         effects.append(worker.start)
         # No call between these, so an interrupt cannot leave the worker half registered.
         ledger.workers[worker.slot] = worker
@@ -124,6 +142,20 @@ class Lane:
                 worker.dismissed = True
                 effects.append(worker.wake)
             self.workers, self.idle, self.ready = [], [], []
+
+    @property
+    def launcher(self) -> Launcher | None:
+        """Of a device's lane, while it has a thread."""
+        workers = self.workers
+        return workers[0].launcher if workers else None
+
+    def _about_to_look(self, finisher: Worker | None) -> bool:
+        """Whether a thread will soon look for work. Tiny ops hold the GIL: one thread is best."""
+        for worker in self.workers:
+            current = worker.current
+            if worker is finisher or (current is not None and current._kind == TINY):
+                return True
+        return False
 
     def _active(self) -> int:
         return len(self.workers) - len(self.idle) - self.blocked

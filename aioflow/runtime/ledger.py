@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from aioflow.runtime.instruction import Instruction
     from aioflow.runtime.worker import Worker
 
+    # Told of an instruction that has run, its failure, its worker (not a coroutine's), its times.
+    Tracer = Callable[[Instruction[Any], Failure | None, Worker | None, float, float], None]
+
 Result = TypeVar("Result")
 
 lock = threading.RLock()
@@ -40,6 +43,7 @@ class Ledger:
     def __init__(self) -> None:
         self.configured: dict[str, Any] = {}
         self.started = False
+        self.drives_devices = False  # whether any instruction has ever had a launcher
         self.stack_depth = 0
         self.clear()
 
@@ -50,6 +54,7 @@ class Ledger:
         self.unseen: dict[Failure, None] = {}
         self.workers: dict[int, Worker] = {}  # by stream slot, until the thread ends
         self.awake: set[Worker] = set()
+        self.coroutines: dict[Instruction[Any], float] = {}  # when each began; needs no lock
         self.issued = 0
         self.resets = 0
         self.answered_for = 0  # drains leave failures of work up to this number to a test runner
@@ -75,6 +80,7 @@ class Ledger:
             self.configured = configured
             self.stack_depth = 0 if self.shutting_down else self.options.stack_depth
             self.restore_marks()
+            effects.extend(hooks.configured)
             self.started = True
         flush()
 
@@ -90,6 +96,9 @@ class Hooks:
 
     release_memory: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     forked: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    configured: list[Callable[[], None]] = dataclasses.field(default_factory=list)  # and started
+    closed: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    tracer: Tracer | None = None
     share_cores: Callable[[], None] = lambda: None  # the number of busy streams has changed
     find_device: Callable[[Any], Any] = lambda name: name
 

@@ -28,6 +28,7 @@ class Options:
     cache_bytes: int
     stall_timeout: float
     shutdown_timeout: float
+    inspect: bool
 
 
 def resolve(configured: Mapping[str, Any]) -> Options:
@@ -56,6 +57,7 @@ def resolve(configured: Mapping[str, Any]) -> Options:
         "cache_bytes": min(512 * _MIB, memory // 16),
         "stall_timeout": 5.0,
         "shutdown_timeout": 5.0,
+        "inspect": True,
     }
     return Options(**(defaults | chosen))
 
@@ -128,4 +130,5 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "cache_bytes": _size,
     "stall_timeout": _seconds,
     "shutdown_timeout": _seconds,
+    "inspect": _switch,
 }

@@ -66,6 +66,22 @@ def format_line(origin: Origin) -> str:
     return f"{frames[0].filename}:{frames[0].lineno}" if frames else "an unrecorded line"
 
 
+def user_frame(origin: Origin) -> Origin:
+    """Just the frame that `format_line` shows, or nothing."""
+    for index in range(0, len(origin), 2):
+        if origin[index].co_filename.startswith(_LAUNCHER):
+            break
+        if not origin[index].co_filename.startswith(_PLUMBING):
+            return origin[index : index + 2]
+    return []
+
+
+def locate(origin: Origin) -> str | None:
+    """`format_line` without reading the source, which would give up the GIL."""
+    frame = user_frame(origin)
+    return f"{frame[0].co_filename}:{_line(*frame)}" if frame else None
+
+
 def _frames(origin: Origin) -> list[traceback.FrameSummary]:
     frames = []
     for code, offset in zip(origin[::2], origin[1::2], strict=True):

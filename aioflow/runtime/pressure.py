@@ -12,7 +12,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 
-from aioflow.runtime import origin, scheduler, waiting
+from aioflow.runtime import origin, scheduler, threads, waiting
 from aioflow.runtime.context import this_thread
 from aioflow.runtime.errors import BackPressureWarning, Overloaded
 from aioflow.runtime.ledger import change, ledger, locked
@@ -92,6 +92,8 @@ def _subscription(wake: Callable[[], object]) -> Iterator[None]:
         ledger.relief_waiters.append(wake)
         ledger.pressed = True
         scheduler.relieve()
+        for launcher in threads.launchers():
+            launcher.hurry()
 
     def unsubscribe() -> None:
         ledger.relief_waiters = [each for each in ledger.relief_waiters if each is not wake]
@@ -116,9 +118,10 @@ def _while_draining(patience: float) -> Iterator[float]:
 
 
 def _kernel_running() -> bool:
-    """Our own ops always end, however long they take."""
+    """Our own ops and a device's kernels always end, however long they take."""
     others = [worker.current for worker in list(ledger.awake) if worker is not this_thread.worker]
-    return any(each is not None and each._kind != USER for each in others)
+    on_device = any(launcher.in_flight for launcher in threads.launchers())
+    return on_device or any(each is not None and each._kind != USER for each in others)
 
 
 def _size() -> tuple[int, int]:

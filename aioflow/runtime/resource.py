@@ -17,13 +17,14 @@ HEAVY_BYTES = 64 << 10
 class Record:
     """Holds unfinished instructions only, so a finished chain keeps nothing alive."""
 
-    __slots__ = ("failure", "readers", "weight", "writer")
+    __slots__ = ("failure", "readers", "traced_writer", "weight", "writer")
     spoilable: ClassVar[bool] = False
 
     writer: Instruction[Any] | None
     readers: set[Instruction[Any]] | None
     failure: Failure | None
     weight: Weight | None
+    traced_writer: int  # the number of its last writer; unset until a trace has seen it
 
     def recount(self) -> None:
         """Bring this record's share of the queue's bytes up to date."""
@@ -38,12 +39,13 @@ class Record:
 class Weight:
     """The memory behind a record. It counts against the queue once only the queue wants it."""
 
-    __slots__ = ("counted", "nbytes", "orphaned")
+    __slots__ = ("counted", "home", "nbytes", "orphaned")
 
     def __init__(self, nbytes: int, *, orphaned: bool) -> None:
         self.nbytes = nbytes
         self.orphaned = orphaned
         self.counted = 0
+        self.home: object = None  # on a device, the launcher that allocated it
 
 
 class Resource(Record):

@@ -6,45 +6,74 @@ import contextlib
 import gc
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from aioflow.runtime import waiting
-from aioflow.runtime.context import this_thread
-from aioflow.runtime.errors import DeadlockError, OutOfMemoryError
-from aioflow.runtime.ledger import hooks, ledger
-from aioflow.runtime.worker import Worker
+from aioflow.runtime.context import enclosing_instruction, this_thread
+from aioflow.runtime.errors import OutOfMemoryError
+from aioflow.runtime.ledger import holding_lock, hooks, ledger, locked
+from aioflow.runtime.states import READY
+
+if TYPE_CHECKING:
+    from aioflow.runtime.instruction import Instruction
 
 Result = TypeVar("Result")
 
-_RETRY_PERIOD = 0.02
-_starving: set[Worker | None] = set()  # they free nothing, so they do not wait for each other
+_FIRST_PAUSE = 0.001
+_LONGEST_PAUSE = 0.05
+# They free nothing, so they do not wait for each other. Each adds and removes only itself.
+_starving: set[Instruction[Any] | None] = set()
 
 
 def retry(allocate: Callable[[], Result], explain: Callable[[], str]) -> Result:
     """Call after `allocate` has raised `MemoryError`. `explain` words the final error."""
-    _starving.add(this_thread.worker)
+    asker = enclosing_instruction()
+    _starving.add(asker)
     try:
-        gc.collect()
-        for _ in _chances():
+        for _ in _chances(asker):
             for release in hooks.release_memory:
                 release()
             with contextlib.suppress(MemoryError):
                 return allocate()
     finally:
-        _starving.discard(this_thread.worker)
+        _starving.discard(asker)
     raise OutOfMemoryError(explain()) from None
 
 
-def _chances() -> Iterator[None]:
-    """Yields at once, then whenever other work may have freed something, for `stall_timeout`."""
-    deadline = time.monotonic() + ledger.options.stall_timeout
+def _chances(asker: Instruction[Any] | None) -> Iterator[None]:
+    """Yields while other work may free something, until `stall_timeout` passes with none ending."""
+    yield
+    gc.collect()
+    last = ledger.issued if asker is None else asker._root - 1
+    fewest, deadline, pause = None, 0.0, _FIRST_PAUSE
     while True:
-        others = [worker.current for worker in list(ledger.awake) if worker not in _starving]
+        earlier = _earlier_work(last)
+        hopeful = any(each not in _starving for each in earlier) or _others_are_running()
         yield
-        if not others or time.monotonic() > deadline:
+        if fewest is None or len(earlier) < fewest:
+            fewest, deadline = len(earlier), time.monotonic() + ledger.options.stall_timeout
+        if not hopeful or holding_lock() or time.monotonic() > deadline:
             return
-        with contextlib.suppress(DeadlockError):
-            if others[0] is not None and not others[0]._done:
-                waiting.block(others[0], _RETRY_PERIOD)
-                continue
-        time.sleep(_RETRY_PERIOD / 10)
+        # Only earlier work may have this thread's core: later work would ask for memory too.
+        queued = any(each._state == READY for each in earlier)
+        with waiting.off_duty() if queued else contextlib.nullcontext():
+            time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _earlier_work(last: int) -> list[Instruction[Any]]:
+    """What would have ended by now if calls ran one by one, less what this thread holds up."""
+    worker = this_thread.worker
+    held_up = worker.lane if worker is not None and not worker.lane.pooled else None
+    pending = locked(ledger.pending.copy)
+    return [each for each in pending if each._root <= last and each._lane is not held_up]
+
+
+def _others_are_running() -> bool:
+    """A thread between instructions counts: it has yet to drop the inputs of the last one."""
+    return any(
+        worker is not this_thread.worker
+        and worker.blocked_on is None
+        and (worker.current is None or worker.current not in _starving)
+        for worker in list(ledger.awake)
+    )

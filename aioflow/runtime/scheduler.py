@@ -15,13 +15,24 @@ from aioflow.runtime import edges, nesting
 from aioflow.runtime.context import SPENT
 from aioflow.runtime.failure import Failure
 from aioflow.runtime.ledger import effects, ledger
-from aioflow.runtime.states import FETCH, FINISHED, LINKING, NEW, READY, RETIRED, RUNNING, WAITING
+from aioflow.runtime.states import (
+    FETCH,
+    FINISHED,
+    LAUNCHED,
+    LINKING,
+    NEW,
+    READY,
+    RETIRED,
+    RUNNING,
+    WAITING,
+)
 
 if TYPE_CHECKING:
     import asyncio
 
     from aioflow.runtime.instruction import Instruction
     from aioflow.runtime.lane import Lane
+    from aioflow.runtime.launcher import Launcher
     from aioflow.runtime.resource import Record
     from aioflow.runtime.worker import Worker
 
@@ -70,10 +81,17 @@ def link(new: Instruction[Any]) -> None:
     elif before is None:
         new._state = READY
         lane.push(new, None)
-    elif new._kind == FETCH:
-        for writer in edges.predecessors(new):
-            if writer._failure is not None:
-                _fail_fetches(writer, writer._failure)
+    elif ledger.drives_devices or new._kind == FETCH:
+        _look_at_predecessors(new)
+
+
+def _look_at_predecessors(new: Instruction[Any]) -> None:
+    for earlier in edges.predecessors(new):
+        if new._kind == FETCH and earlier._failure is not None:
+            _fail_fetches(earlier, earlier._failure)
+        elif earlier._state == LAUNCHED and not _can_follow(new, earlier):
+            hurry(earlier)
+    _follow_launches(new, None)
 
 
 def _conflicts(
@@ -127,6 +145,68 @@ def finish(
         settle(ran, failure)
 
 
+def launch(
+    ran: Instruction[Any], value: Any, failure: Failure | None, worker: Worker | None
+) -> None:
+    """`finish` for a device's stream: `complete` follows, once the device has caught up."""
+    launcher = ran._lane.launcher
+    assert launcher is not None
+    ran._value = value
+    ran._state = LAUNCHED
+    launcher.launches += 1
+    launcher.in_flight[ran] = launcher.launches
+    if failure is not None:  # it stays in flight, for what it launched before it failed
+        _spoil(ran, failure)
+        settle(ran, failure)
+    awaited = ran._waiters is not None or ledger.pressed
+    for later in edges.successors(ran):
+        _follow_launches(later, worker)
+        awaited = awaited or not _can_follow(later, ran)
+    if awaited:
+        launcher.hurry(ran)
+    launcher.launched(ran)
+
+
+def complete(launcher: Launcher, through: int, fault: Failure | None = None) -> None:
+    """Retire the first `through` launches, which the device has completed or lost to `fault`."""
+    for ran, number in list(launcher.in_flight.items()):
+        if number > through:
+            break
+        del launcher.in_flight[ran]
+        if fault is not None:
+            _spoil(ran, fault)
+        if not ran._done:
+            settle(ran, fault)
+        if ran._nest is not None and ran._nest.children:
+            ran._state = FINISHED
+        else:
+            _retire(ran, None)
+            _retire_released(None)
+
+
+def hurry(launched: Instruction[Any]) -> None:
+    if (launcher := launched._lane.launcher) is not None:
+        launcher.hurry(launched)
+
+
+def _can_follow(later: Instruction[Any], earlier: Instruction[Any]) -> bool:
+    """Whether the device can order the two, so that `later` need not await completion."""
+    return (
+        earlier._state == LAUNCHED
+        and later._lane.follows_launches
+        and not (earlier._nest is not None and earlier._nest.children)
+    )
+
+
+def _follow_launches(later: Instruction[Any], worker: Worker | None) -> None:
+    if later._state == WAITING and later._lane.follows_launches:
+        for earlier in edges.predecessors(later):
+            if not _can_follow(later, earlier):
+                return
+        later._state = READY
+        later._lane.push(later, worker)
+
+
 def move(unstarted: Instruction[Any], lane: Lane) -> None:
     """Have another lane run it."""
     unstarted._lane.pending -= 1
@@ -176,6 +256,7 @@ def _fail_fetches(writer: Instruction[Any], failure: Failure) -> None:
             later._failure = failure
             later._state = FINISHED
             settle(later, failure)
+            _fail_fetches(later, failure)  # from a device, a fetch has two steps
 
 
 def _retire_released(worker: Worker | None) -> None:
@@ -197,12 +278,14 @@ def _retire(old: Instruction[Any], worker: Worker | None) -> None:
             if isinstance(before, set):
                 before.discard(old)
                 if before:
+                    if later._lane.follows_launches:
+                        _follow_launches(later, worker)
                     continue
             later._predecessors = None
             if later._state <= READY:
                 later._state = READY
                 later._lane.push(later, worker)
-            elif later._state == FINISHED:
+            elif later._state == FINISHED and not (later._nest and later._nest.children):
                 _retiring.append(later)
     lane = old._lane
     if old in ledger.pending:  # no call in this block, so an interrupt cannot count it twice
@@ -218,15 +301,19 @@ def _retire(old: Instruction[Any], worker: Worker | None) -> None:
         old._parent = nesting.unretired(old._parent)
     old._state = RETIRED
     old._reads = old._writes = old._inputs = ()
-    old._successors = old._nest = old._scope = None
+    old._successors = old._predecessors = old._nest = old._scope = None
+
+
+def _spoil(failed: Instruction[Any], failure: Failure) -> None:
+    for record in failed._writes:
+        if record.spoilable:
+            record.failure = failure
 
 
 def _leave_records(old: Instruction[Any]) -> None:
     reads, writes = old._reads, old._writes
-    if old._failure is not None:
-        for record in writes:
-            if record.spoilable:
-                record.failure = old._failure
+    if old._failure is not None and old._state != LAUNCHED:  # a launch has spoilt them already
+        _spoil(old, old._failure)
     if old._nest is not None:
         reads, writes = nesting.leave(old, _retiring)
     for record in writes:

@@ -7,7 +7,7 @@ import dataclasses
 import time
 from typing import Any
 
-from aioflow.runtime import nesting, options, scope, waiting
+from aioflow.runtime import nesting, options, scope, threads, waiting
 from aioflow.runtime.context import enclosing_instruction
 from aioflow.runtime.errors import DeadlockError
 from aioflow.runtime.failure import raise_all
@@ -135,7 +135,7 @@ def release_memory() -> None:
 def _stats() -> Stats:
     workers = list(ledger.workers.values())
     return Stats(
-        threads=len(workers),
+        threads=threads.count(),
         streams=sum(not worker.dismissed for worker in workers),
         pending=sum(not each._done for each in list(ledger.pending)),
         pending_bytes=ledger.held_bytes,

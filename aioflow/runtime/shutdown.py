@@ -12,10 +12,16 @@ import atexit
 import contextlib
 import sys
 import threading
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
-from aioflow.runtime import failure, origin, session, waiting
-from aioflow.runtime.ledger import ledger
-from aioflow.runtime.states import RUNNING
+from aioflow.runtime import failure, origin, scheduler, session, waiting
+from aioflow.runtime.errors import InstructionCancelled
+from aioflow.runtime.ledger import change, ledger
+from aioflow.runtime.states import FETCH, RUNNING
+
+if TYPE_CHECKING:
+    from aioflow.runtime.instruction import Instruction
 
 _MOST_NAMED = 20
 
@@ -23,9 +29,10 @@ _MOST_NAMED = 20
 class _Exit:
     """Owned by the thread that ends the process."""
 
-    def __init__(self) -> None:
+    def __init__(self, inherited_error: BaseException | None = None) -> None:
+        self.inherited_error = inherited_error  # the parent's, which did not end this process
         self.hurried = False  # work has been cancelled, so every further wait has a limit
-        self.handled = 0  # the last instruction that an earlier phase has dealt with
+        self.stuck = False  # a limit has passed, so nothing waits again
         self.done = False
 
 
@@ -46,20 +53,20 @@ def close(*, cancel: bool) -> None:
     ledger.closed = True  # issuers check it under the lock, which listing their work takes
     if not ledger.started:
         return
-    try:
+    with contextlib.suppress(KeyboardInterrupt):
         _end_pending_work(cancel=cancel)
-        _name_stuck_work()
-        session.join(session.dismiss_unused_threads(), ledger.options.shutdown_timeout)
+        if _exit.stuck:
+            _abandon_stuck_work()
+        patience = 0 if _exit.stuck else ledger.options.shutdown_timeout
+        session.join(session.dismiss_unused_threads(), patience)
         if not ledger.pending:
             session.release_memory()
-    finally:
-        if report := failure.describe_unseen(list(ledger.unseen)):
-            _say(report)
+    if report := failure.describe_unseen(list(ledger.unseen)):
+        _say(report)
 
 
 def install() -> None:
     """Register the exit hooks. Done on import, so that later `atexit` handlers run before ours."""
-    atexit.register(_last_phase)
     try:
         # Its hook stops all executors, and hooks run last first: ours must be registered later.
         import concurrent.futures.thread  # noqa: F401
@@ -67,12 +74,24 @@ def install() -> None:
         threading._register_atexit(_first_phase)  # type: ignore[attr-defined]
     except RuntimeError:  # imported during exit
         _begin()
+        atexit.register(_LateHandler())
+    else:
+        atexit.register(_last_phase)
 
 
 def forget() -> None:
     """Start afresh in a forked child."""
     global _exit
-    _exit = _Exit()
+    _exit = _Exit(getattr(sys, "last_value", None))
+
+
+class _LateHandler:
+    """A handler registered by another is never called, but is dropped after the last has run."""
+
+    def __call__(self) -> None:
+        _last_phase()
+
+    __del__ = __call__
 
 
 def _begin() -> None:
@@ -81,11 +100,17 @@ def _begin() -> None:
 
 
 def _first_phase() -> None:
+    cancel = _ended_badly()
     _begin()
-    if _skips_atexit():
-        close(cancel=_ended_badly())
-    elif ledger.started and not _exit.done:
-        _end_pending_work(cancel=_ended_badly())
+    if ledger.started and not _exit.done:
+        _end_pending_work(cancel=cancel)
+    if _exit.stuck:  # later work could wait behind it for ever, and Python for that work's thread
+        close(cancel=True)
+    elif _skips_atexit():
+        if _lasting_threads():
+            threading.Thread(target=_close_after_threads, name="aioflow-exit", daemon=False).start()
+        else:
+            _last_phase()
 
 
 def _last_phase() -> None:
@@ -93,38 +118,78 @@ def _last_phase() -> None:
     close(cancel=False)
 
 
+def _close_after_threads() -> None:
+    while threads := _lasting_threads():
+        threads[0].join()
+    _last_phase()
+
+
+def _lasting_threads() -> list[threading.Thread]:
+    """The other threads that Python waits for."""
+    ours = threading.current_thread(), threading.main_thread()
+    alive = filter(threading.Thread.is_alive, [t for t in threading.enumerate() if not t.daemon])
+    return [thread for thread in alive if thread not in ours]
+
+
 def _end_pending_work(*, cancel: bool) -> None:
-    first, _exit.handled = _exit.handled, ledger.issued
-    try:
-        if not cancel and not _exit.hurried:
+    if not cancel and not _exit.hurried:
+        try:
             waiting.block_for_all(waiting.issued_so_far())
             return
-    except KeyboardInterrupt:
-        cancel, first = True, 0
+        except KeyboardInterrupt:
+            cancel = True
+            _say("interrupted while finishing pending work at exit; cancelling the rest")
     _exit.hurried = True
-    with contextlib.suppress(KeyboardInterrupt):
-        session.pending_work(cancel=cancel)
-        unfinished = waiting.issued_between(first, ledger.issued)
-        waiting.block_for_all(unfinished, ledger.options.shutdown_timeout)
+    try:
+        unfinished = session.pending_work(cancel=cancel)
+        if not _exit.stuck:
+            _exit.stuck = not waiting.block_for_all(unfinished, ledger.options.shutdown_timeout)
+    except KeyboardInterrupt:
+        _exit.stuck = True
 
 
-def _name_stuck_work() -> None:
+def _abandon_stuck_work() -> None:
     left = waiting.issued_so_far()()
-    if not left:
-        return
-    left.sort(key=lambda each: each._state < RUNNING)
+    stuck = [each for each in left if each._kind != FETCH]
+    stuck.sort(key=lambda each: each._state < RUNNING)
     lines = [
         f"  {each.name!r} ({'running' if each._state >= RUNNING else 'waiting'} on stream "
         f"{each._lane.name!r}), issued at {origin.format_line(each._origin)}"
-        for each in left[:_MOST_NAMED]
+        for each in stuck[:_MOST_NAMED]
     ]
-    _say(f"exiting with {len(left)} instruction(s) stuck:\n" + "\n".join(lines))
+    if stuck:
+        _say(f"exiting with {len(stuck)} instruction(s) stuck:\n" + "\n".join(lines))
+    change(_release_waiters, left)
+
+
+def _release_waiters(abandoned: list[Instruction[Any]]) -> None:
+    """Streams freeze when the interpreter ends, so a wait for their work would never return."""
+    for each in abandoned:
+        scheduler.cancel(each)
+        if not each._done:
+            error = InstructionCancelled(f"{each.name} was abandoned at exit, as it did not end")
+            scheduler.settle(each, failure.Failure(each, error))
 
 
 def _ended_badly() -> bool:
     """Whether an uncaught exception ended the program; at a prompt it would not have."""
+    if (child := _multiprocessing_frame()) is not None:
+        # It catches the exception and keeps no record, but imports this only to print one.
+        return "traceback" in child.f_locals
+    error = getattr(sys, "last_value", None)
     interactive = hasattr(sys, "ps1") or sys.flags.inspect
-    return getattr(sys, "last_value", None) is not None and not interactive
+    return error is not None and error is not _exit.inherited_error and not interactive
+
+
+def _multiprocessing_frame() -> FrameType | None:
+    """The call that ran this child of `multiprocessing`, and is now ending it."""
+    module = sys.modules.get("multiprocessing.process")
+    if module is None or module.parent_process() is None or ledger.shutting_down:
+        return None
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not module.BaseProcess._bootstrap.__code__:
+        frame = frame.f_back
+    return frame
 
 
 def _skips_atexit() -> bool:
@@ -138,5 +203,6 @@ def _skips_atexit() -> bool:
 
 
 def _say(text: str) -> None:
-    with contextlib.suppress(OSError, ValueError):
-        print(f"aioflow: {text}", file=sys.stderr, flush=True)
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # stderr is gone or closed
+        sys.stderr.write(f"aioflow: {text}\n")
+        sys.stderr.flush()

@@ -10,9 +10,11 @@ WAITING = 2
 READY = 3
 RUNNING = 4
 FINISHED = 5  # ran or was cancelled; held back by predecessors or by nested work
-RETIRED = 6  # its successors may go
+LAUNCHED = 6  # handed to a device, which has yet to complete it
+RETIRED = 7  # its successors may go
 
 # What an instruction runs.
 USER = 0  # a user's function: it may block, and may issue work of its own
 KERNEL = 1  # one of our ops: it always ends
-FETCH = 2  # hands a value to one waiter: it jumps the queue and belongs to no scope
+TINY = 2  # one of our ops that costs less than waking a thread
+FETCH = 3  # hands a value to one waiter: it jumps the queue and belongs to no scope

@@ -31,7 +31,7 @@ class Stream:
         self.device = hooks.find_device(device)
         self.name = f"stream-{next(_numbers)}" if name is None else name
         # Instructions and the thread hold the lane, not this handle, so dropping it is noticed.
-        self._lane = Lane(self.name, origin.capture())
+        self._lane = Lane(self.name, origin.capture(), new_launcher=self.device._new_launcher)
 
     def __enter__(self) -> Self:
         self._open_lane()

@@ -13,7 +13,7 @@ from aioflow.runtime.arguments import PLAIN, Binding, Late, Operand, call_loaded
 from aioflow.runtime.context import entered_stream
 from aioflow.runtime.instruction import Instruction, build
 from aioflow.runtime.issuing import issue
-from aioflow.runtime.lane import Lane, cpu_pool
+from aioflow.runtime.lane import Lane, coroutine_lane, cpu_pool
 from aioflow.runtime.ledger import ledger
 from aioflow.runtime.origin import capture
 from aioflow.runtime.resource import Resource
@@ -115,14 +115,29 @@ def _bind(
 
 
 def choose_lane(stream: Stream | None, operands: Sequence[Operand], is_coroutine: bool) -> Lane:
-    if stream is None and (entered := entered_stream.get()) is not None:
-        stream = entered.stream
-    if stream is None:
-        lane = operands[0]._lane() if operands else cpu_pool
-        return lane.coroutines if is_coroutine and lane.coroutines is not None else lane
-    if not isinstance(stream, Stream):
+    """Work on a GPU's tensors runs on that GPU: on the current stream only if that is there too."""
+    if stream is not None and not isinstance(stream, Stream):
         raise TypeError(f"submit: stream must be an af.Stream, not {type(stream).__name__}")
-    return stream._open_lane()
+    gpu = None
+    for operand in operands:
+        if operand.device._new_launcher is not None:
+            if gpu not in (None, operand.device):
+                raise ValueError(f"submit: tensors are on both {gpu} and {operand.device}")
+            gpu = operand.device
+    if stream is not None and gpu not in (None, stream.device):
+        raise ValueError(f"submit: {stream!r} cannot work on a tensor on {gpu}")
+    if (
+        stream is None
+        and (entered := entered_stream.get())
+        and gpu in (None, entered.stream.device)
+    ):
+        stream = entered.stream
+    if stream is not None:
+        return stream._open_lane()
+    if gpu is not None:
+        lane: Lane = gpu._lane
+        return lane
+    return coroutine_lane if is_coroutine else cpu_pool
 
 
 def _identify(fn: Any) -> tuple[int, str]:

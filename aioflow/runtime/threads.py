@@ -9,20 +9,30 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from aioflow.runtime import origin, scheduler
-from aioflow.runtime.errors import ThreadLimitError
+from aioflow.runtime.errors import AioflowError, ThreadLimitError
 from aioflow.runtime.failure import Failure
 from aioflow.runtime.ledger import ledger
 from aioflow.runtime.states import RUNNING
 
 if TYPE_CHECKING:
     from aioflow.runtime.lane import Lane
+    from aioflow.runtime.launcher import Launcher
     from aioflow.runtime.worker import Worker
 
 _RECLAIM_PATIENCE = 1.0
 
 
+def launchers() -> list[Launcher]:
+    return [worker.launcher for worker in list(ledger.workers.values()) if worker.launcher]
+
+
+def count() -> int:
+    """A device's stream has two threads: the second awaits the device."""
+    return len(ledger.workers) + (len(launchers()) if ledger.drives_devices else 0)
+
+
 def has_room() -> bool:
-    return len(ledger.workers) < ledger.options.max_threads
+    return count() < ledger.options.max_threads
 
 
 def free_slot(wanted_by: str) -> int:
@@ -37,7 +47,7 @@ def free_slot(wanted_by: str) -> int:
 
 def owners() -> str:
     counts = Counter(describe(worker.lane) for worker in list(ledger.workers.values()))
-    return "\n".join(f"  {count} x {owner}" for owner, count in counts.most_common())
+    return "\n".join(f"  {times} x {owner}" for owner, times in counts.most_common())
 
 
 def describe(lane: Lane) -> str:
@@ -77,7 +87,8 @@ def give_up(worker: Worker, cause: BaseException) -> None:
     if len(lane.workers) > lane.blocked:
         return
     # Python 3.12 starts no thread once exit has begun; work admitted then shares a running one.
-    spare = [w.lane for w in ledger.workers.values() if w.serving and w.blocked_on is None]
+    hosts = [w for w in ledger.workers.values() if w.launcher is None and worker.launcher is None]
+    spare = [w.lane for w in hosts if w.serving and w.blocked_on is None]
     for stranded in list(ledger.pending):
         if stranded._lane is not lane or stranded._state >= RUNNING:
             continue
@@ -85,7 +96,7 @@ def give_up(worker: Worker, cause: BaseException) -> None:
             scheduler.move(stranded, spare[0])
         else:
             error = ThreadLimitError(f"no thread could start for {describe(lane)}: {cause}")
-            failure = Failure(stranded, error)
+            failure = Failure(stranded, cause if isinstance(cause, AioflowError) else error)
             failure.record_unseen()
             scheduler.abort(stranded, failure)
     if not lane.workers:

@@ -10,10 +10,11 @@ from functools import partial
 from types import coroutine
 from typing import TYPE_CHECKING, Any
 
-from aioflow.runtime import deadlock
+from aioflow.runtime import deadlock, scheduler
 from aioflow.runtime.context import running, this_thread
 from aioflow.runtime.errors import DeadlockError
 from aioflow.runtime.ledger import effects, flush, holding_lock, ledger, lock, locked
+from aioflow.runtime.states import LAUNCHED
 from aioflow.runtime.wakeups import TaskWakeup, ThreadWakeup
 
 if TYPE_CHECKING:
@@ -130,6 +131,8 @@ def _subscribe(target: Instruction[Any], wakeup: Callable[[], object]) -> None:
             target._waiters = [wakeup]
         else:
             target._waiters.append(wakeup)
+        if target._state == LAUNCHED:
+            scheduler.hurry(target)
     if effects:
         flush()
 

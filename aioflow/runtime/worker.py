@@ -16,9 +16,7 @@ import uvloop
 
 from aioflow.runtime import execution, host, scheduler, threads
 from aioflow.runtime.context import SPENT, this_thread
-from aioflow.runtime.execution import call
 from aioflow.runtime.ledger import change, effects, flush, hooks, ledger, lock, locked
-from aioflow.runtime.scheduler import finish
 from aioflow.runtime.states import READY, USER
 
 if TYPE_CHECKING:
@@ -41,10 +39,13 @@ class Worker:
     def __init__(self, lane: Lane, slot: int) -> None:
         self.lane = lane
         self.slot = slot
+        self.launcher = lane.new_launcher() if lane.new_launcher is not None else None
         self.current: Instruction[Any] | None = None
         self.successor: Instruction[Any] | None = None
         self.blocked_on: Instruction[Any] | None = None
         self.dismissed = False
+        self.since = 0.0  # when `current` began; this and the next are written by its own thread
+        self.busy_since = 0.0  # when it woke; zero while it is idle
         self.loop: asyncio.AbstractEventLoop | None = None
         self.thread: threading.Thread | None = None
         self._stopped = False
@@ -100,8 +101,12 @@ class Worker:
         self.thread = threading.current_thread()
         this_thread.worker = self
         try:
+            if self.launcher is not None:
+                self.launcher.open()
             loop = uvloop.new_event_loop()
         except Exception as refusal:
+            if self.launcher is not None:
+                self.launcher.close()
             change(threads.give_up, self, refusal)
             self._ended.set()
             return
@@ -118,6 +123,8 @@ class Worker:
             loop.run_until_complete(_end_stray_tasks())
         finally:
             loop.close()
+            if self.launcher is not None:
+                self.launcher.close()
             change(threads.remove, self)
             self._ended.set()
 
@@ -125,7 +132,10 @@ class Worker:
         """Work until there is nothing to do, or the loop is due a turn."""
         turn_due = monotonic() + _LONGEST_TURN
         while not self.dismissed:
+            self.since = self.busy_since = monotonic()
             self._run_ready()
+            self.lane.busy_seconds += self.since - self.busy_since
+            self.busy_since = 0.0
             # More work often follows at once, and a lock wakes us 20 µs sooner than the loop does.
             if not self.lane.pooled or monotonic() > turn_due or not self._linger():
                 break
@@ -143,7 +153,9 @@ class Worker:
         return self in ledger.awake
 
     def _run_ready(self) -> None:
-        lane = self.lane
+        lane, launcher = self.lane, self.launcher
+        call = execution.call if launcher is None else launcher.call
+        finish = scheduler.finish if launcher is None else scheduler.launch
         while lane.chores:
             with contextlib.suppress(IndexError):
                 lane.chores.popleft()()
@@ -152,14 +164,20 @@ class Worker:
         if effects:
             flush()
         hooks.share_cores()
-        slice_end = monotonic() + _SLICE
+        self.since = now = monotonic()
+        slice_end = now + _SLICE
         while current is not None:
             value, failure = call(current)
             if type(value) is CoroutineType and current._kind == USER:
                 self._hand_over(current, value)
                 return
             current._context = SPENT
-            tired = monotonic() > slice_end
+            now = monotonic()
+            if (tracer := hooks.tracer) is not None:
+                tracer(current, failure, self, self.since, now)
+            self.since = now
+            lane.completed += 1
+            tired = now > slice_end
             acquire()  # half the cost of `with`, and no signal is ever handled on this thread
             try:
                 finish(current, value, failure, self)
@@ -176,7 +194,8 @@ class Worker:
             if tired and self in ledger.awake:
                 time.sleep(1e-6)  # a real sleep: merely dropping the GIL would win it straight back
                 hooks.share_cores()
-                slice_end = monotonic() + _SLICE
+                self.since = now = monotonic()
+                slice_end = now + _SLICE
 
     def _yield_to_loop(self) -> None:
         """Give this stream's coroutines and timers a turn. Called under the lock."""

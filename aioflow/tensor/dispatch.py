@@ -15,7 +15,7 @@ from aioflow.runtime.instruction import build
 from aioflow.runtime.issuing import issue
 from aioflow.runtime.lane import Lane
 from aioflow.runtime.ledger import effects, flush, holding_lock, ledger, lock
-from aioflow.runtime.states import KERNEL
+from aioflow.runtime.states import KERNEL, TINY
 from aioflow.tensor import importing, kernels
 from aioflow.tensor.ops import TINY_ELEMENTS, Op, Operand
 from aioflow.tensor.spec import Spec
@@ -77,7 +77,7 @@ def issue_small(name: str, ufunc: np.ufunc, spec: Spec, left: Any, right: Any) -
     )
     arguments = ufunc, result, left, right
     lane, where = lane_for(CPU), origin.capture(2)
-    issue(build(KERNEL, name, kernels.produce_small, arguments, reads, (result,), lane, where))
+    issue(build(TINY, name, kernels.produce_small, arguments, reads, (result,), lane, where))
     return tensor
 
 
@@ -151,7 +151,8 @@ def _launch(
                 flush()
     lane = lane_for(inputs.device)
     where = origin.capture_outside(3)
-    issue(build(KERNEL, name, kernel, arguments, inputs.buffers, (written,), lane, where))
+    kind = TINY if tiny else KERNEL
+    issue(build(kind, name, kernel, arguments, inputs.buffers, (written,), lane, where))
 
 
 def _ran_here(

@@ -16,7 +16,7 @@ from aioflow.tensor.spec import Spec, spec_of
 
 Operand = Spec | type  # a tensor's spec, or the type of a Python number
 
-TINY_ELEMENTS = 8192  # tens of microseconds: less than handing the op to a stream and back
+TINY_ELEMENTS = 16384  # tens of microseconds: less than handing the op to a stream and back
 _MOST_PLANS = 1024
 
 

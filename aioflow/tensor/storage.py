@@ -10,7 +10,8 @@ from collections.abc import Callable
 
 from aioflow.devices.interface import Array
 from aioflow.runtime.ledger import change, ledger
-from aioflow.runtime.resource import HEAVY_BYTES, Record, Weight
+from aioflow.runtime.resource import HEAVY_BYTES, Record
+from aioflow.tensor.holdings import Holding
 from aioflow.tensor.layout import Layout
 from aioflow.tensor.spec import Spec
 
@@ -33,7 +34,7 @@ class Buffer(Record):
     def new_claim(self) -> Claim | None:
         if 0 <= self.spec.nbytes < HEAVY_BYTES:
             return None
-        self.weight = Weight(0 if self.array is None else self.array.nbytes, orphaned=False)
+        self.weight = Holding(0 if self.array is None else self.array.nbytes, self.spec.device)
         return Claim(self)
 
 

@@ -17,7 +17,6 @@ from aioflow.runtime.arguments import Operand
 from aioflow.runtime.context import entered_stream
 from aioflow.runtime.errors import AioflowError
 from aioflow.runtime.instruction import Instruction
-from aioflow.runtime.lane import Lane
 from aioflow.runtime.ledger import ledger
 from aioflow.tensor.spec import Spec, spec_of
 from aioflow.tensor.storage import Buffer, Claim, LateView, Scalar, Source, View
@@ -320,9 +319,6 @@ class Tensor(Operand):
     def _loader(self, *, writable: bool) -> Callable[[], Any]:
         writable = writable and (self._view is None or self._view.writable)
         return partial(_lend, self.device, self._view or self._buffer, writable)
-
-    def _lane(self) -> Lane:
-        return self._spec.device._lane
 
 
 def _lend(device: Device, source: Source, writable: bool) -> Any:

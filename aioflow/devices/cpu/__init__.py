@@ -30,6 +30,9 @@ class Cpu(Device):
     def _usage(self) -> str:
         return memory.usage()
 
+    def _memory(self) -> tuple[int, int]:
+        return memory.cache.leased_bytes, memory.cache.cached_bytes
+
     def _lend(self, array: Array, *, writable: bool) -> Array:
         lent = array.view()
         if not writable:  # an undeclared write would be a silent race

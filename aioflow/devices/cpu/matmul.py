@@ -15,7 +15,7 @@ from aioflow.devices.interface import Array
 from aioflow.runtime import teamwork
 from aioflow.runtime.ledger import ledger
 
-SERIAL_PRODUCTS = 1 << 18  # BLAS itself keeps to one thread up to here
+SERIAL_PRODUCTS = 1 << 19  # up to here it may run in the caller, and BLAS is left as it is
 _TILE_PRODUCTS = 1 << 22
 _TILE_ELEMENTS = 1 << 18  # a thin product is bound by reading its operands
 
