@@ -12,6 +12,7 @@ Three rules keep that lock safe against finalizers and Ctrl-C, which strike betw
 from __future__ import annotations
 
 import dataclasses
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -129,8 +130,16 @@ def flush() -> None:
         raise
 
 
+def _take_back_lock() -> None:
+    """The interpreter's end freezes daemon threads wherever they are, even inside the lock."""
+    if sys.is_finalizing() and not holding_lock():
+        lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+
 def locked(action: Callable[[], Result]) -> Result:
     """Call `action` under the lock. For what is safe at any moment, such as taking a snapshot."""
+    if ledger.closed:
+        _take_back_lock()
     try:
         with lock:
             return action()
@@ -144,6 +153,8 @@ def change(apply: Callable[..., object], *args: object) -> None:
     if holding_lock():
         effects.append(partial(change, apply, *args))
         return
+    if ledger.closed:
+        _take_back_lock()
     try:
         with lock:
             try:

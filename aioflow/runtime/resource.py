@@ -26,6 +26,9 @@ class Record:
     weight: Weight | None
     traced_writer: int  # the number of its last writer; unset until a trace has seen it
 
+    def discard(self) -> None:
+        """Let go of the memory behind it, which nothing will ask for again."""
+
     def recount(self) -> None:
         """Bring this record's share of the queue's bytes up to date."""
         weight = self.weight

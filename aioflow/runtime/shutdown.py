@@ -12,12 +12,14 @@ import atexit
 import contextlib
 import sys
 import threading
+from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from aioflow.runtime import failure, origin, scheduler, session, waiting
-from aioflow.runtime.errors import InstructionCancelled
-from aioflow.runtime.ledger import change, ledger
+from aioflow.runtime.errors import ClosedError, InstructionCancelled
+from aioflow.runtime.ledger import change, hooks, ledger
 from aioflow.runtime.states import FETCH, RUNNING
 
 if TYPE_CHECKING:
@@ -61,6 +63,8 @@ def close(*, cancel: bool) -> None:
         session.join(session.dismiss_unused_threads(), patience)
         if not ledger.pending:
             session.release_memory()
+        for hook in hooks.closed:
+            hook()
     if report := failure.describe_unseen(list(ledger.unseen)):
         _say(report)
 
@@ -95,8 +99,19 @@ class _LateHandler:
 
 
 def _begin() -> None:
-    ledger.shutting_down = True
-    ledger.stack_depth = 0
+    if not ledger.shutting_down:
+        ledger.shutting_down = True
+        ledger.stack_depth = 0
+        threading.excepthook = partial(_let_daemons_go, threading.excepthook)
+
+
+def _let_daemons_go(
+    report: Callable[[threading.ExceptHookArgs], object], ending: threading.ExceptHookArgs
+) -> None:
+    """Exit ends them anyway, and one frozen as it prints a traceback aborts the interpreter."""
+    caused_by_exit = issubclass(ending.exc_type, (ClosedError, InstructionCancelled))
+    if not (caused_by_exit and ending.thread is not None and ending.thread.daemon):
+        report(ending)
 
 
 def _first_phase() -> None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from aioflow.runtime import execution, host, scheduler, threads
+from aioflow.runtime import execution, host, scheduler, spawning, threads
 from aioflow.runtime.context import SPENT, this_thread
 from aioflow.runtime.ledger import change, effects, flush, hooks, ledger, lock, locked
 from aioflow.runtime.states import READY, USER
@@ -56,19 +56,15 @@ class Worker:
         self._claim = threading.Lock()
         self._ended = threading.Event()
 
-    @property
-    def serving(self) -> bool:
-        return self.loop is not None and not self.dismissed
-
     def start(self) -> None:
         """Start the thread. If an interrupt makes this happen twice, the second ends at once."""
         name = f"aioflow-{self.lane.name}-{self.slot}"
-        try:
-            threading.Thread(target=self._main, name=name, daemon=True).start()
-        except (RuntimeError, MemoryError) as refusal:
-            if self._claim.acquire(blocking=False):
-                change(threads.give_up, self, refusal)
-                self._ended.set()
+        spawning.start_daemon(self._main, name, self._refused)
+
+    def _refused(self, refusal: BaseException) -> None:
+        if self._claim.acquire(blocking=False):
+            change(threads.give_up, self, refusal)
+            self._ended.set()
 
     def wake(self) -> None:
         if self._lingering:
@@ -93,12 +89,12 @@ class Worker:
             self.thread.join(_LAST_STEPS_PATIENCE)
         return True
 
-    def _main(self) -> None:
+    def _main(self, thread: threading.Thread | None) -> None:
         if not self._claim.acquire(blocking=False):
             return
         if locked(lambda: ledger.workers.get(self.slot)) is not self:
             return  # an interrupt came before it was registered
-        self.thread = threading.current_thread()
+        self.thread = thread
         this_thread.worker = self
         try:
             if self.launcher is not None:

@@ -31,6 +31,11 @@ class Buffer(Record):
         if self.weight is not None:
             self.weight.nbytes = array.nbytes
 
+    def discard(self) -> None:
+        if self.weight is not None and not self.shared:
+            self.array, self.weight.nbytes = None, 0
+            self.recount()
+
     def new_claim(self) -> Claim | None:
         if 0 <= self.spec.nbytes < HEAVY_BYTES:
             return None
