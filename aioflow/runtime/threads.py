@@ -84,17 +84,10 @@ def give_up(worker: Worker, cause: BaseException) -> None:
         lane.workers.remove(worker)
     if worker in lane.idle:
         lane.idle.remove(worker)
-    if len(lane.workers) > lane.blocked:
+    if any(other.blocked_on is None for other in lane.workers):
         return
-    # Python 3.12 starts no thread once exit has begun; work admitted then shares a running one.
-    hosts = [w for w in ledger.workers.values() if w.launcher is None and worker.launcher is None]
-    spare = [w.lane for w in hosts if w.serving and w.blocked_on is None]
     for stranded in list(ledger.pending):
-        if stranded._lane is not lane or stranded._state >= RUNNING:
-            continue
-        if ledger.shutting_down and spare:
-            scheduler.move(stranded, spare[0])
-        else:
+        if stranded._lane is lane and stranded._state < RUNNING:
             error = ThreadLimitError(f"no thread could start for {describe(lane)}: {cause}")
             failure = Failure(stranded, cause if isinstance(cause, AioflowError) else error)
             failure.record_unseen()

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import numpy.random  # now: a child forked while a stream imports it could never import it
 
 from aioflow import devices
 from aioflow.devices import CPU, Device

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from aioflow.runtime import forking
 from aioflow.runtime.ledger import ledger
 
 
@@ -67,6 +68,8 @@ class _Limiter:
 
 
 _limiter = _Limiter()
+# It imports and scans libraries, and a child would inherit the locks of both.
+forking.hold_while_forking(_limiter.lock)
 
 
 def share_cores() -> None:
@@ -89,6 +92,5 @@ def one_thread() -> Iterator[None]:
 
 def forget() -> None:
     """In a forked child no stream is busy."""
-    _limiter.lock = threading.RLock()
     _limiter.serial_users = 0
     _limiter.restore()

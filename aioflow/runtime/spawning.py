@@ -1,0 +1,64 @@
+"""Starting a thread where `Thread.start` alone would go wrong: under Ctrl-C, and during exit."""
+
+from __future__ import annotations
+
+import _thread
+import ctypes
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+
+Main = Callable[[threading.Thread | None], None]
+
+# A finalizer may have interrupted `threading` itself, whose lock the starter then waits for.
+_STARTER_PATIENCE = 1.0
+_REFUSED = -1
+
+
+def start_daemon(main: Main, name: str, refused: Callable[[BaseException], None]) -> None:
+    """Run `main` on a new thread, which it is given if it can be joined; or else call `refused`."""
+    attempted = threading.Lock()
+    attempted.acquire()
+
+    def on_refusal(refusal: BaseException) -> None:
+        too_late = "interpreter shutdown" in str(refusal) and not sys.is_finalizing()
+        if not (too_late and _start_during_exit(main)):
+            refused(refusal)
+
+    def start() -> None:
+        try:
+            threading.Thread(
+                target=lambda: main(threading.current_thread()), name=name, daemon=True
+            ).start()
+        except (RuntimeError, MemoryError) as refusal:
+            on_refusal(refusal)
+        attempted.release()
+
+    if threading.get_ident() != threading.main_thread().ident:
+        start()
+        return
+    # Signals are handled on the main thread, and Ctrl-C in `Thread.start` can strand the new one.
+    try:
+        _thread.start_new_thread(start, ())
+    except (RuntimeError, MemoryError) as refusal:
+        on_refusal(refusal)
+    else:
+        attempted.acquire(timeout=_STARTER_PATIENCE)
+
+
+_late_mains: deque[Main] = deque()
+_run_late_main = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: _late_mains.popleft()(None))
+
+
+def _start_during_exit(main: Main) -> bool:
+    """Python 3.12.0 to 3.12.2 refuse threads as soon as the main one ends; their C API does not."""
+    start = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)(
+        ("PyThread_start_new_thread", ctypes.pythonapi)
+    )
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_run_late_main))  # the thread may outlast modules
+    _late_mains.append(main)
+    if start(_run_late_main, None) != _REFUSED:
+        return True
+    _late_mains.remove(main)
+    return False
