@@ -1,0 +1,3 @@
+from .._machine.errors import CUDADriverError
+
+__all__ = ["CUDADriverError"]
