@@ -11,6 +11,7 @@ from .._machine.blocks import Region
 from .._machine.guard import guard
 from .._machine.machine import machine
 from ..cuda import memory
+from .operators import with_operators
 
 # The modules behind the methods import this one, so they are reached through the package.
 _core = sys.modules[__package__]
@@ -47,6 +48,7 @@ class Flags:
         return self.c_contiguous or self.f_contiguous
 
 
+@with_operators
 class ndarray:
     # `_view` is NumPy's view of the same bytes. Only running work may look at its values.
     __slots__ = ("__weakref__", "_block", "_view", "base", "data")
@@ -283,43 +285,3 @@ class ndarray:
 
     def __dlpack_device__(self):
         return (_core.interchange.DLPACK_CUDA, self.data.device_id)
-
-
-def _forward(name):
-    def method(self, *other):
-        if other and getattr(other[0], "__array_ufunc__", True) is None:
-            return NotImplemented
-        return getattr(_cupy, name)(self, *other)
-
-    return method
-
-
-def _reflected(name):
-    return lambda self, other: getattr(_cupy, name)(other, self)
-
-
-def _in_place(name):
-    return lambda self, other: getattr(_cupy, name)(self, other, out=self)
-
-
-def _add_operators():
-    arithmetic = """
-        add:add sub:subtract mul:multiply truediv:divide floordiv:floor_divide mod:remainder
-        pow:power and:bitwise_and or:bitwise_or xor:bitwise_xor lshift:left_shift rshift:right_shift
-    """
-    forward_only = """
-        eq:equal ne:not_equal lt:less le:less_equal gt:greater ge:greater_equal
-        neg:negative pos:positive abs:absolute invert:invert
-    """
-    for entries, makers in (
-        (arithmetic, {"": _forward, "r": _reflected, "i": _in_place}),
-        ("matmul:matmul", {"": _forward, "r": _reflected}),
-        (forward_only, {"": _forward}),
-    ):
-        for entry in entries.split():
-            dunder, name = entry.split(":")
-            for prefix, make in makers.items():
-                setattr(ndarray, f"__{prefix}{dunder}__", make(name))
-
-
-_add_operators()

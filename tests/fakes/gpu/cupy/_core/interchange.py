@@ -8,6 +8,7 @@ import numpy as np
 from ..cuda import Device, MemoryPointer, UnownedMemory, get_current_stream, runtime
 from .array import ndarray
 
+_DLPACK_CPU = 1
 DLPACK_CUDA = 2
 
 
@@ -58,7 +59,7 @@ class Capsule:
 
 
 def export(array, stream, dl_device, copy):
-    if dl_device == (1, 0):
+    if dl_device == (_DLPACK_CPU, 0):
         if copy is False:
             raise ValueError("GPU memory cannot be exported to CPU without copy.")
         return array.get().__dlpack__()
@@ -83,6 +84,8 @@ def from_dlpack(array, *, device=None, copy=None):
     if isinstance(array, Capsule):
         return array._consume()
     kind, device_id = array.__dlpack_device__()
+    if kind == _DLPACK_CPU:
+        raise TypeError("CPU arrays cannot be directly imported to CuPy.")
     if kind != DLPACK_CUDA:
         raise BufferError(f"Unsupported DLPack device type {kind}")
     with Device(device_id):
