@@ -11,7 +11,7 @@ import threading
 import traceback
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from aioflow.runtime import shutdown
+from aioflow.runtime import shutdown, threads
 from aioflow.runtime.context import enclosing_instruction, entered_scope, running, this_thread
 from aioflow.runtime.errors import ForkError
 from aioflow.runtime.failure import Failure
@@ -56,6 +56,7 @@ def _renew() -> None:
     entered_scope.set(None)
     running.set(None)
     ledger.clear()
+    threads.departing.clear()
     ledger.started = False  # the child's affinity and environment may differ
     shutdown.forget()
     # Last, so that no finalizer above could act on the parent's state.

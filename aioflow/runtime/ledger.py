@@ -100,6 +100,7 @@ class Hooks:
     configured: list[Callable[[], None]] = dataclasses.field(default_factory=list)  # and started
     closed: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     tracer: Tracer | None = None
+    device_tracer: Callable[[Instruction[Any], float, float], None] | None = None
     share_cores: Callable[[], None] = lambda: None  # the number of busy streams has changed
     find_device: Callable[[Any], Any] = lambda name: name
 
@@ -162,5 +163,7 @@ def change(apply: Callable[..., object], *args: object) -> None:
             except BaseException:
                 apply(*args)
                 raise
-    finally:
         flush()
+    except BaseException:  # not `finally`, whose own call an interrupt could pre-empt
+        flush()
+        raise

@@ -118,7 +118,8 @@ def dismiss_unused_threads() -> list[Worker]:
             worker.lane.dismiss_if_unused()
 
     change(dismiss)
-    return [worker for worker in list(ledger.workers.values()) if worker.dismissed]
+    workers = locked(lambda: [*ledger.workers.values(), *threads.departing])
+    return [worker for worker in workers if worker.dismissed]
 
 
 def join(workers: list[Worker], timeout: float) -> None:

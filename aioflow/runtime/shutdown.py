@@ -17,7 +17,7 @@ from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from aioflow.runtime import failure, origin, scheduler, session, waiting
+from aioflow.runtime import failure, interrupts, origin, scheduler, session, waiting
 from aioflow.runtime.errors import ClosedError, InstructionCancelled
 from aioflow.runtime.ledger import change, hooks, ledger
 from aioflow.runtime.states import FETCH, RUNNING
@@ -63,7 +63,8 @@ def close(*, cancel: bool) -> None:
         session.join(session.dismiss_unused_threads(), patience)
         if not ledger.pending:
             session.release_memory()
-        for hook in hooks.closed:
+    for hook in hooks.closed:
+        with contextlib.suppress(KeyboardInterrupt):
             hook()
     if report := failure.describe_unseen(list(ledger.unseen)):
         _say(report)
@@ -71,6 +72,7 @@ def close(*, cancel: bool) -> None:
 
 def install() -> None:
     """Register the exit hooks. Done on import, so that later `atexit` handlers run before ours."""
+    interrupts.install()
     try:
         # Its hook stops all executors, and hooks run last first: ours must be registered later.
         import concurrent.futures.thread  # noqa: F401

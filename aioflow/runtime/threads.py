@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 _RECLAIM_PATIENCE = 1.0
 
+departing: list[Worker] = []  # their slots are free, their threads not yet gone; under the lock
+
 
 def launchers() -> list[Launcher]:
     return [worker.launcher for worker in list(ledger.workers.values()) if worker.launcher]
@@ -74,6 +76,7 @@ def remove(worker: Worker) -> None:
     ledger.awake.discard(worker)
     if ledger.workers.get(worker.slot) is worker:
         del ledger.workers[worker.slot]
+        departing[:] = [each for each in (*departing, worker) if each.is_alive()]
 
 
 def give_up(worker: Worker, cause: BaseException) -> None:

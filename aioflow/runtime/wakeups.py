@@ -6,7 +6,11 @@ import asyncio
 import threading
 from collections.abc import Callable
 from contextvars import Context
+from time import monotonic
 from typing import Any
+
+# A signal that comes just before a wait, or to another thread, is handled only when the wait ends.
+_SIGNAL_PERIOD = 0.1
 
 
 class ThreadWakeup:
@@ -24,8 +28,33 @@ class ThreadWakeup:
 
     def wait(self, timeout: float | None) -> bool:
         if timeout is None or timeout > threading.TIMEOUT_MAX:
-            return self._gate.acquire()
-        return self._gate.acquire(timeout=max(timeout, 0))
+            while not self._gate.acquire(True, _SIGNAL_PERIOD):
+                pass
+            return True
+        deadline = monotonic() + timeout
+        while not self._gate.acquire(True, min(max(timeout, 0), _SIGNAL_PERIOD)):
+            if (timeout := deadline - monotonic()) <= 0:
+                return False
+        return True
+
+
+class Latch:
+    """Like `threading.Event`, whose `set` can block for good after Ctrl-C in its `wait`."""
+
+    __slots__ = ("_is_set", "_wakeup")
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._wakeup = ThreadWakeup()
+
+    def set(self) -> None:
+        self._is_set = True
+        self._wakeup()
+
+    def wait(self, timeout: float) -> bool:
+        if not self._is_set and self._wakeup.wait(timeout):
+            self._wakeup()  # for the next waiter
+        return self._is_set
 
 
 class TaskWakeup:

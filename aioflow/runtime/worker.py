@@ -18,6 +18,7 @@ from aioflow.runtime import execution, host, scheduler, spawning, threads
 from aioflow.runtime.context import SPENT, this_thread
 from aioflow.runtime.ledger import change, effects, flush, hooks, ledger, lock, locked
 from aioflow.runtime.states import READY, USER
+from aioflow.runtime.wakeups import Latch
 
 if TYPE_CHECKING:
     from aioflow.runtime.instruction import Instruction
@@ -54,7 +55,7 @@ class Worker:
         self._bell.acquire()
         self._context = Context()  # so that the loop keeps no waker's variables alive
         self._claim = threading.Lock()
-        self._ended = threading.Event()
+        self._ended = Latch()
 
     def start(self) -> None:
         """Start the thread. If an interrupt makes this happen twice, the second ends at once."""
@@ -79,6 +80,9 @@ class Worker:
         if self.loop is not None:  # one that is still starting drains by itself
             with contextlib.suppress(RuntimeError):  # it has ended
                 self.loop.call_soon_threadsafe(self._drain, context=self._context)
+
+    def is_alive(self) -> bool:
+        return self.thread is not None and self.thread.is_alive()
 
     def join(self, timeout: float) -> bool:
         """Wait for the thread to end; False if it has not."""

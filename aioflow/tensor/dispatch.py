@@ -161,10 +161,17 @@ def _ran_here(
     with lock:  # so that no other thread's op comes between the check and the end
         if written.writer or written.readers or written.failure or ledger.deferred:
             return False
-        for buffer in read:
-            if buffer.writer or buffer.failure:
-                return False
+        if not _all_readable(read):
+            return False
         kernel(*arguments)
+    return True
+
+
+def _all_readable(buffers: list[Buffer]) -> bool:
+    """Kept out of the `with`: an interrupt at a loop's jump there would leave the lock held."""
+    for buffer in buffers:  # noqa: SIM110 (a generator costs 0.3 µs)
+        if buffer.writer or buffer.failure:
+            return False
     return True
 
 

@@ -1,0 +1,44 @@
+"""Keeps Ctrl-C from being lost in our finalizers, or in those that our code sets off.
+
+Python drops an exception raised in a `__del__`, and no `try` covers a function's entry, where
+signals are handled. A loop over large tensors spends 2% of its time there.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from aioflow.runtime import origin
+from aioflow.runtime.ledger import ledger
+
+
+def install() -> None:
+    sys.unraisablehook = partial(_pass_on_interrupt, sys.unraisablehook)
+
+
+class _InterruptWhenDropped:
+    """Its finalizer is C code, so the exception arrives in the frame that was interrupted."""
+
+    __slots__ = ("__del__",)
+
+    def __init__(self) -> None:
+        self.__del__ = partial(
+            ctypes.pythonapi.PyThreadState_SetAsyncExc,
+            ctypes.c_ulong(threading.get_ident()),
+            ctypes.py_object(KeyboardInterrupt),
+        )
+
+
+def _pass_on_interrupt(
+    report: Callable[[sys.UnraisableHookArgs], object], dropped: sys.UnraisableHookArgs
+) -> object:
+    if dropped.exc_type is KeyboardInterrupt and not ledger.shutting_down:
+        finalizer = dropped.exc_traceback and dropped.exc_traceback.tb_frame
+        interrupted = sys._getframe().f_back
+        if any(frame and origin.is_ours(frame.f_code) for frame in (finalizer, interrupted)):
+            return _InterruptWhenDropped()
+    return report(dropped)
