@@ -35,6 +35,7 @@ class _Exit:
         self.inherited_error = inherited_error  # the parent's, which did not end this process
         self.hurried = False  # work has been cancelled, so every further wait has a limit
         self.stuck = False  # a limit has passed, so nothing waits again
+        self.interrupted = False  # by a Ctrl-C that nothing caught
         self.done = False
 
 
@@ -68,6 +69,11 @@ def close(*, cancel: bool) -> None:
             hook()
     if report := failure.describe_unseen(list(ledger.unseen)):
         _say(report)
+
+
+def limit_waiting() -> None:
+    """Have exit wait no longer than `shutdown_timeout`, as it does after a bad end."""
+    _exit.hurried = True
 
 
 def install() -> None:
@@ -118,6 +124,7 @@ def _let_daemons_go(
 
 def _first_phase() -> None:
     cancel = _ended_badly()
+    _exit.interrupted = cancel and type(getattr(sys, "last_value", None)) is KeyboardInterrupt
     _begin()
     if ledger.started and not _exit.done:
         _end_pending_work(cancel=cancel)
@@ -133,6 +140,11 @@ def _first_phase() -> None:
 def _last_phase() -> None:
     # After a bad end, what is pending now came from clean-up code: it may run, for a time.
     close(cancel=False)
+    if _exit.interrupted:
+        # Python notes that it must end by SIGINT, but any `exec` of text since, as for a dataclass
+        # that an instruction imports, has wiped that note. Another writes it again.
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt", {})
 
 
 def _close_after_threads() -> None:

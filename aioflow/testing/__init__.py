@@ -5,6 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+
+from aioflow.tensor.tensor import Tensor
 
 __all__ = ["assert_close"]
 
@@ -26,7 +29,7 @@ def assert_close(
     equal, and floats as close as the less precise of the two dtypes allows.
     """
     __tracebackhide__ = True
-    got, wanted = np.asarray(actual), np.asarray(expected)
+    got, wanted = _on_host(actual), _on_host(expected)
     if got.shape != wanted.shape:
         raise AssertionError(f"shapes differ: got {got.shape}, expected {wanted.shape}")
     sizes = [each.real.itemsize for each in (got, wanted) if each.dtype.kind in "fc"]
@@ -41,3 +44,7 @@ def assert_close(
         atol=usual_atol if atol is None else atol,
         equal_nan=equal_nan,
     )
+
+
+def _on_host(value: Any) -> NDArray[Any]:
+    return value.numpy() if isinstance(value, Tensor) else np.asarray(value)

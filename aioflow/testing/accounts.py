@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from aioflow.runtime import failure, origin, session, threads, waiting
+from aioflow.runtime import failure, origin, session, shutdown, threads, waiting
 from aioflow.runtime.instruction import Instruction
 from aioflow.runtime.lane import Lane, next_lane_number
-from aioflow.runtime.ledger import change, ledger
-from aioflow.runtime.stream import Stream
+from aioflow.runtime.ledger import ledger
 
 
 class Position(NamedTuple):
@@ -35,12 +34,19 @@ class Account:
         ledger.answered_for = ledger.issued
         return cls(cls.position())
 
+    def resume(self) -> None:
+        """Let drains raise this account's failures again."""
+        ledger.answered_for = self._start.instruction
+
     @staticmethod
     def position() -> Position:
         return Position(ledger.issued, next_lane_number())
 
     def exclude_since(self, start: Position | None) -> None:
-        self._excluded.append((start or Position(), self.position()))
+        start = start or Position()
+        self._excluded.append((start, self.position()))
+        if start.instruction == ledger.answered_for:  # none of the test's own work lies before it
+            ledger.answered_for = ledger.issued
 
     def wait(self, timeout: float | None = None) -> None:
         """Wait for the test's work, by default for as long as exit would."""
@@ -53,22 +59,27 @@ class Account:
             [each for each in list(ledger.unseen) if self._owns(0, each.root)]
         )
 
-    def end_leaks(self, fixture_values: Iterable[object]) -> str:
-        """Cancel unfinished work and close open streams; returns a report of them."""
-        stuck = self._unfinished()
-        leaks = [
-            f"instruction {each.name!r} is unfinished, issued at {origin.format_line(each._origin)}"
-            for each in stuck
-        ]
-        for each in stuck:
+    def cancel_unfinished(self) -> list[str]:
+        """Returns a line about each instruction that was unfinished."""
+        unfinished = self._unfinished()
+        for each in unfinished:
             each.cancel()
-        spared = {value._lane for value in fixture_values if isinstance(value, Stream)}
-        if self._open_lanes() - spared:
+        if unfinished:
+            shutdown.limit_waiting()  # a function cannot be cancelled, and may never return
+        return [
+            f"instruction {each.name!r} is unfinished, issued at {origin.format_line(each._origin)}"
+            for each in unfinished
+        ]
+
+    def end_leaks(self, drop_fixture_values: Callable[[], None]) -> str:
+        """Cancel unfinished work; returns a report of that and of the streams still open."""
+        leaks = self.cancel_unfinished()
+        if self._open_lanes():
+            drop_fixture_values()
+        if self._open_lanes():
             gc.collect()
-        for lane in self._open_lanes() - spared:
-            leaks.append(f"{threads.describe(lane)} is still open")
-            lane.closing = True
-            change(lane.dismiss_if_unused)
+        lanes = sorted(self._open_lanes(), key=lambda lane: lane.number)
+        leaks += [f"{threads.describe(lane)} is still open" for lane in lanes]
         return "\n  ".join(["aioflow: the test leaked", *leaks]) if leaks else ""
 
     def _unfinished(self) -> list[Instruction[Any]]:
@@ -85,12 +96,6 @@ class Account:
         return number > self._start[field] and not any(
             start[field] < number <= end[field] for start, end in self._excluded
         )
-
-
-def take_leftover_failures() -> str:
-    """Failures of fixtures' work, and of work that outlasted its test."""
-    ledger.answered_for = 0
-    return failure.describe_unseen(list(ledger.unseen))
 
 
 def reset_around_pending_work() -> None:

@@ -15,7 +15,7 @@ import pytest
 
 if TYPE_CHECKING:
     from aioflow import Session
-    from aioflow.testing.accounts import Account
+    from aioflow.testing.accounts import Account, Position
 
 _PERIOD_VARIABLE = "AIOFLOW_TEST_RESET_SESSION_PERIOD"
 # A test's work may be waiting for a fixture's teardown, so the first wait is the shorter.
@@ -36,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
         source, text = "aioflow_reset_period", str(config.getini("aioflow_reset_period")).strip()
     if not text.isdecimal():
         raise pytest.UsageError(f"{source} must be a whole number of tests, not {text!r}")
-    config.pluginmanager.register(_Watcher(int(text)), "aioflow-watcher")
+    config.pluginmanager.register(_Watcher(int(text), _position()), "aioflow-watcher")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -76,15 +76,25 @@ def aioflow_device(request: pytest.FixtureRequest) -> Iterator[str]:
 _WATCH_FOR_LEAKS = pytest.StashKey[bool]()
 
 
+def _position() -> Position | None:
+    if "aioflow" not in sys.modules:
+        return None
+    from aioflow.testing.accounts import Account
+
+    return Account.position()
+
+
 class _Watcher:
     """Holds each test to account for the work that it issued."""
 
-    def __init__(self, reset_period: int) -> None:
+    def __init__(self, reset_period: int, run_start: Position | None) -> None:
         self._reset_period = reset_period
         self._tests = 0
         self._account: Account | None = None
         self._failed = False
         self._late_report = ""
+        self._teardowns: dict[pytest.FixtureDef[Any], Position | None] = {}  # where each began
+        self._run_start = run_start
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -99,11 +109,18 @@ class _Watcher:
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
         if fixturedef.scope == "function":
             return (yield)
-        account = self._current_account()
-        start = account.position() if account else None
+        start = _position()
         try:
             return (yield)
         finally:
+            if account := self._current_account():
+                account.exclude_since(start)
+            # The last finalizer to be added runs first.
+            fixturedef.addfinalizer(lambda: self._teardowns.update({fixturedef: _position()}))
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        if fixturedef in self._teardowns:
+            start = self._teardowns.pop(fixturedef)
             if account := self._current_account():
                 account.exclude_since(start)
 
@@ -130,17 +147,25 @@ class _Watcher:
         if report and not self._failed:
             pytest.fail(report, pytrace=False)
 
+    @pytest.hookimpl(trylast=True)  # after the fixtures of an interrupted run are torn down
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._account is not None:
-            from aioflow.testing import accounts
+        """Account for the work of fixtures and imports, and work that outlasted its test."""
+        if "aioflow" not in sys.modules:
+            return
+        from aioflow.testing.accounts import Account
 
-            self._late_report = accounts.take_leftover_failures()
-            if self._late_report and session.exitstatus == pytest.ExitCode.OK:
-                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        whole_run = Account(self._run_start)
+        whole_run.resume()
+        whole_run.wait()
+        unfinished = [f"cancelled: {line}" for line in whole_run.cancel_unfinished()]
+        failures = whole_run.take_failures()
+        self._late_report = "\n".join(filter(None, [failures, *unfinished]))
+        if failures and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._late_report:
-            terminalreporter.section("aioflow: failures outside any one test", red=True)
+            terminalreporter.section("aioflow: work outside any one test", red=True)
             terminalreporter.write_line(self._late_report)
 
     def _current_account(self) -> Account | None:
@@ -162,7 +187,8 @@ class _Watcher:
         watched = item.stash.get(_WATCH_FOR_LEAKS, False)
         if watched:
             # pytest itself keeps the values of fixtures alive until the test has been reported.
-            reports.append(account.end_leaks(getattr(item, "funcargs", {}).values()))
+            values = getattr(item, "funcargs", None) or {}
+            reports.append(account.end_leaks(lambda: values.update(dict.fromkeys(values))))
         if watched or (self._reset_period and self._tests % self._reset_period == 0):
             accounts.reset_around_pending_work()
         return "\n".join(filter(None, reports))
