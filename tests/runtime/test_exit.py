@@ -14,7 +14,8 @@ def test_exit_keeps_to_its_order(tmp_path):
         """
         from aioflow.runtime.ledger import hooks
         os.dup2(1, 2)
-        hooks.release_memory.append(lambda: print("memory; threads:", threading.active_count()))
+        stats = af.session().stats
+        hooks.release_memory.append(lambda: print("memory; threads:", stats().threads))
         print("flag:", af.is_shutting_down())
         af.submit(lambda: 1 / 0)
         af.submit(lambda _: print("work; flag:", af.is_shutting_down()), af.submit(until_exit))
@@ -26,7 +27,7 @@ def test_exit_keeps_to_its_order(tmp_path):
         "flag: False",
         "work; flag: True",
         "handler",
-        "memory; threads: 2",  # the main one and the control socket's
+        "memory; threads: 0",  # the main one and the control socket's
         "aioflow: nobody awaited 1 failed instruction(s):",
     ]
     assert done.returncode == 0
@@ -114,8 +115,16 @@ def test_work_finishes_although_its_threads_had_not_started(tmp_path):
 
 
 def test_an_instruction_can_still_use_an_executor(tmp_path):
-    done = run_script(tmp_path, "af.submit(asyncio.to_thread, print, af.submit(until_exit))")
-    assert outcome(done) == (0, ["None"], "")
+    done = run_script(
+        tmp_path,
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        executor = ThreadPoolExecutor(1)
+        executor.submit(int).result()  # Python 3.12.1 would not start its thread later
+        af.submit(lambda _: executor.submit(print, "ran").result(), af.submit(until_exit))
+        """,
+    )
+    assert outcome(done) == (0, ["ran"], "")
 
 
 def test_atexit_handlers_run_work_if_registered_after_the_import_and_are_refused_before(tmp_path):
@@ -254,6 +263,19 @@ def test_a_bad_end_cancels_pending_work_but_not_clean_up(tmp_path, ending, statu
     )
     assert outcome(done)[:2] == (status, ["cleaned up", "handler"])
     assert done.stderr.count("Traceback") == 1 and done.stderr.splitlines()[-1] == last_line
+
+
+def test_the_status_of_ctrl_c_survives_work_that_compiles_code_during_exit(tmp_path):
+    done = run_script(
+        tmp_path,
+        """
+        started = threading.Event()
+        af.submit(lambda: (started.set(), until_exit(), eval("print('compiled')")))
+        started.wait()
+        raise KeyboardInterrupt
+        """,
+    )
+    assert outcome(done)[:2] == (-signal.SIGINT, ["compiled"])
 
 
 def test_ctrl_c_during_the_drain_cancels_the_rest_and_says_so():

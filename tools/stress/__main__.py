@@ -22,7 +22,7 @@ from plan import SIGNALS, STATUSES, Plan
 
 FOLDER = Path(__file__).parent
 
-_FRAMES = r"Traceback \(most recent call last\):\n(?:  .*\n)+"
+_FRAMES = r"Traceback \(most recent call last\):\n(?:  .*\n\n?)+"  # a line of marks may be empty
 _CHAINED = rf"(?:{_FRAMES}[\w.]+.*\n\nDuring handling of the above exception.*\n\n)*"
 _PLANNED = _FRAMES + r"LookupError: the planned end\n"
 STDERR = {
