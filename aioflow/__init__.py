@@ -2,8 +2,12 @@
 
 from math import e, inf, nan, pi
 
+from aioflow import cuda
 from aioflow.devices import Device, default_device
 from aioflow.jobs.progress import progress
+from aioflow.monitor import service as _service
+from aioflow.monitor import trace as _trace
+from aioflow.monitor.trace import trace_to
 from aioflow.runtime import forking as _forking
 from aioflow.runtime import shutdown as _shutdown
 from aioflow.runtime.errors import (
@@ -11,6 +15,7 @@ from aioflow.runtime.errors import (
     BackPressureWarning,
     ClosedError,
     DeadlockError,
+    DeviceError,
     DeviceUnavailable,
     ForkError,
     InstructionCancelled,
@@ -132,6 +137,7 @@ from aioflow.tensor.elementwise import (
     where,
 )
 from aioflow.tensor.indexing import take
+from aioflow.tensor.interchange import from_dlpack
 from aioflow.tensor.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
 from aioflow.tensor.views import (
     broadcast_to,
@@ -151,6 +157,7 @@ __all__ = [
     "ClosedError",
     "DeadlockError",
     "Device",
+    "DeviceError",
     "DeviceUnavailable",
     "ForkError",
     "Instruction",
@@ -197,6 +204,7 @@ __all__ = [
     "copysign",
     "cos",
     "cosh",
+    "cuda",
     "default_device",
     "divide",
     "drain",
@@ -214,6 +222,7 @@ __all__ = [
     "float64",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "greater",
@@ -288,6 +297,7 @@ __all__ = [
     "tan",
     "tanh",
     "throttle",
+    "trace_to",
     "trunc",
     "uint8",
     "uint16",
@@ -301,3 +311,5 @@ __all__ = [
 
 _shutdown.install()
 _forking.install()
+_service.install()
+_trace.install()

@@ -9,6 +9,8 @@ import threading
 import aioflow as af
 
 LIMIT = 30  # seconds after which a wait counts as a hang
+REAL_GPU = os.environ.get("AIOFLOW_TEST_REAL_GPU") == "1"  # otherwise `cupy` is the simulator
+SIMULATOR_PATH = os.path.join(os.path.dirname(__file__), "fakes", "gpu")
 
 
 class Gate:

@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import re
 
+from aioflow.devices import cuda
 from aioflow.devices.cpu import CPU
 from aioflow.devices.interface import Device
-from aioflow.runtime.errors import DeviceUnavailable
 from aioflow.runtime.ledger import hooks, ledger
 
-__all__ = ["CPU", "Device", "auto_fallback_reason", "default_device", "find", "present"]
+__all__ = [
+    "CPU",
+    "Device",
+    "auto_fallback_reason",
+    "cuda",
+    "cuda_problem",
+    "default_device",
+    "find",
+    "in_use",
+    "present",
+]
 
 
 def find(device: Device | str | None) -> Device:
@@ -22,16 +32,28 @@ def find(device: Device | str | None) -> Device:
         return device
     if not isinstance(device, str):
         raise TypeError(f"a device is a name such as 'cpu', not {type(device).__name__}")
-    if device in ("cpu", "auto"):
+    if device == "cpu":
         return CPU
-    if not re.fullmatch(r"cuda(:[0-9]+)?", device):
+    if device == "auto":
+        return cuda.find(0) if cuda.census().gpus else CPU
+    if not (match := re.fullmatch(r"cuda(?::([0-9]+))?", device)):
         raise ValueError(f'unknown device {device!r}; use "cpu", "cuda", "cuda:N" or "auto"')
-    raise DeviceUnavailable(f"{device}: this release has no CUDA back end; use 'cpu' or 'auto'")
+    return cuda.find(int(match[1] or 0))
 
 
 def present() -> list[Device]:
     """Every device that can be used here."""
-    return [CPU]
+    return [CPU, *map(cuda.find, range(cuda.census().gpus))]
+
+
+def in_use() -> list[Device]:
+    """The devices that this process has put to work. Asking initialises nothing."""
+    return [CPU, *[gpu for gpu in list(cuda.opened.values()) if gpu._has_context]]
+
+
+def cuda_problem() -> str | None:
+    """Why no GPU can be used, and the fix."""
+    return cuda.census().problem
 
 
 def default_device() -> Device:
@@ -42,7 +64,7 @@ def default_device() -> Device:
 def auto_fallback_reason() -> str | None:
     """Why the default device is the CPU although "auto" was asked for."""
     ledger.start()
-    return "this release has no CUDA back end" if ledger.options.device == "auto" else None
+    return cuda_problem() if ledger.options.device == "auto" else None
 
 
 hooks.find_device = find

@@ -46,6 +46,12 @@ class BlockCache:
     def lease(self, block: Any, size: int, address: int, shape: Shape, dtype: DType) -> Array:
         return np.asarray(_Lease(self, block, size, address, shape, dtype))
 
+    def lent(self, array: Array) -> bool:
+        """Whether `array` lies in one of these blocks."""
+        while isinstance(array, np.ndarray):
+            array = array.base
+        return isinstance(array, _Lease) and array._cache is self
+
     def give_back(self, block: Any, size: int) -> None:
         limit = self._ledger.options.cache_bytes
         if size <= limit and not self._ledger.closed:

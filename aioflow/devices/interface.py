@@ -67,6 +67,10 @@ class Device(ABC):
     def _scatter(self, out: Array, key: tuple[Any, ...], value: Any) -> None:
         out[key] = value
 
+    def _staging(self, shape: Shape, dtype: DType) -> Array:
+        """A host array from which it uploads fastest, if one is at hand; called by the issuer."""
+        return None
+
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, str) and other == self.name)
 

@@ -25,11 +25,12 @@ class Failure:
 
     __slots__ = ("_error", "_traceback", "name", "origin", "root", "scope")
 
-    def __init__(self, instruction: Instruction[Any], error: BaseException | None) -> None:
-        self.name = instruction.name
-        self.origin = instruction._origin
-        self.root = instruction._root
-        self.scope = instruction._scope
+    def __init__(self, instruction: Instruction[Any] | None, error: BaseException | None) -> None:
+        """A device's fault belongs to no one instruction."""
+        self.name = instruction.name if instruction else "a device"
+        self.origin = instruction._origin if instruction else []
+        self.root = instruction._root if instruction else ledger.issued
+        self.scope = instruction._scope if instruction else None
         if isinstance(error, _CANNOT_CROSS_AWAIT):
             cause, error = error, InstructionError(f"{self.name} raised {error!r}")
             error.__cause__ = cause

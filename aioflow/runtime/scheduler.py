@@ -156,8 +156,8 @@ def launch(
     launcher.launches += 1
     launcher.in_flight[ran] = launcher.launches
     if failure is not None:  # it stays in flight, for what it launched before it failed
+        ran._failure = failure
         _spoil(ran, failure)
-        settle(ran, failure)
     awaited = ran._waiters is not None or ledger.pressed
     for later in edges.successors(ran):
         _follow_launches(later, worker)
@@ -175,8 +175,7 @@ def complete(launcher: Launcher, through: int, fault: Failure | None = None) -> 
         del launcher.in_flight[ran]
         if fault is not None:
             _spoil(ran, fault)
-        if not ran._done:
-            settle(ran, fault)
+        settle(ran, ran._failure or fault)
         if ran._nest is not None and ran._nest.children:
             ran._state = FINISHED
         else:
@@ -252,7 +251,7 @@ def settle(ended: Instruction[Any], failure: Failure | None) -> None:
 def _fail_fetches(writer: Instruction[Any], failure: Failure) -> None:
     """Whoever awaits what `writer` should have written need not wait for its predecessors."""
     for later in edges.successors(writer):
-        if later._kind == FETCH and later._state == WAITING:
+        if later._kind == FETCH and later._state == WAITING and later._reads[0] in writer._writes:
             later._failure = failure
             later._state = FINISHED
             settle(later, failure)

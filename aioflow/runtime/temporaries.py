@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from aioflow.runtime import edges
-from aioflow.runtime.states import KERNEL, WAITING
+from aioflow.runtime.states import KERNEL, LAUNCHED, WAITING
 
 if TYPE_CHECKING:
     from aioflow.runtime.instruction import Instruction
@@ -21,12 +21,12 @@ def postpone(ready: Instruction[Any]) -> bool:
     """Send `ready` back to waiting if that delays no result. Called under the lock."""
     if not _makes_temporary(ready):
         return False
-    blockers = _blockers(ready, ready._root, {})
+    blockers = [each for each in _blockers(ready, ready._root, {}) if each._state != LAUNCHED]
     if not blockers:
         return False
     blocker = max(blockers, key=lambda older: older._number)
     edges.add_successor(blocker, ready)
-    ready._predecessors = blocker
+    ready._predecessors = {blocker, *edges.predecessors(ready)}  # on a device, those in flight
     ready._state = WAITING
     return True
 

@@ -42,14 +42,16 @@ def suspend(target: Instruction[Any]) -> Generator[Any, None, None]:
             deadlock.end_await(waiter)
 
 
-def block(target: Instruction[Any], timeout: float | None) -> bool:
-    """Block this thread until `target` is done; False if `timeout` seconds pass first."""
+def block(
+    target: Instruction[Any], timeout: float | None, wakeup: ThreadWakeup | None = None
+) -> bool:
+    """Block until `target` is done; False if `timeout` or a call of `wakeup` comes first."""
     if holding_lock():
         raise DeadlockError(
             f"cannot wait for {target.name} here: this finalizer or signal handler interrupted "
             "aioflow itself. Issue the work without waiting for it"
         )
-    wakeup = ThreadWakeup()
+    wakeup = wakeup or ThreadWakeup()
     try:
         _subscribe(target, wakeup)
         if this_thread.worker is None:

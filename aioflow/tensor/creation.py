@@ -11,7 +11,7 @@ import numpy as np
 from aioflow import devices
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import DType, Shape
-from aioflow.tensor import dispatch, dtypes, importing, shapes
+from aioflow.tensor import dispatch, dtypes, importing, interchange, shapes
 from aioflow.tensor.ops import blaming
 from aioflow.tensor.shapes import ShapeLike
 from aioflow.tensor.table import OPS
@@ -27,14 +27,15 @@ def asarray(
 
     Host data is copied now, on the caller, so changing it later changes nothing. With `copy=False`
     the tensor uses the array's own memory, which must then be left alone while work is pending.
+    Another library's GPU array is shared in that way too, unless `copy=True`.
     """
     wanted = None if dtype is None else dtypes.supported("asarray", dtype)
-    if isinstance(obj, Tensor):
-        result = obj if wanted is None else astype(obj, wanted, copy=False)
-        result = result if device is None else result.to_device(device)
-        if copy is False and result is not obj:
-            raise ValueError("asarray: copy=False, but another dtype or device needs a copy")
-        return obj.__copy__() if copy and result is obj else result
+    tensor = obj if isinstance(obj, Tensor) else interchange.from_gpu_array(obj)
+    if tensor is not None:
+        cast = tensor if wanted is None else astype(tensor, wanted, copy=False)
+        if copy is False and cast is not tensor:
+            raise ValueError("asarray: copy=False, but another dtype needs a copy")
+        return interchange.placed("asarray", cast, device, copy if cast is tensor else None)
     place = devices.find(device)
     if copy is not False:
         return importing.from_host("asarray", obj, place, wanted)

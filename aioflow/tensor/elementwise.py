@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from aioflow.tensor import dispatch
@@ -39,15 +40,20 @@ def _named(function: Function, name: str, doc: str) -> Function:
     return function
 
 
+def _as_array(x: TensorLike) -> TensorLike:
+    """For the places where CuPy takes no Python number."""
+    return x if isinstance(x, Tensor) else np.asarray(x)
+
+
 def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1` where `condition` holds and `x2` elsewhere, with broadcasting."""
-    return dispatch.apply(OPS["where"], (condition, x1, x2))
+    return dispatch.apply(OPS["where"], (_as_array(condition), x1, x2))
 
 
 def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
     """`x` limited to the range from `min` to `max`; None leaves that side open."""
     if min is not None and max is not None:
-        return dispatch.apply(OPS["clip"], (x, min, max))
+        return dispatch.apply(OPS["clip"], (_as_array(x), min, max))
     if min is not None:
         return maximum(x, min)
     return dispatch.apply(OPS["copy"], (x,)) if max is None else minimum(x, max)

@@ -16,6 +16,7 @@ from aioflow.runtime.instruction import Instruction, build
 from aioflow.runtime.issuing import issue
 from aioflow.runtime.ledger import effects, flush, ledger, lock
 from aioflow.runtime.states import FETCH
+from aioflow.tensor import moving
 from aioflow.tensor.storage import Buffer, Source
 from aioflow.tensor.tensor import Tensor
 
@@ -33,6 +34,8 @@ def is_settled(buffer: Buffer) -> bool:
 
 def value(tensor: Tensor) -> Array | Instruction[Array]:
     """A copy that is the caller's own, or the instruction that will make it."""
+    if tensor.device is not CPU:
+        tensor = moving.staged_on_host(tensor, FETCH)
     buffer, source = tensor._buffer, tensor._view or tensor._buffer
     if ledger.closed and is_settled(buffer):
         return source.array.copy()
@@ -66,7 +69,8 @@ def await_fetch(fetch: Instruction[Any]) -> Generator[Any, None, Any]:
 def _fetch(buffer: Buffer, function: Callable[..., Any], *args: Any) -> Instruction[Any]:
     writer = buffer.writer
     # The writer's thread is awake when the value is ready, which saves waking another.
-    lane = writer._lane if writer is not None and enclosing_instruction() is None else CPU._lane
+    near = writer is not None and not writer._lane.new_launcher and not enclosing_instruction()
+    lane = writer._lane if writer is not None and near else CPU._lane
     fetch = build(FETCH, "a tensor", function, args, (buffer,), (), lane, [])
     issue(fetch)
     return fetch

@@ -19,7 +19,7 @@ class Holding(Weight):
     __slots__ = ("__weakref__", "device", "origin")
 
     def __init__(self, nbytes: int, device: Device) -> None:
-        self.nbytes, self.orphaned, self.counted = nbytes, False, 0
+        super().__init__(nbytes, orphaned=False)
         self.device = device
         self.origin = origin.capture_outside(3)
         _alive.add(weakref.ref(self, _forget))

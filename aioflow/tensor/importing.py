@@ -18,11 +18,12 @@ from aioflow.tensor.tensor import Tensor
 def from_host(caller: str, data: Any, device: Device, dtype: DType | None = None) -> Tensor:
     """A snapshot of `data`, taken now."""
     array = _as_array(caller, data, dtype)
-    snapshot = CPU._empty(
-        array.shape, dtypes.supported(caller, array.dtype if dtype is None else dtype)
-    )
+    dtype = dtypes.supported(caller, array.dtype if dtype is None else dtype)
+    snapshot = device._staging(array.shape, dtype)
+    if snapshot is None:
+        snapshot = CPU._empty(array.shape, dtype)
     snapshot[...] = array
-    return adopt(snapshot)
+    return adopt(snapshot) if device is CPU else adopt(snapshot).to_device(device)
 
 
 def adopt(array: Array) -> Tensor:

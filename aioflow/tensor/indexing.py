@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aioflow.devices import Device
+from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array, Shape
+from aioflow.runtime.ledger import ledger
 from aioflow.tensor import dispatch, importing, layout, shapes, views
 from aioflow.tensor.ops import Op, blaming
 from aioflow.tensor.spec import Spec
@@ -37,14 +38,14 @@ Pattern = tuple[Any, ...]
 
 
 def get(x: Tensor, key: Any) -> Tensor:
-    items, arrays = _parse(key, x.device)
+    items, arrays = _parse(key, x)
     if not arrays:
         return views.indexed("index", x, lambda shape: items)
     return dispatch.apply(_GATHER, (x, *arrays), {"pattern": _pattern(items)})
 
 
 def put(x: Tensor, key: Any, value: Any) -> None:
-    items, arrays = _parse(key, x.device)
+    items, arrays = _parse(key, x)
     if type(value) not in NUMBERS and not isinstance(value, Tensor):
         value = importing.from_host("assign", value, x.device, x._spec.dtype)
     if arrays:
@@ -60,8 +61,8 @@ def put(x: Tensor, key: Any, value: Any) -> None:
 def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
     """The entries of `x` at `indices` along `axis`; with no axis, of `x` flattened."""
     x = dispatch.as_tensor("take", x)
-    (positions,) = _parse((_index_array(indices, x.device),), x.device)[1]
-    if positions._spec.dtype == np.bool_:
+    positions = _index_array(indices)
+    if (positions._spec.dtype if isinstance(positions, Tensor) else positions.dtype) == np.bool_:
         raise TypeError("take: indices must be integers; index with a mask as x[mask]")
     if axis is None:
         return get(views.reshape(x, -1), positions)
@@ -72,9 +73,9 @@ def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
     return get(x, (*whole, positions) if axis >= 0 else (..., positions, *whole))
 
 
-def _parse(key: Any, device: Device) -> tuple[list[Any], list[Tensor]]:
+def _parse(key: Any, x: Tensor) -> tuple[list[Any], list[Tensor]]:
     items: list[Any] = []
-    arrays: list[Tensor] = []
+    arrays: list[Any] = []
     for item in key if isinstance(key, tuple) else (key,):
         if item is None or item is Ellipsis:
             items.append(item)
@@ -84,16 +85,37 @@ def _parse(key: Any, device: Device) -> tuple[list[Any], list[Tensor]]:
         elif isinstance(item, (int, np.integer)) and not isinstance(item, bool):
             items.append(int(item))
         else:
-            array = _index_array(item, device)
-            dtype = array._latest_spec().dtype
+            array = _index_array(item)
+            dtype = array._latest_spec().dtype if isinstance(array, Tensor) else array.dtype
             if dtype is not None and dtype.kind not in "biu":
                 raise IndexError(f"index: indices must be integers or booleans, not {dtype}")
             items.append(_MASK if dtype is not None and dtype.kind == "b" else _POSITIONS)
             arrays.append(array)
-    return items, arrays
+    if arrays and x.device is not CPU:
+        _check_bounds_for_gpu(x, _pattern(items), arrays)
+    return items, [
+        each if isinstance(each, Tensor) else importing.from_host("index", each, x.device)
+        for each in arrays
+    ]
 
 
-def _index_array(item: Any, device: Device) -> Tensor:
+def _check_bounds_for_gpu(x: Tensor, pattern: Pattern, arrays: list[Any]) -> None:
+    """CuPy wraps a position that is out of bounds, so look at those that cost no waiting."""
+    if ledger.options.blocking:
+        arrays = [each.numpy() if isinstance(each, Tensor) else each for each in arrays]
+    if any(isinstance(each, Tensor) and each._spec.nbytes < 0 for each in (x, *arrays)):
+        return
+    for extreme in (np.min, np.max):
+        probe, remaining = [], []
+        for kind, item in zip(pattern, _key(pattern, arrays), strict=True):
+            known = kind == _POSITIONS and isinstance(item, np.ndarray) and item.size > 0
+            probe.append(int(extreme(item)) if known else kind)
+            remaining += [item.shape] if type(kind) is str and not known else []
+        with blaming("index"):
+            _gathered(x.shape, *remaining, pattern=tuple(probe))
+
+
+def _index_array(item: Any) -> Any:
     if isinstance(item, Tensor):
         return item
     if not isinstance(item, (list, tuple, range, bool, np.ndarray, np.generic)):
@@ -103,7 +125,7 @@ def _index_array(item: Any, device: Device) -> Tensor:
         )
     array = np.asarray(item)
     untyped = not array.size and not isinstance(item, np.ndarray)
-    return importing.from_host("index", array.astype(np.intp) if untyped else array, device)
+    return array.astype(np.intp) if untyped else array
 
 
 def _pattern(items: list[Any]) -> Pattern:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from aioflow.devices import Device
+from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array
 from aioflow.runtime import scarcity
 from aioflow.runtime.errors import OutOfMemoryError
+from aioflow.runtime.resource import Weight
+from aioflow.tensor import fusing
 from aioflow.tensor.ops import Op, Operand
 from aioflow.tensor.spec import Spec, spec_of
 from aioflow.tensor.storage import Buffer, Scalar, Source
@@ -17,15 +20,22 @@ from aioflow.tensor.storage import Buffer, Scalar, Source
 def produce(op: Op, result: Buffer, sources: Sequence[Source], params: dict[str, Any]) -> None:
     spec = result.spec
     device = spec.device
+    large = spec.size >= fusing.FUSED_ELEMENTS and op.elementwise and device is CPU
+    if large and fusing.run_chain(produce, op, result, sources, params):
+        return
     arrays = [source.array for source in sources]
     if spec.nbytes < 0:
         spec = op.plan(device, describe(sources, arrays, device), params).spec
     if op.fills:
         assert spec.shape is not None and spec.dtype is not None
-        out = _donated(sources, spec) if op.elementwise and result.weight is not None else None
+        out = _donated(sources, spec, result.weight) if op.elementwise and result.weight else None
         if out is None:
             out = device._empty(spec.shape, spec.dtype)
-        op.compute(device, out, *arrays, **params)
+        try:
+            op.compute(device, out, *arrays, **params)
+        except MemoryError as shortage:
+            again = partial(op.compute, device, out, *arrays, **params)
+            _make_room(op, device, shortage, None if any(out is a for a in arrays) else again)
     else:
         out = _own_result(op, device, arrays, params)
     result.fill(out)
@@ -52,7 +62,7 @@ def describe(sources: Sequence[Source], arrays: Sequence[Any], device: Device) -
     ]
 
 
-def _donated(sources: Sequence[Source], spec: Spec) -> Array:
+def _donated(sources: Sequence[Source], spec: Spec, heir: Weight) -> Array:
     """An input that nothing else can read again. Writing over it saves a pass through memory."""
     for source in sources:
         if (
@@ -64,6 +74,7 @@ def _donated(sources: Sequence[Source], spec: Spec) -> Array:
             and source.writer is None
             and len(source.readers or ()) == 1
         ):
+            heir.home = source.weight.home
             return source.array
     return None
 
@@ -76,8 +87,18 @@ def _own_result(op: Op, device: Device, arrays: Sequence[Any], params: dict[str,
 
     try:
         return compute()
-    except OutOfMemoryError:
-        raise
     except MemoryError as shortage:
-        message = f"out of memory on {device} in {op.name}: {shortage}; {device._usage()}"
-    return scarcity.retry(compute, lambda: message)
+        return _make_room(op, device, shortage, compute)
+
+
+def _make_room(
+    op: Op, device: Device, shortage: MemoryError, again: Callable[[], Array] | None
+) -> Array:
+    """Repeat an op that lacked memory of its own, unless it has begun to overwrite its input."""
+    if isinstance(shortage, OutOfMemoryError):  # that was the last try
+        raise shortage
+    message = f"out of memory on {device} in {op.name}: {shortage}; {device._usage()}"
+    if again is None:
+        raise OutOfMemoryError(message) from None
+    shortage.__traceback__ = None  # its frames hold what the first try allocated
+    return scarcity.retry(again, lambda: message)

@@ -165,8 +165,7 @@ class Tensor(Operand):
 
     def to_device(self, device: Device | str, /) -> Tensor:
         """This tensor on `device`: itself if it is there, otherwise a copy."""
-        devices.find(device)
-        return self
+        return moving.move(self, devices.find(device))
 
     def __await__(self) -> Generator[Any, None, NDArray[Any]]:
         value = fetching.value(self)
@@ -264,6 +263,24 @@ class Tensor(Operand):
             options["where"] = options["where"].numpy()
         return getattr(ufunc, method)(*values, **options)
 
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Share its memory. Blocks until earlier work on it is done or, on a GPU, launched."""
+        return interchange.to_dlpack(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return interchange.dlpack_device(self)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return interchange.cuda_array_interface(self)
+
     def __copy__(self) -> Tensor:
         return dispatch.apply(OPS["copy"], (self,))
 
@@ -326,4 +343,4 @@ def _lend(device: Device, source: Source, writable: bool) -> Any:
 
 
 # Last, because these make tensors while the methods above call them.
-from aioflow.tensor import dispatch, fetching, indexing, printing, views  # noqa: E402
+from aioflow.tensor import dispatch, fetching, indexing, interchange, moving, printing, views  # noqa: E402

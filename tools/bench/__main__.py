@@ -9,22 +9,30 @@ import subprocess
 import sys
 from pathlib import Path
 
-MODULES = ("overhead", "cores", "backlog")
+from harness import Benchmark
+
+MODULES = ("overhead", "cores", "backlog", "monitoring")
+
+
+def _load(*modules: str) -> dict[str, Benchmark]:
+    return {
+        benchmark.__name__: benchmark
+        for module in modules
+        for benchmark in importlib.import_module(module).BENCHMARKS
+    }
 
 
 def main() -> int:
-    benchmarks = {
-        benchmark.__name__: benchmark
-        for module in MODULES
-        for benchmark in importlib.import_module(module).BENCHMARKS
-    }
+    on_cpu, on_gpu = _load(*MODULES), _load("gpu")
+    benchmarks = on_cpu | on_gpu
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(benchmarks))
     parser.add_argument("--here", action="store_true", help="run in this process, with no header")
+    parser.add_argument("--gpu", action="store_true", help="run those that need a GPU")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(benchmarks):
         parser.error(f"no benchmark {', '.join(unknown)}; choose from {', '.join(benchmarks)}")
-    names = arguments.names or list(benchmarks)
+    names = arguments.names or list(on_gpu if arguments.gpu else on_cpu)
     if arguments.here:
         figures = [figure for name in names for figure in benchmarks[name]()]
         print(*figures, sep="\n", flush=True)

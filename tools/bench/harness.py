@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import gc
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
-ROUNDS = 15
+# A rehearsal only shows that the GPU benchmarks run; its figures mean nothing.
+REHEARSAL = os.environ.get("AIOFLOW_BENCH_REHEARSAL") == "1"
+ROUNDS = 1 if REHEARSAL else 15
 
 
 @dataclasses.dataclass(frozen=True)

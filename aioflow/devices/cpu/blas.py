@@ -49,7 +49,7 @@ class _Limiter:
     def restore(self) -> None:
         while self._lowered:
             library, threads = self._lowered.pop()
-            library.set_num_threads(threads)
+            _set_threads(library, threads)
         self.limit = None
 
     def _lower(self, limit: int) -> None:
@@ -63,8 +63,15 @@ class _Limiter:
         for library, threads in counts:
             if threads > limit:
                 self._lowered.append((library, threads))
-                library.set_num_threads(limit)
+                _set_threads(library, limit)
         self.limit = limit
+
+
+def _set_threads(library: Any, threads: int) -> None:
+    library.set_num_threads(threads)
+    # Since 3.8, threadpoolctl ignores all threads but the first to set a limit, until it lets go.
+    if hasattr(library, "clear_controlling_thread"):
+        library.clear_controlling_thread()
 
 
 _limiter = _Limiter()

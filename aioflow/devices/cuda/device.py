@@ -1,0 +1,140 @@
+"""One GPU: its streams, its memory, and where CuPy differs from NumPy."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import cupy
+
+from aioflow.devices.cuda import faults, transfers
+from aioflow.devices.cuda.launcher import CudaLauncher
+from aioflow.devices.interface import Array, Device, DType, Shape
+from aioflow.runtime import scarcity
+from aioflow.runtime.failure import Failure
+from aioflow.runtime.lane import Lane
+
+
+class Gpu(Device):
+    """Making one makes no CUDA call: the context is created on a stream's thread."""
+
+    _xp = cupy
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.name = f"cuda:{index}"
+        self._failure: Failure | None = None  # set once, under the ledger's lock
+        self._forked = False
+        self._has_context = False
+        # CuPy caches memory by stream, so a stream is reused rather than left with blocks in it.
+        self._spare_streams: list[Any] = []
+        self._hand_over_stream: Any = None
+        self._waiting_lanes: list[Lane] = []
+        self._new_launcher = partial(CudaLauncher, self)
+        self._lane = Lane(self.name, None, new_launcher=self._new_launcher)
+        self._upload_lane = Lane(f"{self.name}-up", None, new_launcher=self._new_launcher)
+        # Downloads start once their source is complete, or one would hold up all behind it.
+        self._download_lane = Lane(
+            f"{self.name}-down", None, new_launcher=self._new_launcher, follows_launches=False
+        )
+
+    def _current(self) -> contextlib.AbstractContextManager[Any]:
+        context: contextlib.AbstractContextManager[Any] = cupy.cuda.Device(self.index)
+        return context
+
+    def _take_stream(self) -> Any:
+        """With this GPU current."""
+        try:
+            stream = self._spare_streams.pop()
+        except IndexError:
+            stream = cupy.cuda.Stream(non_blocking=True)
+        self._has_context = True
+        return stream
+
+    def _empty(self, shape: Shape, dtype: DType) -> Array:
+        try:
+            return cupy.empty(shape, dtype)
+        except MemoryError:
+            nbytes = math.prod(shape) * dtype.itemsize
+        return scarcity.retry(
+            lambda: cupy.empty(shape, dtype),
+            lambda: (
+                f"out of memory on {self}: could not allocate {nbytes:,} bytes; {self._usage()}"
+            ),
+        )
+
+    def _view(self, base: Array, offset: int, shape: Shape, strides: Shape) -> Array:
+        size = base.itemsize
+        steps = tuple(step * size for step in strides)
+        return cupy.ndarray(shape, base.dtype, base.data + offset * size, steps)
+
+    def _map(self, function: Callable[..., object], inputs: Sequence[Any], out: Array) -> None:
+        if isinstance(function, cupy.ufunc):
+            # The dtype of `out` follows NumPy's rules and has been checked; CuPy's loop may differ.
+            function(*inputs, out=out, casting="unsafe")
+        else:  # assignment can be a plain memcpy, which must not overlap
+            function(*[_apart_from(out, each) for each in inputs], out=out)
+
+    def _scatter(self, out: Array, key: tuple[Any, ...], value: Any) -> None:
+        out[tuple(_apart_from(out, item) for item in key)] = _apart_from(out, value)
+
+    def _upload(self, host: Array) -> Array:
+        return transfers.upload(host, self._empty(host.shape, host.dtype))
+
+    def _download(self, array: Array) -> Array:
+        return transfers.download(array)
+
+    def _copy_from_peer(self, array: Array) -> Array:
+        return transfers.copy_between_gpus(array, self._empty(array.shape, array.dtype))
+
+    def _staging(self, shape: Shape, dtype: DType) -> Array:
+        return transfers.cached_staging(shape, dtype)
+
+    def _memory(self) -> tuple[int, int]:
+        if not self._usable:
+            return 0, 0
+        with self._current():
+            pool = cupy.get_default_memory_pool()
+            used = pool.used_bytes()
+            return used, pool.total_bytes() - used
+
+    def _usage(self) -> str:
+        with self._current():
+            free, total = cupy.cuda.runtime.memGetInfo()
+        return f"this process uses {self._memory()[0]:,} bytes, and {free:,} of {total:,} are free"
+
+    def _describe(self) -> dict[str, Any]:
+        properties = cupy.cuda.runtime.getDeviceProperties(self.index)
+        return {
+            "name": properties["name"].decode(errors="replace"),
+            "pci_bus_id": cupy.cuda.runtime.deviceGetPCIBusId(self.index),
+            "total_bytes": properties["totalGlobalMem"],
+        }
+
+    @property
+    def _usable(self) -> bool:
+        return self._has_context and self._failure is None and not self._forked
+
+    def _release_memory(self) -> None:
+        """Blocks first, while the streams that they belong to still exist."""
+        if self._usable:
+            try:
+                with self._current():
+                    cupy.get_default_memory_pool().free_all_blocks()
+                    transfers.release_staging()
+                    self._spare_streams.clear()
+                    self._hand_over_stream = None
+            except faults.CUDA_ERRORS as error:
+                faults.lose(self, error)
+
+    def _disown(self) -> None:
+        self._forked = True
+        faults.never_free(self, cupy.get_default_memory_pool(), transfers.staging)
+
+
+def _apart_from(out: Array, value: Any) -> Any:
+    overlaps = isinstance(value, cupy.ndarray) and cupy.may_share_memory(value, out)
+    return value.copy() if overlaps else value

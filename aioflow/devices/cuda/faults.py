@@ -1,0 +1,82 @@
+"""A fault on a GPU surfaces late, at some unrelated call, and its context never recovers."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import TYPE_CHECKING, Any
+
+import cupy
+
+from aioflow.runtime import origin, scheduler
+from aioflow.runtime.errors import DeviceError
+from aioflow.runtime.failure import Failure
+from aioflow.runtime.ledger import change, ledger
+from aioflow.runtime.states import RUNNING
+
+if TYPE_CHECKING:
+    from aioflow.devices.cuda.device import Gpu
+    from aioflow.runtime.instruction import Instruction
+
+CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+
+# Uncorrectable ECC, illegal address, launch timeout, assert, stack, instruction, alignment,
+# address space, program counter, launch failure.
+_STICKY = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
+_MOST_LISTED = 20
+
+
+def is_sticky(error: BaseException) -> bool:
+    return isinstance(error, CUDA_ERRORS) and getattr(error, "status", None) in _STICKY
+
+
+def lose(gpu: Gpu, cause: BaseException) -> Failure:
+    """Fail all work on `gpu`, now and from now on."""
+    change(_lose, gpu, cause)
+    assert gpu._failure is not None
+    return gpu._failure
+
+
+def never_free(*objects: object) -> None:
+    """Their destructors would call into a context that is dead, or is the parent's."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
+
+
+def _lose(gpu: Gpu, cause: BaseException) -> None:
+    if gpu._failure is not None:
+        return
+    ours = [each for each in ledger.pending if each._lane.new_launcher is gpu._new_launcher]
+    suspects = [each for each in ours if each._state >= RUNNING and not each._done]
+    error = DeviceError(_report(gpu, cause, suspects))
+    error.__cause__ = cause
+    failure = gpu._failure = Failure(None, error)
+    failure.scope = suspects[-1]._scope if suspects else None
+    failure.record_unseen()
+    launchers = {launcher for each in ours if (launcher := each._lane.launcher) is not None}
+    never_free(
+        gpu, launchers, cupy.get_default_memory_pool(), cupy.get_default_pinned_memory_pool()
+    )
+    for launcher in launchers:
+        scheduler.complete(launcher, launcher.launches, failure)
+    for each in ours:
+        if each._state < RUNNING:
+            scheduler.abort(each, failure)
+
+
+def _report(gpu: Gpu, cause: BaseException, suspects: list[Instruction[Any]]) -> str:
+    lines = [f"{gpu} has faulted, and only a new process can use it again: {cause}"]
+    if not suspects:
+        return lines[0] + "\nNo instruction was in flight: the cause is CUDA work outside aioflow."
+    # By line, since a loop puts the same few in flight many times over.
+    places: dict[str, int] = {}
+    for each in suspects:
+        place = (
+            f"{each.name!r} on {each._lane.name!r}, issued at {origin.format_line(each._origin)}"
+        )
+        places[place] = places.get(place, 0) + 1
+    lines.append("In flight, oldest first:")
+    lines += [f"  {times} x {place}" for place, times in list(places.items())[:_MOST_LISTED]]
+    if len(places) > _MOST_LISTED:
+        lines.append(f"  and others from {len(places) - _MOST_LISTED} more lines")
+    if len(suspects) > 1:
+        lines.append("Run with AIOFLOW_BLOCKING=1 to find the exact one.")
+    return "\n".join(lines)

@@ -1,0 +1,112 @@
+"""Hand-over between our streams and those of CuPy, torch and other libraries.
+
+The caller's thread only records events and queues waits on them; it never waits for the device.
+"""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+import cupy
+
+from aioflow.devices import cuda
+from aioflow.devices.cuda.device import Gpu
+from aioflow.devices.cuda.launcher import running_launcher
+from aioflow.devices.interface import Array
+from aioflow.runtime.lane import Lane
+
+_LEGACY_STREAM = 1
+_NO_ORDERING = -1
+_MOST_WAITING_LANES = 8
+
+
+def take_by_dlpack(source: Any, gpu: Gpu) -> tuple[Array, Any]:
+    """An array on the memory of `source`, and an event after which it is ready."""
+    with gpu._current():
+        if gpu._hand_over_stream is None:
+            gpu._hand_over_stream = gpu._take_stream()
+        stream = gpu._hand_over_stream
+        # Named, not made current: CuPy's own arrays are ordered after the current stream.
+        redirected = SimpleNamespace(
+            __dlpack_device__=source.__dlpack_device__,
+            __dlpack__=lambda **options: source.__dlpack__(**options | {"stream": stream.ptr}),
+        )
+        return cupy.from_dlpack(redirected), _mark(stream.ptr)
+
+
+def take_by_interface(source: Any) -> tuple[Gpu, Array, Any]:
+    interface = dict(source.__cuda_array_interface__)
+    address = interface["data"][0]
+    gpu = cuda.find(cupy.cuda.runtime.pointerGetAttributes(address).device if address else 0)
+    # Given the stream, CuPy would block until it is idle. Version 2 names none, and means legacy.
+    producer = interface.get("stream", _LEGACY_STREAM)
+    holder = SimpleNamespace(__cuda_array_interface__=interface | {"stream": None}, owner=source)
+    with gpu._current():
+        return gpu, cupy.asarray(holder), None if producer is None else _mark(producer)
+
+
+def give_by_dlpack(gpu: Gpu, array: Array, ready: Any, stream: int | None, **options: Any) -> Any:
+    with gpu._current():
+        if stream != _NO_ORDERING:
+            cupy.cuda.runtime.streamWaitEvent(stream or _LEGACY_STREAM, ready.ptr)
+        return array.__dlpack__(stream=_NO_ORDERING, **options)
+
+
+def give_by_interface(gpu: Gpu, array: Array, ready: Any) -> dict[str, Any]:
+    """The consumer waits for the stream that is named, so it must be one that always exists."""
+    with gpu._current():
+        cupy.cuda.runtime.streamWaitEvent(_LEGACY_STREAM, ready.ptr)
+        return dict(array.__cuda_array_interface__) | {"stream": _LEGACY_STREAM}
+
+
+def mark_running_stream() -> Any:
+    """From an instruction: an event after all that its stream has been given."""
+    return _mark(running_launcher().stream.ptr)
+
+
+def wait_on_running_stream(marker: Any) -> None:
+    """From an instruction: have its stream wait for an event of ours, CuPy's or torch's."""
+    if marker is None:
+        return
+    handle = marker.ptr if isinstance(marker, cupy.cuda.Event) else marker.cuda_event
+    if handle:  # torch makes an event only when it is first recorded
+        launcher = running_launcher()
+        launcher.keep(marker)
+        cupy.cuda.runtime.streamWaitEvent(launcher.stream.ptr, handle)
+
+
+def as_event(thing: Any) -> tuple[Gpu, Any]:
+    """A foreign event as it is, or a new one at the present end of a foreign stream."""
+    if isinstance(thing, cupy.cuda.Event) or hasattr(thing, "cuda_event"):
+        index = getattr(getattr(thing, "device", None), "index", None)
+        return cuda.find(cupy.cuda.runtime.getDevice() if index is None else index), thing
+    if hasattr(thing, "cuda_stream"):
+        handle, index = thing.cuda_stream, thing.device.index
+    elif hasattr(thing, "ptr") and hasattr(thing, "wait_event"):
+        handle, index = thing.ptr, thing.device_id
+    else:
+        raise TypeError(
+            f"cuda.wait: expected a CuPy or torch stream or event, not {type(thing).__name__}"
+        )
+    gpu = cuda.find(cupy.cuda.runtime.getDevice() if index < 0 else index)
+    with gpu._current():
+        return gpu, _mark(handle)
+
+
+def idle_lane(gpu: Gpu) -> Lane:
+    """A lane to wait on alone: a CUDA stream that waits holds up everything behind it."""
+    for lane in gpu._waiting_lanes:
+        if not lane.pending:
+            return lane
+    if len(gpu._waiting_lanes) >= _MOST_WAITING_LANES:
+        return min(gpu._waiting_lanes, key=lambda each: each.pending)
+    lane = Lane(f"{gpu}-wait", None, new_launcher=gpu._new_launcher)
+    gpu._waiting_lanes.append(lane)
+    return lane
+
+
+def _mark(stream_handle: int) -> Any:
+    event = cupy.cuda.Event(disable_timing=True)
+    cupy.cuda.runtime.eventRecord(event.ptr, stream_handle)
+    return event

@@ -1,0 +1,248 @@
+"""A GPU stream: its thread launches, and a second thread sleeps until the device catches up."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import cupy
+from cupy.cuda import nvtx
+
+from aioflow.devices.cuda import faults
+from aioflow.devices.cuda.fences import Fences
+from aioflow.devices.cuda.timing import Stopwatch
+from aioflow.runtime import edges, execution, host, scheduler
+from aioflow.runtime.context import this_thread
+from aioflow.runtime.errors import ForkError
+from aioflow.runtime.failure import Failure
+from aioflow.runtime.launcher import Launcher
+from aioflow.runtime.ledger import change, effects, hooks, locked
+from aioflow.runtime.states import USER
+
+if TYPE_CHECKING:
+    from aioflow.devices.cuda.device import Gpu
+    from aioflow.runtime.instruction import Instruction
+    from aioflow.runtime.resource import Record
+
+_FENCE_PERIOD = 128  # launches; completion is noticed at least this often
+_QUIET = 0.05  # seconds without a launch after which the last few are awaited, to free them
+
+
+class CudaLauncher(Launcher):
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__()
+        self.gpu = gpu
+        self.stream: Any = None
+        self._fences: Fences
+        self._wanted = 0  # the latest launch that someone awaits; any thread raises it
+        self._followed = 0  # the latest launch that work on another stream follows
+        self._complete_through = 0  # written under the ledger's lock
+        self._next_check = _FENCE_PERIOD
+        self._waited_for: WeakKeyDictionary[Launcher, int] = WeakKeyDictionary()
+        self._kept: dict[Instruction[Any], list[object]] = {}
+        self._current: Instruction[Any] | None = None
+        self._stopwatch: Stopwatch | None = None  # made by the first launch that is traced
+        self._closing = False
+        self._watcher: threading.Thread | None = None
+        self._bell = threading.Lock()
+        self._bell.acquire()
+
+    def open(self) -> None:
+        if self.gpu._forked:
+            raise ForkError(f"{self.gpu} stayed with the parent; start children with 'spawn'")
+        if self.gpu._failure is not None:
+            return  # every instruction fails with that, and makes no CUDA call
+        # For good: CuPy's current stream is per thread, so it then holds across awaits too.
+        cupy.cuda.Device(self.gpu.index).use()
+        self.stream = self.gpu._take_stream()
+        self.stream.__enter__()  # any `with stream:` in users' code would undo a mere `use()`
+        self._fences = Fences(self.gpu, self.stream)
+        name = f"{threading.current_thread().name}-watcher"
+        watcher = threading.Thread(target=self._watch, name=name, daemon=True)
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread during exit
+            watcher.start()
+            self._watcher = watcher
+
+    def close(self) -> None:
+        self._closing = True
+        self._ring()
+        if self.gpu._failure is not None:
+            faults.never_free(self)
+        elif self.stream is not None:
+            if self._watcher is not None:
+                self._watcher.join()
+            self.gpu._spare_streams.append(self.stream)
+            self._fences.close()
+            self.stream.__exit__(None, None, None)
+            self.stream = self._stopwatch = None
+
+    def call(self, instruction: Instruction[Any]) -> tuple[Any, Failure | None]:
+        if self.gpu._failure is None:
+            try:
+                self._prepare(instruction)
+            except faults.CUDA_ERRORS as error:
+                faults.lose(self.gpu, error)
+        if self.gpu._failure is not None:
+            instruction._function, instruction._args = tuple, ()
+            return None, self.gpu._failure
+        self._current = instruction
+        if instruction._kind == USER:  # its own arrays may be among these
+            self.keep(instruction._function, instruction._args)
+        for record in instruction._writes:
+            if record.weight is not None and not record.weight.nbytes:
+                record.weight.home = self
+        if nvtx.available:
+            nvtx.RangePush(instruction.name.encode("ascii", "replace").decode())
+        try:
+            if hooks.device_tracer is not None:
+                return self._call_timed(instruction)
+            return execution.call(instruction)
+        finally:
+            self._current = None
+            if nvtx.available:
+                nvtx.RangePop()
+
+    def _call_timed(self, instruction: Instruction[Any]) -> tuple[Any, Failure | None]:
+        try:
+            stopwatch = self._stopwatch = self._stopwatch or Stopwatch(self.stream)
+            start = stopwatch.start()
+        except faults.CUDA_ERRORS as error:
+            instruction._function, instruction._args = tuple, ()
+            return None, faults.lose(self.gpu, error)
+        value, failure = execution.call(instruction)
+        if failure is None and type(value) is not CoroutineType and self.gpu._failure is None:
+            try:
+                stopwatch.stop(start, instruction, self.launches + 1)
+            except faults.CUDA_ERRORS as error:
+                faults.lose(self.gpu, error)
+        return value, failure
+
+    def keep(self, *objects: object) -> None:
+        """Keep these alive until the running instruction is complete."""
+        assert self._current is not None
+        self._kept.setdefault(self._current, []).extend(objects)
+
+    def explain(self, instruction: Instruction[Any], error: BaseException) -> Failure | None:
+        return faults.lose(self.gpu, error) if faults.is_sticky(error) else None
+
+    def launched(self, instruction: Instruction[Any]) -> None:
+        if self.gpu._failure is not None:
+            scheduler.complete(self, self.launches, self.gpu._failure)
+            self._kept.clear()
+            return
+        for record in instruction._reads:
+            if record.weight is not None and self._is_last_use(record):
+                record.discard()
+        for later in edges.successors(instruction):
+            if later._lane is not instruction._lane:
+                self._followed = self.launches
+        if self._watcher is None:
+            effects.append(self._catch_up)
+        elif len(self.in_flight) == 1:
+            self._ring()
+
+    def hurry(self, instruction: Instruction[Any] | None = None) -> None:
+        launch = self.launches if instruction is None else self.in_flight.get(instruction, 0)
+        self._wanted = max(self._wanted, launch)
+        self._ring()
+
+    def _prepare(self, instruction: Instruction[Any]) -> None:
+        """Order `instruction` after work on other streams, and fence what came before it."""
+        launches, fences = self.launches, self._fences
+        # A fence made any later would make those who need it wait for this instruction too.
+        if self._wanted > fences.covered or self._followed > fences.covered:
+            fences.covering(launches, launches)
+        if launches >= self._next_check:
+            self._next_check = launches + _FENCE_PERIOD
+            fences.covering(launches, launches)
+            self._completed(fences.passed())
+        if instruction._predecessors is not None or instruction._nest is not None:
+            for other, launch in locked(lambda: self._foreign_launches(instruction)):
+                self._wait_for(other, launch)
+
+    def _foreign_launches(self, instruction: Instruction[Any]) -> list[tuple[Any, int | None]]:
+        found: list[tuple[Any, int | None]] = []
+        for earlier in edges.predecessors(instruction):
+            other = earlier._lane.launcher
+            if other is not self and other is not None and earlier in other.in_flight:
+                found.append((other, other.in_flight[earlier]))
+        for holder in instruction._nest.holders if instruction._nest else ():
+            if holder._lane.launcher not in (self, None):
+                found.append((holder._lane.launcher, None))  # all that it has launched so far
+        return found
+
+    def _wait_for(self, other: CudaLauncher, launch: int | None) -> None:
+        """Have the device hold this stream until `other` has completed `launch`."""
+        if launch is not None and launch <= self._waited_for.get(other, 0):
+            return
+        try:
+            fence = other._fences.covering(launch, other.launches)
+        except faults.CUDA_ERRORS as error:
+            faults.lose(other.gpu, error)  # which spoils what this instruction was to read
+            return
+        if fence is not None:
+            self.stream.wait_event(fence.event)
+            self._waited_for[other] = fence.through
+
+    def _is_last_use(self, record: Record) -> bool:
+        """Whether its memory can go back to CuPy's pool before the device has finished with it.
+
+        The pool hands it out again on the stream that allocated it, so that is safe only if every
+        use is queued there. Otherwise it is kept until its instructions are complete.
+        """
+        assert record.weight is not None
+        if not record.weight.orphaned or record.weight.home is not self:
+            return False
+        users = itertools.chain(record.readers or (), [record.writer] if record.writer else [])
+        return all(user in self.in_flight for user in users)
+
+    def _watch(self) -> None:
+        host.name_this_thread(f"af-wait-{self.gpu.index}")
+        while not self._closing and self.gpu._failure is None:
+            launches = self.launches
+            if self._wanted > self._complete_through:
+                self._catch_up()
+                continue
+            rung = self._bell.acquire(timeout=_QUIET if self.in_flight else -1)
+            if not rung and launches == self.launches:
+                self._wanted = max(self._wanted, launches)
+
+    def _catch_up(self) -> None:
+        """Sleep until the next fence has passed."""
+        try:
+            with self.gpu._current():
+                fence = self._fences.covering(self._complete_through + 1, self.launches)
+                if fence is not None:
+                    fence.event.synchronize()
+                    self._completed(fence.through)
+        except faults.CUDA_ERRORS as error:
+            faults.lose(self.gpu, error)
+
+    def _completed(self, through: int) -> None:
+        if through > self._complete_through:
+            if self._stopwatch is not None:
+                self._stopwatch.report(through)
+            self._fences.recycle(through)
+            change(self._retire, through)
+
+    def _retire(self, through: int) -> None:
+        self._complete_through = max(self._complete_through, through)
+        for instruction in list(self._kept):
+            if self.in_flight.get(instruction, through + 1) <= through:
+                del self._kept[instruction]
+        scheduler.complete(self, through)
+
+    def _ring(self) -> None:
+        with contextlib.suppress(RuntimeError):  # it has been rung already
+            self._bell.release()
+
+
+def running_launcher() -> CudaLauncher:
+    """For code that an instruction runs on a GPU stream."""
+    launcher = this_thread.worker and this_thread.worker.launcher
+    assert isinstance(launcher, CudaLauncher)
+    return launcher

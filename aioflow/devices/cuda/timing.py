@@ -1,0 +1,83 @@
+"""When launches really ran on the device, for traces. Nothing here runs unless one is recording."""
+
+from __future__ import annotations
+
+from collections import deque
+from time import monotonic
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import cupy
+
+from aioflow.runtime.ledger import hooks
+
+if TYPE_CHECKING:
+    from aioflow.runtime.instruction import Instruction
+
+# CUDA gives elapsed time as float32 milliseconds, which is exact enough for only so long.
+_ANCHOR_SECONDS = 2.0
+
+
+class _Anchor(NamedTuple):
+    """An event on an idle stream passes at once, which ties the device's clock to the host's."""
+
+    moment: float
+    event: Any
+
+
+class _Span(NamedTuple):
+    launch: int
+    instruction: Instruction[Any]
+    anchor: _Anchor
+    start: Any
+    end: Any
+
+
+class Stopwatch:
+    """One for a stream. Its thread times the launches; it or the watcher reports them."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._idle_stream = cupy.cuda.Stream(non_blocking=True)
+        self._anchor = self._new_anchor()
+        self._spans: deque[_Span] = deque()
+        self._spare_events: list[Any] = []
+
+    def start(self) -> Any:
+        if monotonic() > self._anchor.moment + _ANCHOR_SECONDS:
+            self._anchor = self._new_anchor()
+        return self._mark()
+
+    def stop(self, start: Any, instruction: Instruction[Any], launch: int) -> None:
+        self._spans.append(_Span(launch, instruction, self._anchor, start, self._mark()))
+
+    def report(self, through: int) -> None:
+        """Hand the trace the first `through` launches, which the device has completed."""
+        while (span := self._take(through)) is not None:
+            if (tracer := hooks.device_tracer) is not None:
+                span.anchor.event.synchronize()  # it has passed, but only this makes that certain
+                begin = span.anchor.moment + _seconds(span.anchor.event, span.start)
+                tracer(span.instruction, begin, begin + _seconds(span.start, span.end))
+            self._spare_events += (span.start, span.end)
+
+    def _take(self, through: int) -> _Span | None:
+        # No call between the test and the removal, so two threads cannot take the same one.
+        if self._spans and self._spans[0].launch <= through:
+            span = self._spans[0]
+            del self._spans[0]
+            return span
+        return None
+
+    def _mark(self) -> Any:
+        event = self._spare_events.pop() if self._spare_events else cupy.cuda.Event()
+        event.record(self._stream)
+        return event
+
+    def _new_anchor(self) -> _Anchor:
+        event = cupy.cuda.Event(block=True)
+        moment = monotonic()
+        event.record(self._idle_stream)
+        return _Anchor(moment, event)
+
+
+def _seconds(earlier: Any, later: Any) -> float:
+    return float(cupy.cuda.get_elapsed_time(earlier, later)) / 1000

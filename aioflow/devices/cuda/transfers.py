@@ -1,0 +1,93 @@
+"""Asynchronous copies on the running instruction's stream, through pooled pinned buffers."""
+
+from __future__ import annotations
+
+import math
+
+import cupy
+import numpy as np
+
+from aioflow.devices.blocks import BlockCache, block_size
+from aioflow.devices.cuda.launcher import running_launcher
+from aioflow.devices.interface import Array, DType, Shape
+from aioflow.runtime import scarcity
+from aioflow.runtime.resource import HEAVY_BYTES
+
+_MEMORY_ALLOCATION = 2
+
+staging = BlockCache()
+
+
+def upload(host: Array, out: Array) -> Array:
+    """A host array that is pinned already is read in place: the instruction keeps it unchanged."""
+    if host.size:
+        if not (staging.lent(host) and host.flags.c_contiguous):
+            pageable, host = host, _pinned(host.shape, host.dtype)
+            host[...] = pageable
+            launcher = running_launcher()
+            launcher.keep(host)
+            if host.nbytes >= HEAVY_BYTES:
+                launcher.hurry()  # so that earlier uploads' buffers come back for the next
+        out.data.copy_from_host_async(_address(host), host.nbytes)
+    return out
+
+
+def download(array: Array) -> Array:
+    """A pinned array that holds the value once the running instruction is complete."""
+    host = _pinned(array.shape, array.dtype)
+    if host.size:
+        packed = array if array.flags.c_contiguous else array.copy()
+        packed.data.copy_to_host_async(_address(host), host.nbytes)
+    return host
+
+
+def copy_between_gpus(contiguous: Array, out: Array) -> Array:
+    if out.size:
+        out.data.copy_from_device_async(contiguous.data, out.nbytes)
+    return out
+
+
+def cached_staging(shape: Shape, dtype: DType) -> Array:
+    """A pinned array if the cache has one, else None: pinning memory is too slow for a caller."""
+    size = block_size(math.prod(shape) * dtype.itemsize)
+    block = staging.take(size)
+    return None if block is None else staging.lease(block, size, block.ptr, shape, dtype)
+
+
+def release_staging() -> None:
+    staging.shrink_to()
+    cupy.get_default_pinned_memory_pool().free_all_blocks()
+
+
+def _pinned(shape: Shape, dtype: DType) -> Array:
+    nbytes = math.prod(shape) * dtype.itemsize
+    if not nbytes:
+        return np.empty(shape, dtype)
+    if (cached := cached_staging(shape, dtype)) is not None:
+        return cached
+    size = block_size(nbytes)
+    try:
+        block = _pin(size)
+    except MemoryError:
+        block = scarcity.retry(
+            lambda: _pin(size),
+            lambda: (
+                f"out of memory on cpu: could not pin {nbytes:,} bytes for a copy; "
+                f"{staging.leased_bytes:,} are pinned for others"
+            ),
+        )
+    return staging.lease(block, size, block.ptr, shape, dtype)
+
+
+def _pin(size: int) -> Array:
+    try:
+        return cupy.cuda.alloc_pinned_memory(size)
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        if error.status == _MEMORY_ALLOCATION:
+            raise MemoryError from error
+        raise
+
+
+def _address(host: Array) -> int:
+    address: int = host.__array_interface__["data"][0]
+    return address

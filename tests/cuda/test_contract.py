@@ -1,0 +1,179 @@
+"""What we ask of CuPy must exist in the real one. It is installed here, though it has no GPU."""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import aioflow
+from aioflow.tensor.table import UFUNCS
+from tests.cuda import kernels
+from tests.support import run_python
+
+SOURCES = [
+    path for path in Path(aioflow.__file__).parent.rglob("*.py") if "cupy" in path.read_text()
+]
+
+# What the variables of these names hold, for the methods that are called on them.
+RECEIVERS = {
+    "stream": "cupy.cuda.Stream",
+    "event": "cupy.cuda.Event",
+    "data": "cupy.cuda.MemoryPointer",
+    "pool": "cupy.cuda.MemoryPool",
+    "block": "cupy.cuda.PinnedMemoryPointer",
+    "array": "cupy.ndarray",
+    "get_default_memory_pool": "cupy.cuda.MemoryPool",
+    "get_default_pinned_memory_pool": "cupy.cuda.PinnedMemoryPool",
+    "Device": "cupy.cuda.Device",
+    "nvtx": "cupy.cuda.nvtx",
+    "cupy": "cupy",
+}
+# Calls that reach CuPy through the op table's namespace: name, positional count, keywords.
+TABLE_CALLS = [
+    ["cupy.matmul", 2, ["out"]],
+    ["cupy.where", 3, []],
+    ["cupy.clip", 3, []],
+    ["cupy.full_like", 2, []],
+    ["cupy.broadcast_to", 2, []],
+    ["cupy.asarray", 1, ["order"]],
+    ["cupy.arange", 3, ["dtype"]],
+    ["cupy.eye", 3, ["dtype"]],
+    ["cupy.linspace", 4, ["dtype"]],
+    ["cupy.ndarray.__dlpack__", 0, ["stream", "max_version"]],
+    *[[f"cupy.ndarray.{name}", 0, ["axis", "keepdims", "dtype"]] for name in ("sum", "prod")],
+    *[[f"cupy.ndarray.{name}", 0, ["axis", "keepdims", "ddof"]] for name in ("var", "std")],
+    *[
+        [f"cupy.ndarray.{name}", 0, ["axis", "keepdims"]]
+        for name in ("mean", "max", "min", "argmax", "argmin", "all", "any")
+    ],
+]
+
+CHECKER = r"""
+import inspect, json, pkgutil, re, cupy, cupy.cuda.nvtx
+assert not hasattr(cupy, "simulator")
+
+def parameters(thing):
+    '''Compiled functions give their signature only as the first line of their docstring.'''
+    try:
+        return list(inspect.signature(thing).parameters.values())
+    except (TypeError, ValueError):
+        listed = re.match(r"[\w.]+\((.*?)\)( ->.*)?$", (thing.__doc__ or "").split("\n")[0])
+        assert listed, "its signature is unknown"
+        return [re.split("[=:]", part)[0].split()[-1] for part in listed[1].split(",") if part]
+
+for name, positional, keywords in json.loads(sys.argv[1]):
+    owner, attribute = name.rsplit(".", 1)
+    if f"~{owner.split('.')[-1]}.{attribute} (" in (pkgutil.resolve_name(owner).__doc__ or ""):
+        continue  # set on instances, which take a GPU to make; the class documents it
+    try:
+        thing = pkgutil.resolve_name(name)
+        if isinstance(thing, cupy.ufunc):
+            try:  # it reads its keywords before it looks for a device
+                options = {word: {"casting": "unsafe"}.get(word) for word in keywords}
+                thing(*[1] * thing.nin, **options)
+            except RuntimeError:
+                pass
+        elif positional or keywords:
+            names = [getattr(each, "name", each) for each in parameters(thing)]
+            assert set(keywords) <= set(names), f"takes {names}"
+            most = len(set(names) - {"self"})
+            assert positional <= most or "args" in names, f"takes {names}"
+    except Exception as error:
+        print(name, keywords, repr(error))
+"""
+
+
+def real_name(node):
+    """The dotted name in CuPy of an attribute, if it is one of CuPy's."""
+    inner = node.value.func if isinstance(node.value, ast.Call) else node.value
+    own = getattr(inner, "id", None) or getattr(inner, "attr", "")
+    if receiver := RECEIVERS.get(own.lstrip("_")):
+        return f"{receiver}.{node.attr}"
+    if isinstance(node.value, ast.Attribute) and (outer := real_name(node.value)):
+        return f"{outer}.{node.attr}" if outer.islower() and ".ndarray." not in outer else None
+    return None
+
+
+def uses():
+    for path in SOURCES:
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        calls = {node.func: node for node in nodes if isinstance(node, ast.Call)}
+        for node in nodes:
+            if isinstance(node, ast.Attribute) and (name := real_name(node)):
+                call = calls.get(node)
+                keywords = [each.arg for each in call.keywords if each.arg] if call else []
+                yield [name, len(call.args) if call else 0, keywords]
+
+
+def missing_from_real_cupy(calls):
+    done = run_python(CHECKER, json.dumps(calls))
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+def test_every_name_and_argument_exists_in_real_cupy():
+    found = list(uses())
+    assert ["cupy.cuda.Event", 0, ["block", "disable_timing"]] in found
+    assert ["cupy.cuda.MemoryPointer.copy_to_host_async", 2, []] in found
+    names = [ufunc.__name__ for ufunc in UFUNCS.values()] + ["rint"]
+    ufuncs = [[f"cupy.{name}", 0, ["out", "casting"]] for name in names]
+    missing = missing_from_real_cupy(found + TABLE_CALLS + ufuncs)
+    assert not missing, "\n".join(missing)
+
+
+def test_the_check_notices_what_is_wrong():
+    wrong = [
+        ["cupy.cuda.Stream.wait_for", 1, []],
+        ["cupy.cuda.Event", 0, ["blocking"]],
+        ["cupy.cuda.runtime.eventQuery", 2, []],
+        ["cupy.add", 0, ["outs"]],
+    ]
+    assert len(missing_from_real_cupy(wrong)) == len(wrong)
+
+
+def test_our_cuda_c_compiles():
+    done = run_python(
+        """
+        from cupy.cuda import nvrtc
+        for source in sys.argv[1:]:
+            program = nvrtc.createProgram(source, "kernel.cu", [], [])
+            try:
+                nvrtc.compileProgram(program, ["-arch=sm_80"])
+                print(len(nvrtc.getCUBIN(program)) > 0)
+            except nvrtc.NVRTCError:
+                print(False)
+        """,
+        kernels.AXPY,
+        kernels.WILD_WRITE,
+        "__global__ void broken() { nonsense; }",
+    )
+    assert done.stdout.split() == ["True", "True", "False"], done.stderr
+
+
+@pytest.fixture
+def gpu_check(pytestconfig, tmp_path):
+    def run(*options, **env):
+        script = pytestconfig.rootpath / "tools" / "gpu-check"
+        command = [sys.executable, script, "--wheels", tmp_path, *options]
+        return subprocess.run(
+            command, cwd=tmp_path, env=os.environ | env, capture_output=True, text=True
+        )
+
+    return run
+
+
+def test_gpu_check_says_so_when_there_is_no_gpu(gpu_check, tmp_path):
+    done = gpu_check(CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 3 and "no usable GPU" in done.stderr
+    assert not (tmp_path / "gpu-check.md").exists()
+
+
+def test_gpu_check_runs_its_tests_and_benchmarks_in_rehearsal(gpu_check, tmp_path):
+    done = gpu_check("--rehearse")
+    report = (tmp_path / "gpu-check.md").read_text()
+    assert done.returncode in (0, 4), report
+    assert "no GPU was used" in report and report.count("| at ") == 4
