@@ -22,6 +22,11 @@ if TYPE_CHECKING:
     from aioflow.runtime.instruction import Instruction
 
 
+# Only this thread's end ends the interpreter, whichever one a child calls its main thread.
+_FIRST_THREAD = threading.main_thread().ident
+_until_thread_ends = threading.local()
+
+
 @functools.cache
 def install() -> None:
     # Forking under the lock gives the child a ledger that nobody was half-way through changing.
@@ -52,6 +57,8 @@ def _renew() -> None:
         worker.dismissed, worker.successor = True, None
     if this_thread.worker is not None and (forker := enclosing_instruction()) is not None:
         forker._waiters = [functools.partial(_end_child, forker)]
+    elif threading.get_ident() != _FIRST_THREAD and not vars(_until_thread_ends):
+        _until_thread_ends.closer = shutdown.Closer()  # or our threads would keep the child alive
     this_thread.worker = None
     entered_scope.set(None)
     running.set(None)

@@ -80,13 +80,15 @@ def install() -> None:
     """Register the exit hooks. Done on import, so that later `atexit` handlers run before ours."""
     interrupts.install()
     try:
-        # Its hook stops all executors, and hooks run last first: ours must be registered later.
+        # Their hooks stop all executors, and hooks run last first: ours must be registered later.
+        import concurrent.futures.process
         import concurrent.futures.thread  # noqa: F401
 
         threading._register_atexit(_first_phase)  # type: ignore[attr-defined]
     except RuntimeError:  # imported during exit
         _begin()
-        atexit.register(_LateHandler())
+        # A handler registered by another is never called, but is dropped after the last has run.
+        atexit.register(Closer())
     else:
         atexit.register(_last_phase)
 
@@ -97,8 +99,8 @@ def forget() -> None:
     _exit = _Exit(getattr(sys, "last_value", None))
 
 
-class _LateHandler:
-    """A handler registered by another is never called, but is dropped after the last has run."""
+class Closer:
+    """Closes the session when it is called or dropped, for ends that run no exit hook."""
 
     def __call__(self) -> None:
         _last_phase()

@@ -114,14 +114,15 @@ def test_work_finishes_although_its_threads_had_not_started(tmp_path):
     assert outcome(done) == (0, ["4"], "")
 
 
-def test_an_instruction_can_still_use_an_executor(tmp_path):
+@pytest.mark.parametrize("kind", ["Thread", "Process"])
+def test_an_instruction_can_still_use_an_executor(tmp_path, kind):
     done = run_script(
         tmp_path,
-        """
-        from concurrent.futures import ThreadPoolExecutor
-        executor = ThreadPoolExecutor(1)
+        f"""
+        from concurrent.futures import {kind}PoolExecutor
+        executor = {kind}PoolExecutor(1)
         executor.submit(int).result()  # Python 3.12.1 would not start its thread later
-        af.submit(lambda _: executor.submit(print, "ran").result(), af.submit(until_exit))
+        af.submit(lambda _: print(executor.submit(str, "ran").result()), af.submit(until_exit))
         """,
     )
     assert outcome(done) == (0, ["ran"], "")

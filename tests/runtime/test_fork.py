@@ -181,6 +181,24 @@ def test_a_child_forked_from_a_stream_ends_with_that_instruction(tmp_path):
     assert done.stderr.count("Traceback") == done.stderr.count("\nLookupError\n") == 4
 
 
+def test_a_child_forked_from_another_thread_ends_with_that_thread(tmp_path):
+    done = run_parent(
+        tmp_path,
+        """
+        def fork():
+            if pid := os.fork():
+                print(status_of(pid))
+            else:
+                af.submit(print, compute(2), af.submit(until_exit))
+
+        thread = threading.Thread(target=fork)
+        thread.start()
+        thread.join()
+        """,
+    )
+    assert outcome(done) == (0, ["40000.0 None", "0"], "")
+
+
 def test_forking_during_large_products_and_first_uses(tmp_path):
     done = run_parent(
         tmp_path,

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """End real processes in every way, at random moments under load: `python tools/stress`.
 
 A run is bad if it hangs, crashes, ends with the wrong status, loses work or prints anything
@@ -13,6 +14,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -66,7 +68,7 @@ def run(python: str, plan: Plan, limit: float) -> str | None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=24, help="in all (default: %(default)s)")
+    parser.add_argument("--runs", type=int, default=48, help="in all (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="of the first run; the rest count up")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time (default: %(default)s)")
     parser.add_argument(
@@ -91,7 +93,8 @@ def main() -> int:
         python = arguments.python[turn % len(arguments.python)]
         return python, run(python, plans[index], arguments.limit)
 
-    with ThreadPoolExecutor(arguments.jobs) as pool:
+    with tempfile.TemporaryDirectory() as sockets, ThreadPoolExecutor(arguments.jobs) as pool:
+        os.environ["AIOFLOW_RUNTIME_DIR"] = sockets  # killed runs leave theirs behind
         for index, (python, problem) in enumerate(pool.map(attempt, range(arguments.runs))):
             done[python] += 1
             if problem is not None:
