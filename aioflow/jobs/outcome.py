@@ -43,6 +43,7 @@ class Outcome:
     device: str | None = None
     device_fallback: str | None = None  # why "auto" chose the CPU
     peak_host_memory: int = field(default_factory=_peak_host_memory)  # bytes
+    peak_gpu_memory: int | None = None  # bytes; None if no GPU was used
 
     def to_json_line(self) -> str:
         """One line of strict JSON in ASCII, so that no locale or terminal can garble it."""

@@ -22,11 +22,13 @@ from aioflow.jobs.failure import Failure, user_stack
 from aioflow.jobs.outcome import EXIT_FAILED, EXIT_INVALID, EXIT_TIMEOUT, Outcome, Status
 from aioflow.jobs.results import Json, to_json
 from aioflow.jobs.watchdog import StopReason, Watchdog, interrupt
+from aioflow.monitor import gpu_peak, identity
 from aioflow.runtime import shutdown
 
 __all__ = ["run"]
 
 _REPORT_SECONDS = 1.0  # what reporting may take once the process has to end
+_TRACE_SECONDS = 10.0  # and writing the trace
 
 
 def run(
@@ -34,6 +36,7 @@ def run(
     *,
     overrides: Sequence[str] = (),
     ranks: int | None = None,
+    trace: Path | None = None,
     report: Callable[[Outcome], None],
 ) -> int:
     """Run the job that `path` describes, and return the code that the process should exit with.
@@ -42,14 +45,15 @@ def run(
     called exactly once. For a job that will not stop, that happens on another thread, and the
     process then ends without this function returning.
     """
-    return _Run(report).execute(path, overrides, ranks)
+    return _Run(report, trace).execute(path, overrides, ranks)
 
 
 class _Run:
     """The main thread writes the attributes; the watchdog's reads them when it gives up."""
 
-    def __init__(self, report: Callable[[Outcome], None]) -> None:
+    def __init__(self, report: Callable[[Outcome], None], trace: Path | None) -> None:
         self._report = report
+        self._trace = None if trace is None else af.trace_to(trace)
         self._report_lock = threading.RLock()  # guards _reported
         self._reported: Outcome | None = None
         self._watchdog = Watchdog(self._give_up)
@@ -89,13 +93,20 @@ class _Run:
             outcome = self._outcome("failed", EXIT_FAILED, Failure.of(error))
         else:
             outcome = self._outcome("ok", 0, None, result)
+        self._save_trace()
         return self._report_once(outcome)
+
+    def _save_trace(self) -> None:
+        if self._trace is not None:
+            self._trace.save_or_complain()
 
     def _prepare(self, config: JobConfig) -> None:
         if config.ranks > 1:
             cause = f"{config.ranks} ranks were asked for, but only 1 is supported so far"
             raise ConfigError(config.places["ranks"], cause)
         apply_env(config)
+        identity.set_name(config.name)
+        gpu_peak.watch()
         environment = Place("environment")
         try:
             session = af.session()
@@ -113,6 +124,12 @@ class _Run:
             cause = str(error).removeprefix("configure: ")
             raise ConfigError(config.places.get("device", environment), cause) from None
         self._device_fallback = auto_fallback_reason()
+        if self._trace is not None:
+            try:
+                self._trace.start()
+            except OSError as error:
+                cause = f"cannot write {self._trace.path}: {error.strerror}"
+                raise ConfigError(Place("--trace"), cause) from None
 
     def _work(self, config: JobConfig, pid: int) -> Json:
         self._started = time.monotonic()
@@ -161,6 +178,7 @@ class _Run:
             seconds=round(time.monotonic() - self._started, 3),
             device=self._device,
             device_fallback=self._device_fallback,
+            peak_gpu_memory=gpu_peak.peak(),
         )
 
     def _report_once(self, outcome: Outcome) -> int:
@@ -187,7 +205,8 @@ class _Run:
         # On a thread of its own, as a full pipe or a lock that the job holds can block it.
         # If the report is out already, threads or exit handlers of the job are what remains.
         with contextlib.suppress(RuntimeError):  # no thread can start during interpreter exit
-            reporter = threading.Thread(target=last_words, daemon=True)
-            reporter.start()
-            reporter.join(_REPORT_SECONDS)
+            for step, limit in ((self._save_trace, _TRACE_SECONDS), (last_words, _REPORT_SECONDS)):
+                helper = threading.Thread(target=step, daemon=True)
+                helper.start()
+                helper.join(limit)
         os._exit((self._reported or outcome).exit_code)

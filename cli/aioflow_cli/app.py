@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from aioflow_cli.commands import init, run
+from aioflow_cli.commands import doctor, init, inspect, run, session, top
 
 __all__ = ["app"]
 
@@ -17,6 +17,10 @@ app = typer.Typer(
 )
 app.command(cls=run.RunCommand)(run.run)
 app.command()(init.init)
+app.command()(top.top)
+app.command()(doctor.doctor)
+app.add_typer(inspect.app, name="inspect")
+app.add_typer(session.app, name="session")
 
 
 def _print_version(wanted: bool) -> None:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import pytest
 
+from tests.monitor.fixtures import *  # noqa: F403
+
 LIMIT = 60
 
 
@@ -70,6 +72,7 @@ class CommandLine:
             name: value
             for name, value in os.environ.items()
             if not name.startswith(("AIOFLOW_", "PYTHON", "FORCE_COLOR", "TTY_"))
+            or name == "AIOFLOW_RUNTIME_DIR"
         }
         process = subprocess.Popen(
             [sys.executable, "-m", "aioflow_cli", *map(str, arguments)],

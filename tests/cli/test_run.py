@@ -15,6 +15,7 @@ FIELDS = {
     "device",
     "device_fallback",
     "peak_host_memory",
+    "peak_gpu_memory",
 }
 
 

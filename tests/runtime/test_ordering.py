@@ -144,7 +144,7 @@ def test_an_idle_session_never_wakes():
     for each in [af.submit(int), af.submit(int, stream=stream), af.submit(asyncio.sleep, 0)]:
         each.result()
     ours = [psutil.Process(t.native_id) for t in threading.enumerate() if "aioflow" in t.name]
-    assert len(ours) == 3
+    assert len(ours) == 4  # with the control socket's
 
     def switches_during_a_pause():
         before = sum(sum(thread.num_ctx_switches()) for thread in ours)

@@ -20,7 +20,7 @@ def test_reset_frees_threads_and_caches_and_keeps_values(aioflow_session, style)
     stats = aioflow_session.stats()
     assert (stats.threads, stats.streams, stats.pending, stats.resets) == (0, 0, 0, resets + 1)
     assert sleeper.done() and memory.cache.cached_bytes == 0
-    assert not [thread for thread in threading.enumerate() if "aioflow" in thread.name]
+    assert [t.name for t in threading.enumerate() if "aioflow" in t.name] == ["aioflow-control"]
     assert af.session() is aioflow_session
     assert af.submit(min, tensor[:3], stream=stream).result() == 3
 
@@ -122,4 +122,4 @@ def test_a_thousand_resets_leave_nothing_behind():
         print(after[0], after[1] - before[1], after[2] - before[2] < 10e6)
         """
     )
-    assert done.stdout == "1 0 True\n", done.stderr
+    assert done.stdout == "2 0 True\n", done.stderr  # the main thread and the control socket's

@@ -26,6 +26,10 @@ def run(
     as_json: Annotated[
         bool, typer.Option("--json", help="End stdout with one JSON object, not the summary.")
     ] = False,
+    trace: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", readable=False, help="Write a trace for Perfetto or Chrome."),
+    ] = None,
 ) -> None:
     """Run the job that a config describes.
 
@@ -35,7 +39,8 @@ def run(
     from aioflow_cli.views.run import RunView
 
     view = RunView(as_json=as_json)
-    raise typer.Exit(runner.run(file, overrides=overrides or (), ranks=ranks, report=view.finish))
+    code = runner.run(file, overrides=overrides or (), ranks=ranks, trace=trace, report=view.finish)
+    raise typer.Exit(code)
 
 
 class RunCommand(TyperCommand):

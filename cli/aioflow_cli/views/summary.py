@@ -17,13 +17,16 @@ def summary(outcome: Outcome) -> Text:
     device = outcome.device
     if outcome.device_fallback:
         device = f"{device} ({outcome.device_fallback})"
+    memory = f"{outcome.peak_host_memory / 2**20:,.0f} MiB host peak"
+    if outcome.peak_gpu_memory is not None:
+        memory += f", {outcome.peak_gpu_memory / 2**20:,.0f} MiB GPU peak"
     rows = {
         "job": outcome.name,
         "status": outcome.status,
         "time": _duration(outcome.seconds),
         "device": device,
         "result": None if outcome.result is None else _result(outcome.result),
-        "memory": f"{outcome.peak_host_memory / 2**20:,.0f} MiB host peak",
+        "memory": memory,
     }
     text = Text()
     for label, value in rows.items():

@@ -1,0 +1,51 @@
+"""Ties the control socket to the session's life: open on first use, closed at exit."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import threading
+
+from aioflow.monitor.server import ControlSocket
+from aioflow.runtime.ledger import hooks, ledger
+
+_lock = threading.RLock()  # guards _socket
+_socket: ControlSocket | None = None
+
+
+def install() -> None:
+    if hasattr(socket, "SO_PEERCRED"):  # without it nobody could tell who is calling
+        hooks.configured.append(_follow_option)
+        hooks.closed.append(_close)
+        hooks.forked.append(_leave_to_parent)
+
+
+def _follow_option() -> None:
+    global _socket
+    if not ledger.options.inspect:
+        _close()
+        return
+    # A job that cannot be inspected still runs.
+    with _lock, contextlib.suppress(OSError, ValueError, RuntimeError, MemoryError):
+        if _socket is None and not ledger.shutting_down:
+            _socket = ControlSocket()
+            try:
+                _socket.open()
+            except BaseException:
+                _close()
+                raise
+
+
+def _close() -> None:
+    global _socket
+    with _lock:
+        closing, _socket = _socket, None
+    if closing is not None:
+        closing.close()
+
+
+def _leave_to_parent() -> None:
+    global _lock, _socket
+    if _socket is not None:
+        _socket.close_descriptors()
+    _lock, _socket = threading.RLock(), None

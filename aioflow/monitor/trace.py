@@ -1,0 +1,177 @@
+"""`af.trace_to`: a timeline of the instructions that run, for Perfetto or chrome://tracing."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from time import monotonic
+from typing import Any, Self, TextIO
+
+from aioflow.monitor import chrome
+from aioflow.monitor.recorder import COROUTINE_ROW, Recorder
+from aioflow.runtime import waiting
+from aioflow.runtime.context import enclosing_instruction
+from aioflow.runtime.ledger import hooks, ledger
+
+_lock = threading.RLock()  # guards the two below; held while a trace is written
+_open: list[Trace] = []
+_recorder: Recorder | None = None  # shared by the open traces
+
+
+def trace_to(path: str | os.PathLike[str]) -> Trace:
+    """Record what runs on every stream during a `with` or `async with` block.
+
+    Leaving normally waits for the work issued in the block, for as long as some of it keeps
+    finishing; a plain `with` on an event loop does not wait. The file is written however the block
+    ends, and holds the latest 200,000 instructions. Tracing cancels nothing.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"trace_to: expected the path of a file, not {type(path).__name__}")
+    return Trace(os.fspath(path))
+
+
+class Trace:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._file: TextIO | None = None
+        self._since = 0.0
+        self._issued_before = 0
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is not None:
+            self.save_or_complain()
+            return
+        try:
+            if asyncio._get_running_loop() is None:
+                self._wait_for_work()
+        finally:
+            self.save()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        try:
+            if kind is None and enclosing_instruction() is None:
+                await self._await_work()
+        finally:
+            await asyncio.to_thread(self.save if kind is None else self.save_or_complain)
+
+    def start(self) -> None:
+        """The file is opened now, so that a bad path fails before the work and not after it."""
+        global _recorder
+        ledger.start()
+        with _lock:
+            if self._file is not None:
+                raise RuntimeError(f"trace_to: the trace to {self.path} is already recording")
+            self._file = _open_with_empty_trace(self.path)
+            self._since, self._issued_before = monotonic(), ledger.issued
+            _open.append(self)
+            _recorder = _recorder or Recorder()
+            hooks.tracer, hooks.device_tracer = _recorder.record, _recorder.record_on_device
+
+    def save(self) -> None:
+        """Stop recording and write the file, unless that has been done."""
+        with _lock:
+            file, recorder, self._file = self._file, _recorder, None
+            if file is None or recorder is None:
+                return
+            _open.remove(self)
+            if not _open:
+                _stop_recording()
+            with file:
+                self._write(file, recorder)
+
+    def save_or_complain(self) -> None:
+        """For when an error would hide a more important one, or has nobody to reach."""
+        try:
+            self.save()
+        except OSError as error:
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                sys.stderr.write(f"aioflow: could not write {self.path!r}: {error.strerror}\n")
+
+    def _write(self, file: TextIO, recorder: Recorder) -> None:
+        if file.seekable():
+            file.seek(0)
+        file.write(chrome.opening(truncated=recorder.has_forgotten(self._since)))
+        try:
+            spans = recorder.spans(_unfinished(recorder))
+            for batch in chrome.events(spans, recorder.arrows(), self._since):
+                file.write(batch)
+        finally:  # after Ctrl-C here, what was written is still a valid trace
+            file.write(chrome.CLOSING)
+
+    def _wait_for_work(self) -> None:
+        work = waiting.issued_between(self._issued_before, ledger.issued)
+        for patience in _while_shrinking(work):
+            waiting.block_for_all(work, patience)
+
+    async def _await_work(self) -> None:
+        work = waiting.issued_between(self._issued_before, ledger.issued)
+        for patience in _while_shrinking(work):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await waiting.wait_for_all(work)
+
+
+def install() -> None:
+    hooks.closed.append(_save_all)
+    hooks.forked.append(_leave_to_parent)
+
+
+def _while_shrinking(work: waiting.Batch) -> Iterator[float]:
+    """Yields how long to wait. The work may need what follows the block, so never for good."""
+    left = sys.maxsize
+    while 0 < (still_left := len(work())) < left:
+        left = still_left
+        yield ledger.options.stall_timeout
+
+
+def _open_with_empty_trace(path: str) -> TextIO:
+    """So that even a process that is killed leaves valid JSON."""
+    with contextlib.ExitStack() as on_failure:
+        file = on_failure.enter_context(open(path, "w", encoding="ascii"))
+        if file.seekable():
+            file.write('{"traceEvents":[]}\n')
+            file.flush()
+        on_failure.pop_all()
+    return file
+
+
+def _unfinished(recorder: Recorder) -> list[tuple[Any, ...]]:
+    """What is still running is often what the reader is looking for."""
+    running = [(each, COROUTINE_ROW, began) for each, began in ledger.coroutines.copy().items()]
+    for worker in list(ledger.workers.values()):
+        if (current := worker.current) is not None:
+            running.append((current, worker.slot, worker.since))
+    now = monotonic()
+    return [recorder.fields(each, row, "unfinished", began, now) for each, row, began in running]
+
+
+def _stop_recording() -> None:
+    global _recorder
+    hooks.tracer = hooks.device_tracer = _recorder = None
+
+
+def _save_all() -> None:
+    for trace in list(_open):
+        trace.save_or_complain()
+
+
+def _leave_to_parent() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _stop_recording()
+    while _open:
+        trace = _open.pop()
+        if trace._file is not None:
+            trace._file.close()
+            trace._file = None

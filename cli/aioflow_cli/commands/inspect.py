@@ -1,0 +1,68 @@
+from typing import Annotated
+
+import typer
+
+from aioflow_cli.commands.options import AsJson, Pid
+from aioflow_cli.quick_import import without_runtime
+
+__all__ = ["app"]
+
+app = typer.Typer(no_args_is_help=True, help="Look inside running processes that use aioflow.")
+
+Limit = Annotated[int, typer.Option(metavar="N", min=1, max=10_000, help="List at most this many.")]
+
+
+@app.command()
+def sessions(pid: Pid = None, as_json: AsJson = False) -> None:
+    """Every live session of this user, with its age and load."""
+    _inspect("sessions", pid, as_json)
+
+
+@app.command()
+def threads(
+    pid: Pid = None,
+    stacks: Annotated[bool, typer.Option("--stacks", help="Add Python stacks.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Every thread: its owner, state, CPU use and instruction."""
+    _inspect("threads", pid, as_json, stacks=stacks or as_json)
+
+
+@app.command()
+def streams(pid: Pid = None, as_json: AsJson = False) -> None:
+    """Each stream's queue, throughput and busy share."""
+    _inspect("streams", pid, as_json)
+
+
+@app.command()
+def instructions(pid: Pid = None, limit: Limit = 200, as_json: AsJson = False) -> None:
+    """What runs and what waits for what, the root of a stall first."""
+    _inspect("instructions", pid, as_json, limit=limit)
+
+
+@app.command()
+def memory(pid: Pid = None, limit: Limit = 10, as_json: AsJson = False) -> None:
+    """Host, tensor and GPU memory, and the lines that hold most."""
+    _inspect("memory", pid, as_json, limit=limit)
+
+
+def _inspect(
+    topic: str, pid: int | None, as_json: bool, *, stacks: bool = False, limit: int = 0
+) -> None:
+    with without_runtime():
+        from aioflow.monitor.client import NoSuchSession, folder_problem
+        from aioflow.monitor.survey import Survey
+        from aioflow_cli.views import plain
+
+        survey = Survey([topic], pid, stacks=stacks, limit=limit)
+        if not as_json:  # between the survey's two looks, when it would be waiting anyway
+            from aioflow_cli.views import inspection
+    plain.warn(folder_problem())
+    try:
+        report = survey.report()
+    except NoSuchSession as error:
+        raise plain.failure(str(error), 1, as_json=as_json) from None
+    if as_json:
+        plain.print_json(report)
+    else:
+        inspection.show(topic, report)

@@ -1,0 +1,47 @@
+from typing import Annotated
+
+import typer
+
+from aioflow_cli.commands.options import AsJson, Pid, check_seconds
+from aioflow_cli.quick_import import without_runtime
+
+__all__ = ["app"]
+
+app = typer.Typer(no_args_is_help=True, help="Act on a running session.")
+
+
+@app.command()
+def reset(
+    pid: Pid = None,
+    every: Annotated[bool, typer.Option("--all", help="Every session of this user.")] = False,
+    cancel: Annotated[
+        bool, typer.Option("--cancel", help="Cancel pending work instead of waiting for it.")
+    ] = False,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long to wait for pending work.")
+    ] = 10.0,
+    as_json: AsJson = False,
+) -> None:
+    """Free a live session's threads and cached memory. Its job carries on.
+
+    Exits 0, 1 (a session was not reset, or there is none with that pid) or 2 (bad usage).
+    """
+    with without_runtime():
+        from aioflow.monitor import client, protocol, remote_reset
+        from aioflow_cli.views import plain, resets
+
+    check_seconds("--timeout", timeout, 0, protocol.LONGEST_RESET)
+    if every and pid is not None:
+        raise plain.failure("give --pid or --all, not both", 2, as_json=as_json)
+    plain.warn(client.folder_problem())
+    try:
+        report = remote_reset.reset(pid, every=every, cancel=cancel, timeout=timeout)
+    except client.NoSuchSession as error:
+        raise plain.failure(str(error), 1, as_json=as_json) from None
+    except remote_reset.SeveralSessions as error:
+        raise plain.failure(str(error), 2, as_json=as_json) from None
+    if as_json:
+        plain.print_json(report)
+    else:
+        resets.show(report, cancelled=cancel)
+    raise typer.Exit(0 if all(each["reset"] for each in report["sessions"]) else 1)

@@ -1,0 +1,111 @@
+"""Figures, names and tables as the monitoring views show them."""
+
+import os
+import sys
+from typing import Any, TextIO
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from aioflow.jobs.text import printable, shorten
+from aioflow_cli.views.console import literal_console
+
+__all__ = [
+    "Record",
+    "count",
+    "duration",
+    "grid",
+    "literal",
+    "output",
+    "percent",
+    "place",
+    "size",
+    "state",
+    "title",
+]
+
+Record = dict[str, Any]
+
+_UNKNOWN = "unknown"
+_LONGEST_NAME = 80
+_WIDTH_WITHOUT_TERMINAL = 1000  # so that a file or grep gets whole lines
+_STATE_STYLES = {"running": "green", "ok": "green", "launched": "green", "sleeping": "dim"}
+_ALARMING_STATES = ("unresponsive", "stopped", "dead")
+
+
+def output(file: TextIO | None = None) -> Console:
+    file = file or sys.stdout
+    if reconfigure := getattr(file, "reconfigure", None):
+        reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
+    console = literal_console(file)
+    console.soft_wrap = False
+    if not file.isatty():
+        console.width = _WIDTH_WITHOUT_TERMINAL
+    return console
+
+
+def grid(*headers: str) -> Table:
+    """A header that starts with ">" heads figures, which are aligned right and never folded."""
+    columns = [
+        Column(header[1:], justify="right", no_wrap=True)
+        if header.startswith(">")
+        else Column(header, overflow="fold")
+        for header in headers
+    ]
+    return Table(*columns, box=None, pad_edge=False, header_style="bold cyan")
+
+
+def literal(text: str | None, style: str = "") -> Text:
+    """A name from a job, or from another process."""
+    return Text(shorten(printable(text or "", one_line=True), _LONGEST_NAME), style)
+
+
+def place(location: str | None) -> Text:
+    """`file:line`, without the working folder."""
+    try:
+        location = (location or "").removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+    except FileNotFoundError:
+        location = location or ""
+    return Text(printable(location, one_line=True))
+
+
+def state(word: str | None) -> Text:
+    style = "bold red" if word in _ALARMING_STATES else _STATE_STYLES.get(word or "", "yellow")
+    return Text(word or _UNKNOWN, style)
+
+
+def title(session: Record, *remarks: str) -> Text:
+    rank = "" if session["rank"] is None else f", rank {session['rank']}"
+    line = Text.assemble(literal(session["name"], "bold"), f" (pid {session['pid']}{rank})")
+    if session["status"] != "ok":
+        line.append(" ").append(state(session["status"]))
+    problem = [printable(session["problem"], one_line=True)] if session["problem"] else []
+    return line.append(": " + "; ".join([*problem, *remarks])) if problem or remarks else line
+
+
+def count(value: float | None) -> str:
+    return _UNKNOWN if value is None else f"{value:,.0f}"
+
+
+def percent(value: float | None) -> str:
+    return _UNKNOWN if value is None else f"{value:.0f}%"
+
+
+def size(nbytes: float | None) -> str:
+    if nbytes is None:
+        return _UNKNOWN
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if nbytes >= 1 << power:
+            return f"{nbytes / (1 << power):.1f} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    if seconds < 60:
+        return f"{seconds * 1000:.0f}ms" if seconds < 1 else f"{seconds:.1f}s"
+    minutes, whole = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h {minutes}m" if hours else f"{minutes}m {whole}s"

@@ -1,0 +1,1 @@
+from tests.monitor.fixtures import *  # noqa: F403
