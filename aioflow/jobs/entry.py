@@ -75,6 +75,8 @@ def _execute(path: Path, name: str, *, importable: bool) -> ModuleType:
         module.__spec__ = importlib.util.spec_from_file_location(name, path, loader=loader)
     sys.path.insert(0, str(path.parent))
     sys.modules[name] = module  # pickle and dataclasses look it up
+    if name == "__main__":
+        sys.modules["__mp_main__"] = module  # what spawned children call it in their pickles
     # Never from cached bytecode, which misses a same-size edit made within the second.
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module

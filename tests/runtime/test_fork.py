@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 import textwrap
 
 import numpy as np
@@ -6,7 +8,7 @@ import pytest
 
 import aioflow as af
 from tests.runtime.programs import outcome, run_script
-from tests.support import boom
+from tests.support import LIMIT, boom
 
 CHILDREN = """
 import multiprocessing, warnings
@@ -243,6 +245,25 @@ def test_a_fork_waits_for_a_stream_that_is_importing_what_the_child_needs(tmp_pa
         """,
     )
     assert outcome(done) == (0, ["200.0"] * 2, "")
+
+
+def test_a_spawned_child_can_return_a_class_of_a_script_that_runs_as_a_job(tmp_path):
+    (tmp_path / "job.yaml").write_text("entry: job.py")
+    (tmp_path / "job.py").write_text(
+        textwrap.dedent("""
+        import multiprocessing
+
+        class Answer:
+            pass
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                assert type(pool.apply_async(Answer).get(20)) is Answer
+        """)
+    )
+    command = [sys.executable, "-m", "aioflow_cli", "run", tmp_path / "job.yaml"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=LIMIT)
+    assert done.returncode == 0, done.stderr
 
 
 def test_finished_tensors_pickle_by_value():
