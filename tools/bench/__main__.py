@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness import Benchmark
 
-MODULES = ("overhead", "cores", "backlog", "monitoring")
+MODULES = ("overhead", "cores", "backlog", "monitoring", "lifecycle")
 
 
 def _load(*modules: str) -> dict[str, Benchmark]:
