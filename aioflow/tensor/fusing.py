@@ -71,7 +71,7 @@ def _chain(kernel: object, first: Step) -> list[Step]:
             break
         if between.writer is not step.instruction or len(between.readers or ()) != 1:
             break
-        (reader,) = between.readers or ()
+        reader = next(iter(between.readers or set()))
         if (
             reader._kind != KERNEL
             or reader._function is not kernel
