@@ -127,13 +127,12 @@ def test_an_allocation_gives_up_on_work_that_does_not_end(tmp_path):
     assert outcome(done) == (0, ["failed"], "")
 
 
-@pytest.mark.parametrize("op", ["af.var(x, axis=1)", "af.where(mask, x, 0)", "x[af.arange(1)]"])
+@pytest.mark.parametrize("op", ["af.argmax(x[:, ::-1])", "x[af.arange(1)]"])
 def test_memory_that_numpy_allocates_inside_an_op_is_treated_alike(tmp_path, op):
     done = run_limited(
         tmp_path,
         f"""
-        af.configure(cores=1)  # in pieces, the temporaries would be small
-        x, mask = af.ones((1, 10 * MB), dtype=af.float64), af.asarray(True)
+        x = af.ones((1, 10 * MB), dtype=af.float64)
         leave_room(200)
         af.max(filled(176)).item()
         af.synchronize()
