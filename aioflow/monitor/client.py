@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import os
 import selectors
 import socket
 import time
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from aioflow.monitor import procfs, protocol
@@ -37,16 +39,21 @@ class NoSuchSession(LookupError):
 
 def folder_problem() -> str | None:
     """Why sessions cannot listen in the folder, if that is so."""
+    path = folder_path()
     try:
-        with Folder(folder_path()):
+        with Folder(path):
             return None
     except FileNotFoundError:
-        return None  # the first session makes it
+        nearest = next(parent for parent in Path(path).parents if parent.exists())
+        if os.access(nearest, os.W_OK):
+            return None  # the first session makes it
+        cause = f"{nearest} is not writable"
     except OSError as error:
-        return (
-            f"sessions cannot be seen in {folder_path()}: {error.strerror or error}; "
-            "set AIOFLOW_RUNTIME_DIR to a folder of your own, here and for the job"
-        )
+        cause = error.strerror or str(error)
+    return (
+        f"sessions cannot be seen in {path}: {cause}; "
+        "set AIOFLOW_RUNTIME_DIR to a folder of your own, here and for the job"
+    )
 
 
 def listed_pids() -> list[int]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import select
-import signal
 import socket
 import threading
 import time
@@ -19,8 +18,7 @@ _MOST_CALLERS = 16
 _CALLER_PATIENCE = 5.0
 _ACCEPT_PAUSE = 0.25
 _JOIN_PATIENCE = 1.0
-_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
-_JOBS_SIGNALS = set(range(1, 32)) - _FAULTS
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # a caller that has left must not kill the job
 
 
 class _Caller:
@@ -76,8 +74,6 @@ class ControlSocket:
 
     def _main(self, thread: threading.Thread | None) -> None:
         self._thread = thread
-        # Signals are for the job's threads. That includes SIGPIPE, from a caller that has left.
-        signal.pthread_sigmask(signal.SIG_BLOCK, _JOBS_SIGNALS)
         host.name_this_thread("af-control")
         with contextlib.suppress(OSError), Folder(self._path) as folder:
             folder.remove_dead()
@@ -128,7 +124,8 @@ class ControlSocket:
             if caller.unsent is None:
                 self._receive(caller)
             if caller.unsent is not None:
-                caller.unsent = caller.unsent[caller.connection.send(caller.unsent) :]
+                sent = caller.connection.send(caller.unsent, _NO_SIGPIPE)
+                caller.unsent = caller.unsent[sent:]
                 if not caller.unsent:
                     self._hang_up(caller)
         except BlockingIOError:
@@ -159,7 +156,7 @@ class ControlSocket:
             with contextlib.suppress(OSError), connection:
                 reply = work(partial(_is_connected, connection))
                 connection.settimeout(_CALLER_PATIENCE)
-                connection.sendall(reply)
+                connection.sendall(reply, _NO_SIGPIPE)
             self._handed_over.discard(connection)
 
         self._handed_over.add(connection)

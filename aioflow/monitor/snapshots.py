@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import gc
 import os
 import sys
 import threading
@@ -24,6 +25,7 @@ from aioflow.monitor import identity, stalls
 from aioflow.monitor.protocol import Record
 from aioflow.runtime import origin
 from aioflow.runtime.ledger import ledger
+from aioflow.runtime.threads import count as count_threads
 from aioflow.tensor import holdings
 
 if TYPE_CHECKING:
@@ -46,7 +48,7 @@ def overview() -> Record:
         "pending": pending,
         "ended": ledger.issued - pending,
         "running": sum(each.current is not None for each in workers) + len(ledger.coroutines),
-        "stream_threads": len(workers),
+        "stream_threads": count_threads(),
         "max_threads": ledger.options.max_threads,
     }
 
@@ -54,7 +56,7 @@ def overview() -> Record:
 def threads(*, stacks: bool) -> list[Record]:
     """The threads that Python knows of."""
     workers = {worker.thread: worker for worker in list(ledger.workers.values())}
-    frames = sys._current_frames() if stacks and not ledger.shutting_down else {}
+    frames = _frames() if stacks and not ledger.shutting_down else {}
     frames.pop(threading.get_ident(), None)  # it is only answering, and would make a cycle
     return [
         {"tid": _tid(thread), "name": thread.name}
@@ -120,6 +122,16 @@ def _by_line(sites: dict[tuple[str, int, int], Record]) -> list[Record]:
         line["bytes"] += site["bytes"]
         line["tensors"] += site["tensors"]
     return sorted(lines.values(), key=lambda line: -line["bytes"])
+
+
+def _frames() -> dict[int, FrameType]:
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()  # Python 3.11 may collect, and so run finalizers, with its list of threads locked
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
 
 
 def _tid(thread: threading.Thread) -> int | None:

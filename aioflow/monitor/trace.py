@@ -63,7 +63,8 @@ class Trace:
             if kind is None and enclosing_instruction() is None:
                 await self._await_work()
         finally:
-            await asyncio.to_thread(self.save if kind is None else self.save_or_complain)
+            save = self.save if kind is None else self.save_or_complain
+            await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, save))
 
     def start(self) -> None:
         """The file is opened now, so that a bad path fails before the work and not after it."""

@@ -4,6 +4,7 @@ That loads NumPy and asyncio, which would double the time of commands that only 
 """
 
 import contextlib
+import gc
 import importlib.util
 import sys
 from collections.abc import Iterator
@@ -25,3 +26,4 @@ def without_runtime() -> Iterator[None]:
     finally:
         for name in [name for name in sys.modules if name.partition(".")[0] == "aioflow"]:
             del sys.modules[name]
+        gc.freeze()  # spares the exit 30 ms of collecting modules

@@ -36,7 +36,7 @@ def streams(pid: Pid = None, as_json: AsJson = False) -> None:
 
 @app.command()
 def instructions(pid: Pid = None, limit: Limit = 200, as_json: AsJson = False) -> None:
-    """What runs and what waits for what, the root of a stall first."""
+    """What runs, and what waits for what."""
     _inspect("instructions", pid, as_json, limit=limit)
 
 

@@ -1,10 +1,14 @@
 """Figures, names and tables as the monitoring views show them."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any, TextIO
 
-from rich.console import Console
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.measure import Measurement
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -12,6 +16,7 @@ from aioflow.jobs.text import printable, shorten
 from aioflow_cli.views.console import literal_console
 
 __all__ = [
+    "Place",
     "Record",
     "count",
     "duration",
@@ -19,7 +24,6 @@ __all__ = [
     "literal",
     "output",
     "percent",
-    "place",
     "size",
     "state",
     "title",
@@ -29,6 +33,7 @@ Record = dict[str, Any]
 
 _UNKNOWN = "unknown"
 _LONGEST_NAME = 80
+_SHORT_WORDS = ("state", "status", "owner", "device")  # columns
 _WIDTH_WITHOUT_TERMINAL = 1000  # so that a file or grep gets whole lines
 _STATE_STYLES = {"running": "green", "ok": "green", "launched": "green", "sleeping": "dim"}
 _ALARMING_STATES = ("unresponsive", "stopped", "dead")
@@ -45,15 +50,25 @@ def output(file: TextIO | None = None) -> Console:
     return console
 
 
+class _Grid(Table):
+    """Closes up its columns before it folds any."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        unlimited = options.update_width(_WIDTH_WITHOUT_TERMINAL)
+        if console.measure(self, options=unlimited).maximum > options.max_width:
+            self.padding = 0, 1, 0, 0
+        return super().__rich_console__(console, options)
+
+
 def grid(*headers: str) -> Table:
     """A header that starts with ">" heads figures, which are aligned right and never folded."""
     columns = [
         Column(header[1:], justify="right", no_wrap=True)
         if header.startswith(">")
-        else Column(header, overflow="fold")
+        else Column(header, overflow="fold", no_wrap=header in _SHORT_WORDS)
         for header in headers
     ]
-    return Table(*columns, box=None, pad_edge=False, header_style="bold cyan")
+    return _Grid(*columns, box=None, pad_edge=False, header_style="bold cyan")
 
 
 def literal(text: str | None, style: str = "") -> Text:
@@ -61,13 +76,22 @@ def literal(text: str | None, style: str = "") -> Text:
     return Text(shorten(printable(text or "", one_line=True), _LONGEST_NAME), style)
 
 
-def place(location: str | None) -> Text:
-    """`file:line`, without the working folder."""
-    try:
-        location = (location or "").removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
-    except FileNotFoundError:
+class Place:
+    """`file:line` without the working folder. In a narrow column it drops every folder."""
+
+    def __init__(self, location: str | None) -> None:
         location = location or ""
-    return Text(printable(location, one_line=True))
+        with contextlib.suppress(FileNotFoundError):
+            location = location.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+        self.text = printable(location, one_line=True)
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement(cell_len(os.path.basename(self.text)), cell_len(self.text))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        name = os.path.basename(self.text)
+        fits = cell_len(self.text) <= options.max_width
+        yield Text(self.text if fits else name)
 
 
 def state(word: str | None) -> Text:

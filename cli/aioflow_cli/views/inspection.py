@@ -9,7 +9,7 @@ from rich.text import Text
 
 from aioflow.jobs.text import printable
 from aioflow_cli.views import tables
-from aioflow_cli.views.cells import Record, literal, output, place, size, title
+from aioflow_cli.views.cells import Place, Record, literal, output, size, title
 from aioflow_cli.views.plain import NO_SESSION
 
 __all__ = ["show", "thread_counts"]
@@ -58,7 +58,7 @@ def _threads(session: Record) -> Parts:
 
 def _frame(frame: Record) -> Text:
     file, number = frame["file"], frame["line"]
-    line = Text.assemble("  ", place(f"{file}:{number}"), " in ", literal(frame["function"]))
+    line = Text.assemble("  ", Place(f"{file}:{number}").text, " in ", literal(frame["function"]))
     # A relative name is relative to the job's folder, and a device or a pipe is no source file.
     readable = number and os.path.isabs(file) and os.path.isfile(file)
     source = linecache.getline(file, number).strip() if readable else ""

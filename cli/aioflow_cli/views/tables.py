@@ -3,17 +3,18 @@
 import itertools
 from collections.abc import Callable
 
+from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from aioflow_cli.views.cells import (
+    Place,
     Record,
     count,
     duration,
     grid,
     literal,
     percent,
-    place,
     size,
     state,
 )
@@ -28,6 +29,8 @@ __all__ = [
     "streams",
     "threads",
 ]
+
+Past = Callable[[Record], RenderableType]
 
 
 def sessions(listed: list[Record]) -> Table:
@@ -74,12 +77,12 @@ def threads(listed: list[Record]) -> Table:
             percent(each["cpu_percent"]),
             literal(doing.get("name"), "bold"),
             duration(doing.get("seconds")),
-            place(doing.get("issued_at")),
+            Place(doing.get("issued_at")),
         )
     return table
 
 
-def streams(listed: list[Record], past: Callable[[Record], Text] | None = None) -> Table:
+def streams(listed: list[Record], past: Past | None = None) -> Table:
     """With `past`, a stream's history takes the place of the line that made it."""
     last = "made at" if past is None else ""
     table = grid(
@@ -92,7 +95,7 @@ def streams(listed: list[Record], past: Callable[[Record], Text] | None = None) 
             each["device"],
             *[count(each[name]) for name in figures],
             percent(each["busy_percent"]),
-            place(each["made_at"]) if past is None else past(each),
+            Place(each["made_at"]) if past is None else past(each),
         )
     return table
 
@@ -115,7 +118,7 @@ def instructions(listed: list[Record], pending: int, most_rows: int | None = Non
             state(first["state"]),
             duration(first["seconds"]),
             literal(first["stream"]),
-            place(first["issued_at"]),
+            Place(first["issued_at"]),
             Text(", ").join(map(_cause, first["waits_for"])),
         )
     return table
@@ -132,12 +135,12 @@ def devices(listed: list[Record]) -> Table:
 def holders(listed: list[Record]) -> Table:
     table = grid(">holds", ">tensors", "device", "made at")
     for each in listed:
-        made_at = place(each["made_at"] or "an unrecorded line")
+        made_at = Place(each["made_at"] or "an unrecorded line")
         table.add_row(size(each["bytes"]), count(each["tensors"]), each["device"], made_at)
     return table
 
 
-def gpus(listed: list[Record], past: Callable[[Record], Text] | None = None) -> Table:
+def gpus(listed: list[Record], past: Past | None = None) -> Table:
     table = grid(">GPU", "name", ">used", ">total", ">busy", "uuid" if past is None else "")
     for each in listed:
         table.add_row(

@@ -1,24 +1,24 @@
 """One picture of `aioflow top`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from aioflow.monitor.history import LENGTH, History
+from aioflow.monitor.history import History
 from aioflow_cli.views import tables
 from aioflow_cli.views.cells import Record, count, duration, percent, size, title
 from aioflow_cli.views.inspection import thread_counts
 from aioflow_cli.views.plain import NO_SESSION
+from aioflow_cli.views.sparkline import Sparkline
 
 __all__ = ["LIMIT", "TOPICS", "picture"]
 
 TOPICS = ("sessions", "threads", "streams", "instructions", "memory")
 LIMIT = 40  # instructions and holders asked for; alike ones then share a row
 
-_BARS = "▁▂▃▄▅▆▇█"
 _MOST_HOLDERS = 3
 _SESSION_LINES = 14  # what a session takes apart from the rows of its three lists
 
@@ -31,7 +31,7 @@ def picture(report: Record, history: History, height: int | None = None) -> Grou
 def _parts(report: Record, history: History, height: int | None) -> Iterator[RenderableType]:
     sessions, gpus = report["sessions"], report["gpus"]
     if gpus:
-        yield tables.gpus(gpus, lambda gpu: _spark(history.of("gpu", gpu["index"]), 100))
+        yield tables.gpus(gpus, lambda gpu: Sparkline(history.of("gpu", gpu["index"]), 100))
         yield ""
     if not sessions:
         yield NO_SESSION
@@ -69,11 +69,18 @@ def _session(session: Record, history: History, rows: int | None) -> Iterator[Re
     if session["memory"]["holders"]:
         lists.append(tables.holders(session["memory"]["holders"][:_MOST_HOLDERS]))
     for table in lists:
-        if rows is not None:
-            for column in table.columns:  # a folded row would push the rest off the screen
-                column.overflow = "ellipsis"
         yield ""
-        yield table
+        yield table if rows is None else _unfolded(table)
+
+
+def _unfolded(table: Table) -> Table:
+    """A folded row would push the rest off the screen."""
+    for column in table.columns:
+        column.overflow = "ellipsis"
+        for cell in column.cells:
+            if isinstance(cell, Text):
+                cell.no_wrap = True
+    return table
 
 
 def _trends(session: Record, history: History) -> Table:
@@ -87,20 +94,13 @@ def _trends(session: Record, history: History) -> Table:
     for justify in ("left", "right", "left", "left"):
         table.add_column(justify=justify, no_wrap=True)
     for label, value, past, remark in (
-        ("cpu", percent(load["cpu_percent"]), _spark(history.of("cpu", pid), 100), ""),
-        ("memory", size(load["resident"]), _spark(history.of("resident", pid)), tensors),
-        ("pending", count(session["pending"]), _spark(history.of("pending", pid)), rate),
+        ("cpu", percent(load["cpu_percent"]), Sparkline(history.of("cpu", pid), 100), ""),
+        ("memory", size(load["resident"]), Sparkline(history.of("resident", pid)), tensors),
+        ("pending", count(session["pending"]), Sparkline(history.of("pending", pid)), rate),
     ):
         table.add_row(Text(label, "bold cyan"), value, past, remark)
     return table
 
 
-def _busy_past(history: History, pid: int, stream: Record) -> Text:
-    return _spark(history.of("busy", pid, stream["id"]), 100)
-
-
-def _spark(values: Sequence[float | None], least_scale: float = 1) -> Text:
-    scale = max([least_scale, *filter(None, values)])
-    top = len(_BARS) - 1
-    bars = "".join(" " if each is None else _BARS[round(each / scale * top)] for each in values)
-    return Text(bars.ljust(LENGTH), "green", no_wrap=True)
+def _busy_past(history: History, pid: int, stream: Record) -> Sparkline:
+    return Sparkline(history.of("busy", pid, stream["id"]), 100)
