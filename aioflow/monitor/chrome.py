@@ -6,6 +6,7 @@ There may be a million events, so whatever they share is formatted once and the 
 from __future__ import annotations
 
 import heapq
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -15,27 +16,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aioflow.monitor import identity
+from aioflow.monitor.columns import Column, Integers, beside, digits, lines
 from aioflow.monitor.recorder import COROUTINE_ROW, DEVICE_ROW, Spans
 from aioflow.runtime import origin
 
 if TYPE_CHECKING:
     from aioflow.runtime.lane import Lane
 
-Integers = NDArray[np.int64]
-
-CLOSING = "\n]}\n"
-_BATCH = 4096
+CLOSING = b"\n]}\n"
+_BATCH = 8192
 _GAP = 2  # nanoseconds between spans, so that an arrow's end lies in only one
 
 
-def opening(*, truncated: bool) -> str:
+def opening(*, truncated: bool) -> bytes:
     """The start of the file. Every event that follows brings its own comma."""
     process = _metadata("process_name", 0, name=identity.name())
     other = json.dumps({"rank": identity.rank(), "truncated": truncated})
-    return f'{{"displayTimeUnit":"ms","otherData":{other},"traceEvents":[\n{process}'
+    return f'{{"displayTimeUnit":"ms","otherData":{other},"traceEvents":[\n{process}'.encode()
 
 
-def events(spans: Spans, arrow_ends: list[int], since: float) -> Iterator[str]:
+def events(spans: Spans, arrow_ends: list[int], since: float) -> Iterator[bytes]:
     """Batches of whole events, for the spans that ended after `since`."""
     begin, end = (_nanoseconds(times, since) for times in (spans.begin, spans.end))
     number, row = np.array(spans.number, np.int64), np.array(spans.row, np.int64)
@@ -47,51 +47,51 @@ def events(spans: Spans, arrow_ends: list[int], since: float) -> Iterator[str]:
     # A thread's clock reading can be from just before another thread released the instruction.
     np.maximum.at(begin, target, np.minimum(end[source], end[target]))
     _stack_coroutines(spans.lane, row, begin, end, kept)
-    tracks, track_names = _tracks(spans.lane, row, kept)
-    yield "".join(track_names)
-    pid = os.getpid()
-    places = [
-        f'"pid":{pid},"tid":{tid},"ts":{time}'
-        for tid, time in zip(tracks, _microseconds(begin), strict=True)
-    ]
-    yield from _span_events(spans, places, np.maximum(end - begin - _GAP, 1), kept)
-    for first in range(0, len(source), _BATCH):
-        batch = slice(first, first + _BATCH)
-        pairs = enumerate(
-            zip(source[batch].tolist(), target[batch].tolist(), strict=True), first + 1
+    track, track_names = _tracks(spans.lane, row, kept)
+    yield "".join(track_names).encode()
+
+    def place(indices: Integers) -> Column:
+        process = f',"pid":{os.getpid()},"tid":'
+        return beside(process, digits(track[indices]), ',"ts":', digits(begin[indices], 3))
+
+    heads, length = _heads(spans), np.maximum(end - begin - _GAP, 1)
+    for batch in _batches(kept):
+        tails = beside(
+            digits(number[batch]), "}", place(batch), ',"dur":', digits(length[batch], 3), "}"
         )
-        yield "".join(
-            [
-                f',\n{{"ph":"s","cat":"dependency","name":"needs","id":{flow},{places[a]}}}'
-                f',\n{{"ph":"f","cat":"dependency","name":"needs","id":{flow},{places[b]},"bp":"e"}}'
-                for flow, (a, b) in pairs
-            ]
-        )
+        parts = [b""] * (2 * len(batch))
+        parts[::2], parts[1::2] = heads[batch].tolist(), lines(tails)
+        yield b"".join(parts)
+    for batch in _batches(np.arange(len(source))):
+        flow = beside('"cat":"dependency","name":"needs","id":', digits(batch + 1))
+        start = beside(',\n{"ph":"s",', flow, place(source[batch]), "}")
+        yield beside(start, ',\n{"ph":"f","bp":"e",', flow, place(target[batch]), "}").tobytes()
 
 
-def _span_events(
-    spans: Spans, places: list[str], length: Integers, kept: Integers
-) -> Iterator[str]:
-    heads: dict[tuple[str, int, int, str, bool], str] = {}
-    numbers, names, codes, offsets, _, rows, statuses, _, _ = spans
-    for first in range(0, len(kept), _BATCH):
-        batch, lines = kept[first : first + _BATCH], []
-        for i, duration in zip(batch.tolist(), _microseconds(length[batch]), strict=True):
-            key = names[i], id(codes[i]), offsets[i], statuses[i], rows[i] == DEVICE_ROW
-            head = heads.get(key) or heads.setdefault(key, _head(spans, i))
-            lines.append(f'{head}{numbers[i]}}},{places[i]},"dur":{duration}}}')
-        yield "".join(lines)
+def _batches(indices: Integers) -> Iterator[Integers]:
+    return (indices[first : first + _BATCH] for first in range(0, len(indices), _BATCH))
 
 
-def _head(spans: Spans, index: int) -> str:
-    """A span's event, up to its number."""
+def _heads(spans: Spans) -> NDArray[np.object_]:
+    """Each span's event up to its number, formatted once for all that are alike."""
+    firsts: dict[tuple[object, ...], int] = {}
+    # By id, as hashing a code object visits all its constants.
+    kinds = zip(spans.name, map(id, spans.code), spans.offset, spans.status, spans.row, strict=True)
+    first_alike = np.fromiter(map(firsts.setdefault, kinds, itertools.count()), np.int64)
+    heads = np.empty(len(first_alike), object)
+    for index in firsts.values():
+        heads[index] = _head(spans, index)
+    return heads[first_alike]
+
+
+def _head(spans: Spans, index: int) -> bytes:
     code = spans.code[index]
     line = json.dumps(code and origin.locate([code, spans.offset[index]]))
     category = "gpu" if spans.row[index] == DEVICE_ROW else "instruction"
     return (
         f',\n{{"ph":"X","cat":"{category}","name":{json.dumps(spans.name[index])},'
         f'"args":{{"issued_at":{line},"status":"{spans.status[index]}","id":'
-    )
+    ).encode()
 
 
 def _arrows(ends: list[int], number: Integers, among: Integers) -> tuple[Integers, Integers]:
@@ -121,7 +121,7 @@ def _stack_coroutines(
         heapq.heappush(rows, (int(end[index]), chosen))
 
 
-def _tracks(lanes: list[Lane], row: Integers, kept: Integers) -> tuple[list[int], list[str]]:
+def _tracks(lanes: list[Lane], row: Integers, kept: Integers) -> tuple[Integers, list[str]]:
     """Each span's track, and the events that name and order the tracks."""
     # A stream keeps its track when a reset gives it a new thread; a pool has one for each thread.
     pooled = np.array([lane.pooled for lane in lanes])
@@ -134,7 +134,7 @@ def _tracks(lanes: list[Lane], row: Integers, kept: Integers) -> tuple[list[int]
             ",\n" + _metadata("thread_name", tid, name=_label(lanes[index], int(row[index])))
         )
         names.append(",\n" + _metadata("thread_sort_index", tid, sort_index=tid))
-    return (np.searchsorted(keys, key) + 1).tolist(), names
+    return np.searchsorted(keys, key) + 1, names
 
 
 def _label(lane: Lane, row: int) -> str:
@@ -152,10 +152,3 @@ def _metadata(kind: str, tid: int, /, **args: Any) -> str:
 
 def _nanoseconds(times: list[float], since: float) -> Integers:
     return np.maximum((np.array(times, np.float64) - since) * 1e9, 0).astype(np.int64)
-
-
-def _microseconds(nanoseconds: Integers) -> list[str]:
-    """Formatting floats would take three times as long."""
-    fractions = [f".{fraction:03}" for fraction in range(1000)]
-    whole, rest = np.divmod(nanoseconds, 1000)
-    return [f"{a}{fractions[b]}" for a, b in zip(whole.tolist(), rest.tolist(), strict=True)]

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from time import monotonic
-from typing import Any, Self, TextIO
+from typing import Any, BinaryIO, Self
 
 from aioflow.monitor import chrome
 from aioflow.monitor.recorder import COROUTINE_ROW, Recorder
@@ -37,7 +37,7 @@ def trace_to(path: str | os.PathLike[str]) -> Trace:
 class Trace:
     def __init__(self, path: str) -> None:
         self.path = path
-        self._file: TextIO | None = None
+        self._file: BinaryIO | None = None
         self._since = 0.0
         self._issued_before = 0
 
@@ -99,7 +99,7 @@ class Trace:
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 sys.stderr.write(f"aioflow: could not write {self.path!r}: {error.strerror}\n")
 
-    def _write(self, file: TextIO, recorder: Recorder) -> None:
+    def _write(self, file: BinaryIO, recorder: Recorder) -> None:
         if file.seekable():
             file.seek(0)
         file.write(chrome.opening(truncated=recorder.has_forgotten(self._since)))
@@ -136,12 +136,12 @@ def _while_shrinking(work: waiting.Batch) -> Iterator[float]:
         yield ledger.options.stall_timeout
 
 
-def _open_with_empty_trace(path: str) -> TextIO:
+def _open_with_empty_trace(path: str) -> BinaryIO:
     """So that even a process that is killed leaves valid JSON."""
     with contextlib.ExitStack() as on_failure:
-        file = on_failure.enter_context(open(path, "w", encoding="ascii"))
+        file = on_failure.enter_context(open(path, "wb"))
         if file.seekable():
-            file.write('{"traceEvents":[]}\n')
+            file.write(b'{"traceEvents":[]}\n')
             file.flush()
         on_failure.pop_all()
     return file
