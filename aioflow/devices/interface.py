@@ -47,6 +47,10 @@ class Device(ABC):
         """`array` as a user's function gets it."""
         return array.view()
 
+    def _owns(self, array: Array) -> bool:
+        """Whether `array` was allocated as such, and is no window on another's memory."""
+        return array.base is None
+
     def _map(self, function: Callable[..., object], inputs: Sequence[Any], out: Array) -> None:
         """Fill `out` by an elementwise `function(*inputs, out=out)`."""
         function(*inputs, out=out)

@@ -51,7 +51,9 @@ def _mpi() -> Record:
 
 def _compute_on(device: devices.Device) -> None:
     with Stream(device):
-        total = reductions.sum(creation.arange(4, device=device) * 2).numpy()
+        numbers = creation.arange(4.0, device=device)[None]
+        twos = creation.ones((4, 1), device=device) * 2
+        total = reductions.sum(numbers @ twos).numpy()  # a product loads the BLAS library too
     if total != 12:
         raise ArithmeticError(f"twice the sum of 0 to 3 came out as {total}")
 

@@ -23,11 +23,11 @@ def call(instruction: Instruction[Any]) -> tuple[Any, Failure | None]:
     if instruction._reads:
         for record in instruction._reads:
             if record.failure is not None:
-                return None, record.failure
+                return None, record.failure.passed_to(instruction)
     if instruction._inputs:
         for source in instruction._inputs:
             if source._failure is not None:
-                return None, source._failure
+                return None, source._failure.passed_to(instruction)
         for arg in args:
             call.append(arg._value if type(arg) is type(instruction) else arg)
     else:
@@ -86,6 +86,6 @@ def _failed(instruction: Instruction[Any], error: BaseException | None) -> Failu
     if launcher and error is not None and (fault := launcher.explain(instruction, error)):
         return fault
     failure = Failure(instruction, error)
-    if not failure.is_cancellation:
+    if not (failure.is_cancellation and instruction._cancelling):
         failure.record_unseen()
     return failure

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import copy
+import math
 import traceback
 from collections import Counter
 from collections.abc import Sequence
@@ -11,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from aioflow.runtime import origin
 from aioflow.runtime.errors import InstructionCancelled, InstructionError
 from aioflow.runtime.ledger import ledger
+from aioflow.runtime.states import USER
 
 if TYPE_CHECKING:
     from aioflow.runtime.instruction import Instruction
@@ -23,7 +26,16 @@ _FULL_REPORTS = 10
 class Failure:
     """An exception, or with `error=None` a cancellation, and the instruction that it came from."""
 
-    __slots__ = ("_error", "_traceback", "name", "origin", "root", "scope")
+    __slots__ = (
+        "_error",
+        "_known_since",
+        "_skipped",
+        "_traceback",
+        "name",
+        "origin",
+        "root",
+        "scope",
+    )
 
     def __init__(self, instruction: Instruction[Any] | None, error: BaseException | None) -> None:
         """A device's fault belongs to no one instruction."""
@@ -35,6 +47,8 @@ class Failure:
             cause, error = error, InstructionError(f"{self.name} raised {error!r}")
             error.__cause__ = cause
         self._error = error
+        self._skipped: tuple[str, origin.Origin] | None = None
+        self._known_since = ledger.issued if error is None else math.inf
         self._traceback = error.__traceback__ if error is not None else None
         while self._traceback and origin.is_ours(self._traceback.tb_frame.f_code):
             self._traceback = self._traceback.tb_next
@@ -51,9 +65,24 @@ class Failure:
         if self.scope is not None:
             self.scope._failures[self] = None
 
+    def passed_to(self, skipped: Instruction[Any]) -> Failure:
+        """The failure of an instruction that did not run because of this one.
+
+        One report covers all that was issued before anyone knew. A user's function that was issued
+        afterwards, such as a later checkpoint, must not vanish silently, so it is reported anew.
+        """
+        if skipped._kind != USER or skipped._number <= self._known_since or skipped._cancelling:
+            return self
+        anew = copy.copy(self)
+        anew.root, anew.scope, anew._known_since = skipped._root, skipped._scope, math.inf
+        anew._skipped = skipped.name, skipped._origin
+        anew.record_unseen()
+        return anew
+
     def see(self) -> BaseException:
         """The exception, with its issuing stack as a note. It now counts as reported."""
         ledger.unseen.pop(self, None)
+        self._known_since = min(self._known_since, ledger.issued)
         scope, self.scope = self.scope, None
         if scope is not None:
             scope._failures.pop(self, None)
@@ -62,6 +91,9 @@ class Failure:
             error = InstructionCancelled(f"{self.name} was cancelled")
         if stack := origin.format_stack(self.origin):
             add_note(error, f"Instruction {self.name!r} was issued at:\n{stack}")
+        if self._skipped is not None:
+            name, where = self._skipped
+            add_note(error, f"So {name!r}, issued at {origin.format_line(where)}, did not run.")
         # Each raise adds the awaiter's frames; starting afresh keeps them from piling up.
         return BaseException.with_traceback(error, self._traceback)
 

@@ -38,6 +38,7 @@ class Instruction(Generic[Result]):
         "_failure",
         "_function",
         "_inputs",
+        "_is_coroutine",
         "_kind",
         "_lane",
         "_nest",
@@ -77,6 +78,7 @@ class Instruction(Generic[Result]):
     _successors: Instruction[Any] | list[Instruction[Any]] | None
     _waiters: list[Callable[[], object]] | None
     _task: asyncio.Task[Any] | None
+    _is_coroutine: bool  # left unset for functions, which saves them a store
     _cancelling: bool
     _done: bool
     _value: Result
@@ -119,7 +121,7 @@ class Instruction(Generic[Result]):
         change(scheduler.cancel, self)
         if self._done:
             return self._failure is not None and self._failure.is_cancellation
-        return self._task is not None or self._state < RUNNING
+        return self._state < RUNNING or self._task is not None or hasattr(self, "_is_coroutine")
 
     def __repr__(self) -> str:
         if not self._done:

@@ -40,7 +40,14 @@ def issue(new: Instruction[Any]) -> None:
     except BaseException:
         flush()
         raise
-    if ledger.options.blocking and new._kind != FETCH:
+    if new._number >= ledger.next_pause:
+        _pause(new)
+
+
+def _pause(new: Instruction[Any]) -> None:
+    if not ledger.options.blocking:
+        pressure.let_streams_catch_up()
+    elif new._kind != FETCH:
         with contextlib.suppress(DeadlockError):  # nested work that has to wait for its issuer
             waiting.block(new, None)
 

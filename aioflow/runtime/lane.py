@@ -73,15 +73,17 @@ class Lane:
             finisher.successor = ready
         else:
             self.enqueue(ready)
-            if ready._kind != TINY or not self._about_to_look(finisher):
+            if ready._kind == FETCH and (finisher is None or finisher.lane is not self):
+                self.rouse(beyond_cores=1)  # a finished value must not wait for unrelated work
+            elif ready._kind != TINY or not self._about_to_look(finisher):
                 self.rouse()
 
     def enqueue(self, ready: Instruction[Any]) -> None:
         heappush(self.ready, (-ready._number if ready._kind == FETCH else ready._number, ready))
 
-    def rouse(self) -> None:
+    def rouse(self, beyond_cores: int = 0) -> None:
         """Put one more thread to work, if that keeps within the cores."""
-        if self.pooled and self._active() >= ledger.options.cores:
+        if self.pooled and self._active() >= ledger.options.cores + beyond_cores:
             return
         if not self.idle and self.pooled and threads.has_room():
             self.add_worker()
@@ -105,7 +107,9 @@ class Lane:
             if chosen._kind != FETCH and (ready[0][0] < 0 or chosen._number > ready[0][0] + lead):
                 self.push(chosen, None)
                 chosen = None
-        while chosen is not None or (ready and not worker.dismissed and not surplus):
+        while chosen is not None or (
+            ready and not worker.dismissed and (not surplus or ready[0][0] < 0)
+        ):
             if chosen is None:
                 chosen = heappop(ready)[1]
             if chosen._state == READY and not (

@@ -57,6 +57,7 @@ class Ledger:
         self.awake: set[Worker] = set()
         self.coroutines: dict[Instruction[Any], float] = {}  # when each began; needs no lock
         self.issued = 0
+        self.next_pause = 0  # the issuer of this number, or a later one, lets the streams in
         self.resets = 0
         self.answered_for = 0  # drains leave failures of work up to this number to a test runner
         self.held_bytes = 0  # kept alive by pending work alone
@@ -81,6 +82,7 @@ class Ledger:
             self.configured = configured
             self.stack_depth = 0 if self.shutting_down else self.options.stack_depth
             self.restore_marks()
+            self.next_pause = 0
             effects.extend(hooks.configured)
             self.started = True
         flush()

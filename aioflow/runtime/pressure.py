@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -27,6 +28,10 @@ _LOOP_BYTES_SLACK = 4
 _PATIENCE = 1.0
 _BRIEF_PATIENCE = 0.02
 
+_SHORT_BURST = 64
+_LONG_BURST = 1024  # while the streams are slow or stuck, and handing over is no use
+
+_burst = _SHORT_BURST
 _refused_at: tuple[int, int] | None = None  # the queue's size at the last `Overloaded`
 
 
@@ -53,6 +58,23 @@ async def throttle() -> None:
                     await relieved.wait()
                 return
     change(_move_marks_out)
+
+
+def let_streams_catch_up() -> None:
+    """Called every so often in a burst, to hand the GIL to streams that are waiting for it.
+
+    They would get it only after 5 ms. By then the backlog has left the cache and been walked by the
+    garbage collector, which costs a third as much again as issuing and running it.
+    """
+    global _burst
+    before = len(ledger.pending)
+    if before > _SHORT_BURST // 2 and ledger.awake and this_thread.worker is None:
+        time.sleep(0)
+        caught_up = 2 * len(ledger.pending) < before
+        _burst = _SHORT_BURST if caught_up else min(2 * _burst, _LONG_BURST)
+    else:
+        _burst = _SHORT_BURST
+    ledger.next_pause = ledger.issued + _burst
 
 
 def admit() -> None:

@@ -98,6 +98,19 @@ def _conflicts(
     reads: Sequence[Record], writes: Sequence[Record], inputs: Sequence[Instruction[Any]]
 ) -> Instruction[Any] | set[Instruction[Any]] | None:
     """Readers wait for the last writer; a writer also for the readers since."""
+    if not inputs:
+        sole = None
+        for record in reads:
+            if record.writer is not None:
+                if sole is not None and sole is not record.writer:
+                    break
+                sole = record.writer
+        else:
+            for record in writes:
+                if record.readers or (record.writer is not None and record.writer is not sole):
+                    break
+            else:
+                return sole  # the usual case, with no set made
     before = set()
     for record in reads:
         if record.writer is not None:

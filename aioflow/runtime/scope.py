@@ -9,7 +9,7 @@ from numbers import Real
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from aioflow.runtime import pressure, scheduler, waiting
+from aioflow.runtime import edges, pressure, scheduler, waiting
 from aioflow.runtime.context import entered_scope
 from aioflow.runtime.failure import Failure, raise_all
 from aioflow.runtime.ledger import change, ledger, locked
@@ -99,8 +99,20 @@ class Scope:
         if not self._shield or self._deadline.expired():
             for scope in self._family(shielded=False):
                 scope._cancelled = True
-                for instruction in list(scope._pending):
-                    scheduler.cancel(instruction)
+            self._cancel_pending()
+            return
+        # Waiting for this shield keeps a scope that has timed out from reaching its own exit.
+        for outer in surrounding(self._outer):
+            if outer._deadline is not None and outer._deadline.expired():
+                outer._cancel_pending()
+
+    def _cancel_pending(self) -> None:
+        exposed = set(self._family(shielded=False))
+        owned = [(scope, list(scope._pending)) for scope in self._family(shielded=True)]
+        _cancel_sparing(
+            [each for scope, pending in owned if scope in exposed for each in pending],
+            [each for scope, pending in owned if scope not in exposed for each in pending],
+        )
 
     def _unfinished(self) -> list[Instruction[Any]]:
         owned = locked(lambda: [list(scope._pending) for scope in self._family(shielded=True)])
@@ -160,9 +172,29 @@ def surrounding(scope: Scope | None) -> Iterator[Scope]:
 
 def cancel_unshielded(instructions: list[Instruction[Any]]) -> None:
     """Cancel as the session, the scope around all others, does. Called under the lock."""
+    exposed, shielded = [], []
     for instruction in instructions:
-        shielded = any(scope._shield for scope in surrounding(instruction._scope))
-        if not shielded and instruction._kind != FETCH:
+        if any(scope._shield for scope in surrounding(instruction._scope)):
+            shielded.append(instruction)
+        elif instruction._kind != FETCH:
+            exposed.append(instruction)
+    _cancel_sparing(exposed, shielded)
+
+
+def _cancel_sparing(exposed: list[Instruction[Any]], shielded: list[Instruction[Any]]) -> None:
+    """Cancel `exposed`, less what produces an input of `shielded`, which could not run without."""
+    needed, stack = set(shielded), list(shielded)
+    while stack:
+        consumer = stack.pop()
+        for earlier in edges.predecessors(consumer):
+            feeds = earlier in consumer._inputs or any(
+                record.spoilable and record in consumer._reads for record in earlier._writes
+            )
+            if feeds and earlier not in needed:
+                needed.add(earlier)
+                stack.append(earlier)
+    for instruction in exposed:
+        if instruction not in needed:
             scheduler.cancel(instruction)
 
 

@@ -7,7 +7,7 @@ import dataclasses
 import time
 from typing import Any
 
-from aioflow.runtime import nesting, options, scope, threads, waiting
+from aioflow.runtime import nesting, options, scope, spawning, threads, waiting
 from aioflow.runtime.context import enclosing_instruction
 from aioflow.runtime.errors import DeadlockError
 from aioflow.runtime.failure import raise_all
@@ -62,7 +62,12 @@ class Session:
         for worker in dismiss_unused_threads():
             while not worker.join(0) and time.monotonic() < deadline:
                 await asyncio.sleep(0.001)
-        finish_reset(patience=0)
+        if ledger.drives_devices:  # freeing a device's memory can wait for the device
+            released = spawning.run_aside(release_memory, "aioflow-release")
+            await asyncio.shield(asyncio.wrap_future(released))
+        else:
+            release_memory()
+        ledger.resets += 1
 
     def __repr__(self) -> str:
         return f"<Session {self.stats()}>"
@@ -103,9 +108,9 @@ def pending_work(*, cancel: bool) -> waiting.Batch:
     return unfinished
 
 
-def finish_reset(patience: float = _JOIN_PATIENCE) -> None:
+def finish_reset() -> None:
     """Free all that no pending work is using."""
-    join(dismiss_unused_threads(), patience)
+    join(dismiss_unused_threads(), _JOIN_PATIENCE)
     release_memory()
     ledger.resets += 1
 

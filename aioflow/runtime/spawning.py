@@ -8,7 +8,10 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
+Result = TypeVar("Result")
 Main = Callable[[threading.Thread | None], None]
 
 # A finalizer may have interrupted `threading` itself, whose lock the starter then waits for.
@@ -45,6 +48,20 @@ def start_daemon(main: Main, name: str, refused: Callable[[BaseException], None]
         on_refusal(refusal)
     else:
         attempted.acquire(timeout=_STARTER_PATIENCE)
+
+
+def run_aside(action: Callable[[], Result], name: str) -> Future[Result]:
+    """Run `action` on a thread that ends with it, or here if none can be started."""
+    outcome: Future[Result] = Future()
+
+    def main(_: object) -> None:
+        try:
+            outcome.set_result(action())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    start_daemon(main, name, refused=main)
+    return outcome
 
 
 _late_mains: deque[Main] = deque()

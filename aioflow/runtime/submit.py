@@ -88,6 +88,8 @@ def submit(
             lane = choose_lane(stream, (), bool(is_coroutine))
         new = build(USER, name, fn, args, (), (), lane, capture())
         new._inputs = args if len(inputs) == len(args) else inputs
+    if is_coroutine:
+        new._is_coroutine = True
     issue(new)
     return new
 

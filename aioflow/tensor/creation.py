@@ -27,7 +27,7 @@ def asarray(
 
     Host data is copied now, on the caller, so changing it later changes nothing. With `copy=False`
     the tensor uses the array's own memory, which must then be left alone while work is pending.
-    Another library's GPU array is shared in that way too, unless `copy=True`.
+    Another library's GPU array is shared in that way too; asking for a copy of one blocks for it.
     """
     wanted = None if dtype is None else dtypes.supported("asarray", dtype)
     tensor = obj if isinstance(obj, Tensor) else interchange.from_gpu_array(obj)
@@ -35,7 +35,8 @@ def asarray(
         cast = tensor if wanted is None else astype(tensor, wanted, copy=False)
         if copy is False and cast is not tensor:
             raise ValueError("asarray: copy=False, but another dtype needs a copy")
-        return interchange.placed("asarray", cast, device, copy if cast is tensor else None)
+        result = interchange.placed("asarray", cast, device, copy if cast is tensor else None)
+        return result if tensor is obj else interchange.detached(result, tensor)
     place = devices.find(device)
     if copy is not False:
         return importing.from_host("asarray", obj, place, wanted)

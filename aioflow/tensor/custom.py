@@ -10,13 +10,14 @@ from typing import Any, overload
 
 import numpy as np
 
+from aioflow import devices
 from aioflow.devices.interface import assign
 from aioflow.runtime import origin
 from aioflow.runtime.arguments import Binding, call_loaded
 from aioflow.runtime.instruction import build
 from aioflow.runtime.issuing import issue
 from aioflow.runtime.states import USER
-from aioflow.tensor import dispatch, dtypes, shapes
+from aioflow.tensor import dispatch, dtypes, importing, shapes
 from aioflow.tensor.spec import Spec, spec_of
 from aioflow.tensor.storage import Buffer, new_buffer
 from aioflow.tensor.tensor import Tensor
@@ -53,6 +54,13 @@ def op(
 
     @functools.wraps(fn)
     def issue_op(*args: Any, **keywords: Any) -> Tensor:
+        if any(map(_is_host_array, (*args, *keywords.values()))):
+            given = (
+                each.device for each in (*args, *keywords.values()) if isinstance(each, Tensor)
+            )
+            snapshot = functools.partial(_as_operand, name, devices.find(next(given, None)))
+            args = tuple(map(snapshot, args))
+            keywords = {key: snapshot(value) for key, value in keywords.items()}
         bound = Binding()
         call = bound.scan(functools.partial(fn, *args, **keywords))
         tensors = dispatch.Inputs(name, bound.operands)
@@ -74,6 +82,14 @@ def op(
         return tensor
 
     return issue_op
+
+
+def _is_host_array(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind in "biufc"
+
+
+def _as_operand(name: str, device: devices.Device, value: Any) -> Any:
+    return importing.from_host(name, value, device) if _is_host_array(value) else value
 
 
 def _as_shapes(value: Any) -> Any:
@@ -103,7 +119,7 @@ def _run(name: str, call: Any, result: Buffer) -> None:
             "name the result's type with @af.op(dtype=...)"
         )
     # It may be an input, or a scratch array that the function will use again.
-    sole_owner = array.base is None and sys.getrefcount(array) <= _references_when_unshared()
+    sole_owner = sys.getrefcount(array) <= _references_when_unshared() and spec.device._owns(array)
     usable = array.flags.c_contiguous and getattr(array.flags, "writeable", True)
     if not (sole_owner and usable and array.dtype == dtype):
         copy = spec.device._empty(array.shape, dtype)

@@ -19,7 +19,7 @@ from aioflow.runtime.states import KERNEL, TINY
 from aioflow.tensor import importing, kernels
 from aioflow.tensor.ops import TINY_ELEMENTS, Op, Operand
 from aioflow.tensor.spec import Spec
-from aioflow.tensor.storage import Buffer, Scalar, Source, View, new_buffer
+from aioflow.tensor.storage import Buffer, Scalar, Source, new_buffer
 from aioflow.tensor.tensor import NUMBERS, Tensor
 
 _NO_PARAMS: dict[str, Any] = {}
@@ -87,6 +87,8 @@ def apply_in_place(op: Op, target: Tensor, value: Any) -> None:
     result = op.plan(inputs.device, inputs.operands, _NO_PARAMS).spec
     if result is not target._spec:
         check_result_fits(op.name, result, target._spec)
+    if type(value) is int and result.dtype is not None and result.dtype.kind in "iu":
+        result.dtype.type(value)  # refused now if it does not fit, it spoils nothing
     write_into(op.name, op.compute, target, inputs, whole=False)
 
 
@@ -98,8 +100,12 @@ def write_into(
     if view is not None and not view.writable:
         raise ValueError(f"{name}: the tensor is read-only (a broadcast, or a read-only array's)")
     spec = target._spec
-    covers = view is None or (type(view) is View and spec.size == buffer.spec.size)
-    if not (whole and covers and buffer.spec.nbytes >= 0):
+    # If its shape depended on data and its producer failed, there is nothing to overwrite.
+    held = (
+        buffer.spec.size if buffer.array is None or buffer.spec.nbytes >= 0 else buffer.array.size
+    )
+    known = buffer.spec.nbytes >= 0 or buffer.array is not None
+    if not (whole and known and spec.size == held):
         inputs.buffers.append(buffer)
     tiny = inputs.device is CPU and all(
         0 <= each.size <= TINY_ELEMENTS for each in (spec, *inputs.operands) if type(each) is Spec

@@ -20,7 +20,7 @@ def _unary(name: str, summary: str) -> Callable[[TensorLike], Tensor]:
     op = OPS[name]
 
     def function(x: TensorLike, /) -> Tensor:
-        return dispatch.apply(op, (x,))
+        return dispatch.apply(op, (_as_array(x),))
 
     return _named(function, name, f"{summary} of each element.")
 
@@ -41,8 +41,8 @@ def _named(function: Function, name: str, doc: str) -> Function:
 
 
 def _as_array(x: TensorLike) -> TensorLike:
-    """For the places where CuPy takes no Python number."""
-    return x if isinstance(x, Tensor) else np.asarray(x)
+    """For the places where an array's methods are needed, or CuPy takes no Python number."""
+    return x if not isinstance(x, (int, float, complex)) else np.asarray(x)
 
 
 def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
@@ -52,8 +52,14 @@ def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
     """`x` limited to the range from `min` to `max`; None leaves that side open."""
+    x = dispatch.as_tensor("clip", x)
+    if (
+        dtype := x._spec.dtype
+    ) is not None and dtype.kind in "iu":  # as NumPy, ignore the unreachable
+        min = None if type(min) is int and min < np.iinfo(dtype).min else min
+        max = None if type(max) is int and max > np.iinfo(dtype).max else max
     if min is not None and max is not None:
-        return dispatch.apply(OPS["clip"], (_as_array(x), min, max))
+        return dispatch.apply(OPS["clip"], (x, min, max))
     if min is not None:
         return maximum(x, min)
     return dispatch.apply(OPS["copy"], (x,)) if max is None else minimum(x, max)

@@ -45,8 +45,12 @@ def get(x: Tensor, key: Any) -> Tensor:
 
 
 def put(x: Tensor, key: Any, value: Any) -> None:
-    items, arrays = _parse(key, x)
-    if type(value) not in NUMBERS and not isinstance(value, Tensor):
+    items, arrays = _parse(key, x, assigning=True)
+    if type(value) in NUMBERS:
+        if x._spec.dtype is not None:  # refused now, it spoils nothing
+            with blaming("assign"), np.errstate(all="ignore"):
+                np.empty((), x._spec.dtype)[...] = value
+    elif not isinstance(value, Tensor):
         value = importing.from_host("assign", value, x.device, x._spec.dtype)
     if arrays:
         _scatter(x, _pattern(items), arrays, value)
@@ -73,7 +77,7 @@ def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
     return get(x, (*whole, positions) if axis >= 0 else (..., positions, *whole))
 
 
-def _parse(key: Any, x: Tensor) -> tuple[list[Any], list[Tensor]]:
+def _parse(key: Any, x: Tensor, *, assigning: bool = False) -> tuple[list[Any], list[Tensor]]:
     items: list[Any] = []
     arrays: list[Any] = []
     for item in key if isinstance(key, tuple) else (key,):
@@ -91,17 +95,18 @@ def _parse(key: Any, x: Tensor) -> tuple[list[Any], list[Tensor]]:
                 raise IndexError(f"index: indices must be integers or booleans, not {dtype}")
             items.append(_MASK if dtype is not None and dtype.kind == "b" else _POSITIONS)
             arrays.append(array)
-    if arrays and x.device is not CPU:
-        _check_bounds_for_gpu(x, _pattern(items), arrays)
+    # CuPy wraps a position that is out of bounds, and a failed assignment spoils all of `x`.
+    if arrays and (assigning or x.device is not CPU):
+        _check_bounds(x, _pattern(items), arrays)
     return items, [
         each if isinstance(each, Tensor) else importing.from_host("index", each, x.device)
         for each in arrays
     ]
 
 
-def _check_bounds_for_gpu(x: Tensor, pattern: Pattern, arrays: list[Any]) -> None:
-    """CuPy wraps a position that is out of bounds, so look at those that cost no waiting."""
-    if ledger.options.blocking:
+def _check_bounds(x: Tensor, pattern: Pattern, arrays: list[Any]) -> None:
+    """Check the positions that can be seen without waiting."""
+    if ledger.options.blocking and x.device is not CPU:
         arrays = [each.numpy() if isinstance(each, Tensor) else each for each in arrays]
     if any(isinstance(each, Tensor) and each._spec.nbytes < 0 for each in (x, *arrays)):
         return
@@ -118,7 +123,7 @@ def _check_bounds_for_gpu(x: Tensor, pattern: Pattern, arrays: list[Any]) -> Non
 def _index_array(item: Any) -> Any:
     if isinstance(item, Tensor):
         return item
-    if not isinstance(item, (list, tuple, range, bool, np.ndarray, np.generic)):
+    if not isinstance(item, (list, tuple, range, int, np.ndarray, np.generic)):
         raise IndexError(
             "index: use integers, slices, ..., None and integer or boolean arrays, "
             f"not {type(item).__name__}"

@@ -15,7 +15,7 @@ from aioflow.runtime.instruction import build
 from aioflow.runtime.issuing import issue
 from aioflow.runtime.states import FETCH, KERNEL
 from aioflow.runtime.wakeups import ThreadWakeup
-from aioflow.tensor import dispatch, dtypes, importing
+from aioflow.tensor import dispatch, dtypes, fetching, importing
 from aioflow.tensor.layout import Layout
 from aioflow.tensor.spec import spec_of
 from aioflow.tensor.storage import Source, View, new_buffer
@@ -38,15 +38,24 @@ def from_dlpack(
     kind, index = x.__dlpack_device__()
     if kind in (_DLPACK_CPU, _DLPACK_PINNED):
         array = np.from_dlpack(x)
-        if copy:  # now, as the caller is free to change `x` afterwards
-            return importing.from_host("from_dlpack", array, devices.find(device or CPU))
+        target = devices.find(device or CPU)
+        if copy or (target is not CPU and copy is None):
+            return importing.from_host("from_dlpack", array, target)
         return placed("from_dlpack", importing.share_host(array, None), device, copy)
     if kind not in (_DLPACK_CUDA, _DLPACK_MANAGED):
         raise BufferError(f"from_dlpack: DLPack device type {int(kind)} is not a CPU or CUDA GPU")
     gpu = devices.cuda.find(index)
     from aioflow.devices.cuda import foreign
 
-    return placed("from_dlpack", _adopt(gpu, *foreign.take_by_dlpack(x, gpu)), device, copy)
+    shared = _adopt(gpu, *foreign.take_by_dlpack(x, gpu))
+    return detached(placed("from_dlpack", shared, device, copy), shared)
+
+
+def detached(result: Tensor, shared: Tensor) -> Tensor:
+    """`result`, once it no longer depends on foreign memory that its owner is free to change."""
+    if result is not shared and (barrier := fetching.barrier(result)) is not None:
+        barrier.result()
+    return result
 
 
 def from_gpu_array(source: Any) -> Tensor | None:

@@ -9,7 +9,10 @@ from aioflow.tensor.tensor import Tensor
 
 
 def describe(tensor: Tensor) -> str:
-    buffer, spec = tensor._buffer, tensor._latest_spec()
+    try:
+        buffer, spec = tensor._buffer, tensor._latest_spec()
+    except (IndexError, ValueError) as error:  # a view that its data turned out not to allow
+        return f"Tensor(<invalid view: {error}>)"
     if buffer.writer is not None or (buffer.array is None and buffer.failure is None):
         content = "<pending>"
     elif buffer.failure is not None:

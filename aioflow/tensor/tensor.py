@@ -17,7 +17,7 @@ from aioflow.runtime.arguments import Operand
 from aioflow.runtime.context import entered_stream
 from aioflow.runtime.errors import AioflowError
 from aioflow.runtime.instruction import Instruction
-from aioflow.runtime.ledger import ledger
+from aioflow.runtime.ledger import ledger, locked
 from aioflow.tensor.spec import Spec, spec_of
 from aioflow.tensor.storage import Buffer, Claim, LateView, Scalar, Source, View
 from aioflow.tensor.table import OPS, UFUNCS
@@ -229,6 +229,12 @@ class Tensor(Operand):
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).numpy().any())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
     def __bool__(self) -> bool:
         return bool(self.item())
 
@@ -290,7 +296,7 @@ class Tensor(Operand):
     def __reduce__(self) -> tuple[Any, ...]:
         if self.device is not CPU:
             raise AioflowError(f"cannot pickle a tensor on {self.device}; use to_device('cpu')")
-        if not fetching.is_settled(self._buffer):
+        if not locked(partial(fetching.is_settled, self._buffer)):
             raise AioflowError("cannot pickle an unfinished tensor; `await t.ready()` first")
         from aioflow.tensor.creation import asarray
 

@@ -92,3 +92,22 @@ def test_gpu_work_can_follow_a_foreign_stream(cupy):
     assert total.result() == 300_000
     with pytest.raises(TypeError, match="stream or event, not int"):
         af.cuda.wait(3)
+
+
+def test_a_copy_of_a_foreign_array_is_made_before_its_owner_goes_on(cupy):
+    theirs, host = cupy.ones(4), np.ones(4)
+    copies = [
+        af.asarray(theirs, copy=True),
+        af.asarray(theirs, dtype=af.float32),
+        af.from_dlpack(theirs, device="cpu"),
+        af.from_dlpack(host, device="cuda"),
+    ]
+    theirs[...] = host[...] = 7
+    assert [each.numpy()[0] for each in copies] == [1] * 4
+
+
+def test_an_op_that_returns_borrowed_memory_gets_a_copy(cupy):
+    tensor = af.ones(2)
+    result = af.op(cupy.from_dlpack)(tensor)
+    result += 5
+    assert tensor.numpy()[0] == 1

@@ -188,3 +188,34 @@ def test_without_the_event_wait_the_race_detector_fires(simulator, monkeypatch, 
     af.synchronize()
     assert simulator.races
     simulator.races.clear()
+
+
+def fail_once(monkeypatch, cupy, owner, name):
+    """The next call reports that memory is short."""
+
+    def fail(*args, **kwargs):
+        monkeypatch.undo()
+        raise cupy.cuda.runtime.CUDARuntimeError(2)
+
+    monkeypatch.setattr(owner, name, fail)
+
+
+def test_an_error_that_passes_does_not_lose_the_gpu(cupy, simulator, monkeypatch):
+    fail_once(monkeypatch, cupy, cupy.cuda, "Stream")
+    with pytest.raises(af.DeviceUnavailable, match="full or taken"):
+        af.submit(int, stream=af.Stream("cuda")).result()
+    fail_once(monkeypatch, cupy, cupy.cuda.Event, "record")
+    assert af.ones(2).numpy()[0] == 1
+
+
+async def test_a_gpu_that_is_not_used_is_never_made_current(cupy, simulator, monkeypatch):
+    restored, leave = [], cupy.cuda.Device.__exit__
+
+    def note(device, *exception):
+        leave(device, *exception)
+        restored.append(cupy.cuda.runtime.getDevice())
+
+    monkeypatch.setattr(cupy.cuda.Device, "__exit__", note)
+    assert (await af.ones(100_000, device="cuda:1"))[0] == 1
+    await af.session().areset()
+    assert set(restored) == {1}

@@ -62,6 +62,8 @@ def test_split_reductions_keep_nan_and_half_precision_rules():
     array[[600_000, 900_000]] = np.nan
     assert af.argmax(af.asarray(array)).item() == 600_000
     assert np.isnan(af.max(af.asarray(array)).item())
+    with np.errstate(over="ignore"):
+        assert af.prod(af.clip(af.arange(1e6), max=2.0)).item() == 0
     assert af.mean(af.ones(1_000_000, dtype=af.float16)).item() == 1
     assert_close(af.var(af.arange(1e6), correction=1), np.arange(1e6).var(ddof=1))
 

@@ -63,6 +63,16 @@ def test_a_running_coroutine_is_cancelled():
     assert cleaned_up == [True]
 
 
+def test_a_coroutine_can_be_cancelled_at_any_moment_of_its_start():
+    for spins in range(300):
+        starting = af.submit(asyncio.sleep, LIMIT)
+        for _ in range(spins % 5):
+            threading.Event().wait(1e-6)
+        assert starting.cancel()
+        with pytest.raises(af.InstructionCancelled):
+            starting.result(LIMIT)
+
+
 async def test_cancelling_an_awaiter_cancels_no_work(gate):
     shared = af.submit(str, gate.hold())
     impatient, patient = asyncio.ensure_future(shared), asyncio.ensure_future(shared)
@@ -231,3 +241,22 @@ async def test_closing_a_generator_inside_a_scope_cancels_its_work(gate):
     await generator.aclose()
     assert "cancelled" in repr(queued)
     gate.open()
+
+
+async def test_a_timeout_cancels_around_a_shield_but_spares_what_it_needs(gate):
+    weights, data = af.zeros(2), af.ones(2)
+    held = gate.hold(data)
+
+    async def open_once_cancelled(instruction):
+        with pytest.raises(af.InstructionCancelled):
+            await instruction
+        gate.open()
+
+    with pytest.raises(TimeoutError):
+        async with af.scope(timeout=0.001):
+            opener = asyncio.create_task(open_once_cancelled(af.submit(str, held)))
+            step = data * 2 + 1
+            async with af.scope(shield=True):
+                weights -= step
+    await opener
+    assert (await weights).tolist() == [-3, -3]

@@ -151,3 +151,27 @@ async def test_drain_does_not_wait_for_later_work(gate):
     await draining
     assert first.done() and not later.done()
     gate.open()
+
+
+@pytest.mark.parametrize("kind", [ValueError, af.InstructionCancelled])
+async def test_a_function_skipped_for_a_known_failure_is_reported_anew(gate, kind):
+    weights, saved = af.zeros(2), []
+    update = af.submit(boom, gate.hold(), writes=[weights])
+    if kind is af.InstructionCancelled:
+        update.cancel()
+    gate.open()
+    assert type(failure_of(weights)) is kind
+    with pytest.raises(kind, match=r"So 'append', issued at .*, did not run"):
+        async with af.scope():
+            af.submit(saved.append, weights + 1)
+    await af.drain()
+    assert saved == []
+
+
+def test_an_instruction_that_dies_of_anothers_cancellation_is_reported(gate):
+    cancelled = af.submit(str, gate.hold())
+    cancelled.cancel()
+    af.submit(cancelled.wait)
+    gate.open()
+    with pytest.raises(af.InstructionCancelled):
+        af.synchronize()

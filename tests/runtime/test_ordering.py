@@ -152,3 +152,15 @@ def test_an_idle_session_never_wakes():
         return sum(sum(thread.num_ctx_switches()) for thread in ours) - before
 
     assert any(switches_during_a_pause() == 0 for _ in range(4))
+
+
+def test_a_finished_value_is_fetched_while_every_core_is_taken():
+    large, gates = af.ones(100_000), [Gate(), Gate()]
+    af.synchronize()
+    for gate in gates:
+        af.submit(gate)
+        gate.wait_until_reached()
+    queued = af.submit(int)
+    assert large.numpy()[0] == 1 and not queued.done()
+    for gate in gates:
+        gate.open()

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import aioflow as af
@@ -55,3 +56,12 @@ def test_a_wrong_result_fails_the_op(op, kind, message):
     result = op(af.ones(3))
     with pytest.raises(kind, match=message):
         result.numpy()
+
+
+def test_a_host_array_is_taken_at_issue(gate):
+    tensor, factors = af.ones(2), np.array([2.0, 3.0])
+    gate.hold(tensor)
+    result = af.op(lambda x, *, by: x * by)(tensor, by=factors)
+    factors[:] = 0
+    gate.open()
+    assert_close(result, [2, 3])

@@ -108,3 +108,27 @@ def test_work_on_a_shape_that_depends_on_data_is_issued_at_once(gate):
     assert (picked.shape, column.shape) == ((6,), (3,))
     assert_close(picked, [40, 5, 60, 7, 80, 9])
     assert total.item() == 207
+
+
+def test_a_write_that_cannot_work_is_refused_and_spoils_nothing():
+    tensor = af.ones(3, dtype=af.uint8)
+    for key, value, kind in [(0, 300, OverflowError), (0, 1j, TypeError), ([9], 1, IndexError)]:
+        with pytest.raises(kind):
+            tensor[key] = value
+    with pytest.raises(OverflowError):
+        tensor += 300
+    assert_close(af.clip(tensor, -1, 300), [1, 1, 1])
+    assert af.take(tensor, 1).item() == 1
+
+
+def test_a_masked_result_can_be_healed_and_a_bad_view_of_it_printed(gate):
+    tensor = af.arange(4)
+    gate.hold(tensor)
+    picked = tensor[tensor > 1]
+    beyond = picked[5]
+    gate.open()
+    with pytest.raises(ZeroDivisionError):
+        af.submit(lambda: 1 / 0, writes=[picked]).result()
+    picked[...] = 7
+    assert_close(picked, [7, 7])
+    assert "out of bounds" in repr(beyond)

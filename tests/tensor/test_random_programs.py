@@ -57,7 +57,7 @@ class Program:
                     variable.tensor.numpy()
             else:
                 np.testing.assert_array_equal(variable.tensor.numpy(), variable.array)
-        with contextlib.suppress(ValueError):  # failures that were overwritten unseen
+        with contextlib.suppress(ValueError, af.InstructionCancelled):  # overwritten unseen
             af.synchronize()
 
     def operands(self, target, source):

@@ -59,6 +59,7 @@ def test_python_protocols():
     tensor @= tensor
     assert [int(each) for row in tensor for each in row] == [7, 10, 15, 22]
     assert (len(duplicate), float(duplicate[1, 1]), "abc"[duplicate[0, 0]]) == (2, 4.0, "b")
+    assert 3 in duplicate and 5 not in duplicate and f"{af.round(2.5):.1f}" == "2.0"
     assert len({tensor, tensor, duplicate}) == 2
     assert isinstance(np.exp(tensor), af.Tensor) and np.sum(duplicate) == 10
 

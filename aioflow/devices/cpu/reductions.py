@@ -34,6 +34,7 @@ def reduce_into(name: str, x: Array, axes: Shape, out: Array, options: dict[str,
     combinable = (
         across > 1
         and np.float16 not in (x.dtype, out.dtype)
+        and not (name == "prod" and out.dtype.kind in "fc")  # one piece's 0 times another's inf
         and (len(axes) == 1 or "arg" not in name)
     )
     if not combinable and not kept:

@@ -6,16 +6,18 @@ import contextlib
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import cupy
 
 from aioflow.devices.cuda import faults, transfers
 from aioflow.devices.cuda.launcher import CudaLauncher
 from aioflow.devices.interface import Array, Device, DType, Shape
-from aioflow.runtime import scarcity
+from aioflow.runtime import scarcity, spawning
 from aioflow.runtime.failure import Failure
 from aioflow.runtime.lane import Lane
+
+Result = TypeVar("Result")
 
 
 class Gpu(Device):
@@ -44,6 +46,17 @@ class Gpu(Device):
     def _current(self) -> contextlib.AbstractContextManager[Any]:
         context: contextlib.AbstractContextManager[Any] = cupy.cuda.Device(self.index)
         return context
+
+    def _while_current(self, action: Callable[[], Result]) -> Result:
+        """For any thread: switching one back to GPU 0 would make a context there, of 500 MB."""
+        if cupy.cuda.runtime.getDevice() == self.index:
+            return action()
+
+        def switched() -> Result:
+            cupy.cuda.Device(self.index).use()
+            return action()
+
+        return spawning.run_aside(switched, f"aioflow-{self}-aside").result()
 
     def _take_stream(self) -> Any:
         """With this GPU current."""
@@ -94,17 +107,20 @@ class Gpu(Device):
         return transfers.cached_staging(shape, dtype)
 
     def _memory(self) -> tuple[int, int]:
-        if not self._usable:
-            return 0, 0
-        with self._current():
+        def measure() -> tuple[int, int]:
             pool = cupy.get_default_memory_pool()
             used = pool.used_bytes()
             return used, pool.total_bytes() - used
 
+        return self._while_current(measure) if self._usable else (0, 0)
+
     def _usage(self) -> str:
-        with self._current():
-            free, total = cupy.cuda.runtime.memGetInfo()
+        free, total = self._while_current(cupy.cuda.runtime.memGetInfo)
         return f"this process uses {self._memory()[0]:,} bytes, and {free:,} of {total:,} are free"
+
+    def _owns(self, array: Array) -> bool:
+        # An array made from DLPack or a pointer has no base either.
+        return array.base is None and isinstance(array.data.mem, cupy.cuda.memory.PooledMemory)
 
     def _describe(self) -> dict[str, Any]:
         properties = cupy.cuda.runtime.getDeviceProperties(self.index)
@@ -120,14 +136,18 @@ class Gpu(Device):
 
     def _release_memory(self) -> None:
         """Blocks first, while the streams that they belong to still exist."""
-        if self._usable:
-            try:
-                with self._current():
-                    cupy.get_default_memory_pool().free_all_blocks()
-                    transfers.release_staging()
-                    self._spare_streams.clear()
-                    self._hand_over_stream = None
-            except faults.CUDA_ERRORS as error:
+
+        def release() -> None:
+            cupy.get_default_memory_pool().free_all_blocks()
+            transfers.release_staging()
+            self._spare_streams.clear()
+            self._hand_over_stream = None
+
+        try:
+            if self._usable:
+                self._while_current(release)
+        except faults.CUDA_ERRORS as error:
+            if faults.is_sticky(error):
                 faults.lose(self, error)
 
     def _disown(self) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import cupy
@@ -23,10 +25,24 @@ CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverEr
 # address space, program counter, launch failure.
 _STICKY = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
 _MOST_LISTED = 20
+_RETRY_PERIOD = 0.01
 
 
 def is_sticky(error: BaseException) -> bool:
     return isinstance(error, CUDA_ERRORS) and getattr(error, "status", None) in _STICKY
+
+
+def despite_passing_errors(call: Callable[[], object]) -> None:
+    """Without its events a stream cannot be ordered, so a passing shortage is waited out."""
+    deadline = time.monotonic() + ledger.options.stall_timeout
+    while True:
+        try:
+            call()
+            return
+        except CUDA_ERRORS as error:
+            if is_sticky(error) or time.monotonic() > deadline:
+                raise
+        time.sleep(_RETRY_PERIOD)
 
 
 def lose(gpu: Gpu, cause: BaseException) -> Failure:

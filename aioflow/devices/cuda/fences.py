@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cupy
 
+from aioflow.devices.cuda import faults
+
 if TYPE_CHECKING:
     from aioflow.devices.cuda.device import Gpu
 
@@ -46,14 +48,17 @@ class Fences:
             for fence in self._recorded:
                 if launch is not None and fence.through >= launch:
                     return fence
-            with self._gpu._current():
-                if not self._spare_events:
-                    # Waiting for a blocking event sleeps; for the default kind it spins.
-                    self._spare_events.append(cupy.cuda.Event(block=True, disable_timing=True))
-                self._spare_events[-1].record(self._stream)
+            faults.despite_passing_errors(self._record_spare_event)
             self.covered = max(self.covered, launched)
             self._recorded.append(Fence(self.covered, self._spare_events.pop()))
             return self._recorded[-1]
+
+    def _record_spare_event(self) -> None:
+        with self._gpu._current():
+            if not self._spare_events:
+                # Waiting for a blocking event sleeps; for the default kind it spins.
+                self._spare_events.append(cupy.cuda.Event(block=True, disable_timing=True))
+            self._spare_events[-1].record(self._stream)
 
     def passed(self) -> int:
         """The launches that the device is known to have completed. It does not wait."""

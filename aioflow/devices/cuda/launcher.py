@@ -17,7 +17,7 @@ from aioflow.devices.cuda.fences import Fences
 from aioflow.devices.cuda.timing import Stopwatch
 from aioflow.runtime import edges, execution, host, scheduler
 from aioflow.runtime.context import this_thread
-from aioflow.runtime.errors import ForkError
+from aioflow.runtime.errors import DeviceUnavailable, ForkError
 from aioflow.runtime.failure import Failure
 from aioflow.runtime.launcher import Launcher
 from aioflow.runtime.ledger import change, effects, hooks, locked
@@ -57,8 +57,13 @@ class CudaLauncher(Launcher):
         if self.gpu._failure is not None:
             return  # every instruction fails with that, and makes no CUDA call
         # For good: CuPy's current stream is per thread, so it then holds across awaits too.
-        cupy.cuda.Device(self.gpu.index).use()
-        self.stream = self.gpu._take_stream()
+        try:
+            cupy.cuda.Device(self.gpu.index).use()
+            self.stream = self.gpu._take_stream()
+        except faults.CUDA_ERRORS as error:
+            raise DeviceUnavailable(
+                f"cannot use {self.gpu}: {error}; see in `nvidia-smi` whether it is full or taken"
+            ) from error
         self.stream.__enter__()  # any `with stream:` in users' code would undo a mere `use()`
         self._fences = Fences(self.gpu, self.stream)
         name = f"{threading.current_thread().name}-watcher"
@@ -202,6 +207,8 @@ class CudaLauncher(Launcher):
 
     def _watch(self) -> None:
         host.name_this_thread(f"af-wait-{self.gpu.index}")
+        with contextlib.suppress(*faults.CUDA_ERRORS):  # its first wait will meet that again
+            cupy.cuda.Device(self.gpu.index).use()
         while not self._closing and self.gpu._failure is None:
             launches = self.launches
             if self._wanted > self._complete_through:
@@ -214,11 +221,10 @@ class CudaLauncher(Launcher):
     def _catch_up(self) -> None:
         """Sleep until the next fence has passed."""
         try:
-            with self.gpu._current():
-                fence = self._fences.covering(self._complete_through + 1, self.launches)
-                if fence is not None:
-                    fence.event.synchronize()
-                    self._completed(fence.through)
+            fence = self._fences.covering(self._complete_through + 1, self.launches)
+            if fence is not None:
+                fence.event.synchronize()
+                self._completed(fence.through)
         except faults.CUDA_ERRORS as error:
             faults.lose(self.gpu, error)
 
