@@ -219,3 +219,15 @@ async def test_a_gpu_that_is_not_used_is_never_made_current(cupy, simulator, mon
     assert (await af.ones(100_000, device="cuda:1"))[0] == 1
     await af.session().areset()
     assert set(restored) == {1}
+
+
+def test_a_stream_works_even_if_its_second_thread_is_refused(monkeypatch):
+    start = threading.Thread.start
+
+    def start_unless_watcher(thread):
+        if thread.name.endswith("watcher"):
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_unless_watcher)
+    assert (af.ones(2) + 1).numpy()[0] == 2

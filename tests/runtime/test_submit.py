@@ -163,7 +163,8 @@ def test_blocking_mode_finishes_each_instruction_at_issue():
         stream = af.Stream()
         assert af.submit(time.sleep, 0.05).done()
         assert af.submit(lambda: 1 / 0).done()
-        assert af.submit(lambda: af.submit(int, stream=stream), stream=stream).result().result() == 0
+        nested = af.submit(lambda: af.submit(int, stream=stream), stream=stream).result()
+        assert nested.result() == 0
         assert "pending" not in repr(af.ones(1_000_000) + 1)
         """,
         env={"AIOFLOW_BLOCKING": "1"},

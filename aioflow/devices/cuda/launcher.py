@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import threading
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
@@ -15,13 +16,14 @@ from cupy.cuda import nvtx
 from aioflow.devices.cuda import faults
 from aioflow.devices.cuda.fences import Fences
 from aioflow.devices.cuda.timing import Stopwatch
-from aioflow.runtime import edges, execution, host, scheduler
+from aioflow.runtime import edges, execution, host, scheduler, spawning
 from aioflow.runtime.context import this_thread
 from aioflow.runtime.errors import DeviceUnavailable, ForkError
 from aioflow.runtime.failure import Failure
 from aioflow.runtime.launcher import Launcher
 from aioflow.runtime.ledger import change, effects, hooks, locked
 from aioflow.runtime.states import USER
+from aioflow.runtime.wakeups import Latch
 
 if TYPE_CHECKING:
     from aioflow.devices.cuda.device import Gpu
@@ -47,7 +49,9 @@ class CudaLauncher(Launcher):
         self._current: Instruction[Any] | None = None
         self._stopwatch: Stopwatch | None = None  # made by the first launch that is traced
         self._closing = False
+        self._watched = False
         self._watcher: threading.Thread | None = None
+        self._watcher_ended = Latch()
         self._bell = threading.Lock()
         self._bell.acquire()
 
@@ -66,11 +70,9 @@ class CudaLauncher(Launcher):
             ) from error
         self.stream.__enter__()  # any `with stream:` in users' code would undo a mere `use()`
         self._fences = Fences(self.gpu, self.stream)
-        name = f"{threading.current_thread().name}-watcher"
-        watcher = threading.Thread(target=self._watch, name=name, daemon=True)
-        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread during exit
-            watcher.start()
-            self._watcher = watcher
+        self._watched = True
+        name = f"aioflow-{self.gpu}-watcher"
+        spawning.start_daemon(self._watch, name, refused=self._do_without_watcher)
 
     def close(self) -> None:
         self._closing = True
@@ -78,6 +80,7 @@ class CudaLauncher(Launcher):
         if self.gpu._failure is not None:
             faults.never_free(self)
         elif self.stream is not None:
+            self._watcher_ended.wait(math.inf)
             if self._watcher is not None:
                 self._watcher.join()
             self.gpu._spare_streams.append(self.stream)
@@ -145,7 +148,7 @@ class CudaLauncher(Launcher):
         for later in edges.successors(instruction):
             if later._lane is not instruction._lane:
                 self._followed = self.launches
-        if self._watcher is None:
+        if not self._watched:
             effects.append(self._catch_up)
         elif len(self.in_flight) == 1:
             self._ring()
@@ -205,7 +208,19 @@ class CudaLauncher(Launcher):
         users = itertools.chain(record.readers or (), [record.writer] if record.writer else [])
         return all(user in self.in_flight for user in users)
 
-    def _watch(self) -> None:
+    def _do_without_watcher(self, refusal: BaseException) -> None:
+        """The stream's own thread then waits for each launch."""
+        self._watched = False
+        self._watcher_ended.set()
+
+    def _watch(self, thread: threading.Thread | None) -> None:
+        self._watcher = thread
+        try:
+            self._watch_until_closed()
+        finally:
+            self._watcher_ended.set()
+
+    def _watch_until_closed(self) -> None:
         host.name_this_thread(f"af-wait-{self.gpu.index}")
         with contextlib.suppress(*faults.CUDA_ERRORS):  # its first wait will meet that again
             cupy.cuda.Device(self.gpu.index).use()
