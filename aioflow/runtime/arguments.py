@@ -132,6 +132,11 @@ def call_loaded(*arguments: Any) -> Any:
     return function(*rest)
 
 
+def call_with_result(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`call_loaded` for arguments that are instructions or plain values."""
+    return function(*[each._value if type(each) is Instruction else each for each in arguments])
+
+
 def _rebuilder(container: Any) -> Callable[[list[Any]], Any]:
     """A function that makes the same kind of container from other items."""
     if isinstance(container, partial):

@@ -18,25 +18,22 @@ if TYPE_CHECKING:
 
 def call(instruction: Instruction[Any]) -> tuple[Any, Failure | None]:
     """Call the function, unless something that it reads is spoilt."""
-    call, args = [instruction._function], instruction._args
+    function, args, inputs = instruction._function, instruction._args, instruction._inputs
     instruction._function, instruction._args = tuple, ()
     if instruction._reads:
         for record in instruction._reads:
             if record.failure is not None:
                 return None, record.failure.passed_to(instruction)
-    if instruction._inputs:
-        for source in instruction._inputs:
-            if source._failure is not None:
-                return None, source._failure.passed_to(instruction)
-        for arg in args:
-            call.append(arg._value if type(arg) is type(instruction) else arg)
-    else:
-        call += args
+    for source in inputs:
+        if source._failure is not None:
+            return None, source._failure.passed_to(instruction)
     if instruction._writes:
         for record in instruction._writes:
             record.failure = None
     try:
-        return instruction._context.run(*call), None
+        if inputs and args is inputs:
+            return instruction._context.run(function, source._value), None
+        return instruction._context.run(function, *args), None
     except BaseException as error:
         return None, _failed(instruction, error)
 

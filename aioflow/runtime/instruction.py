@@ -60,7 +60,7 @@ class Instruction(Generic[Result]):
     name: str
     _kind: int
     _function: Callable[..., Any]
-    _args: Sequence[Any]  # an instruction among them is replaced by its result
+    _args: Sequence[Any]  # if this is `_inputs` itself, the one input's result is passed instead
     _reads: Sequence[Record]
     _writes: Sequence[Record]  # one that is not also read is overwritten whole, which heals it
     _inputs: Sequence[Instruction[Any]]

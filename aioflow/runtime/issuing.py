@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from aioflow.runtime import nesting, pressure, scheduler, threads, waiting
@@ -16,17 +17,21 @@ if TYPE_CHECKING:
     from aioflow.runtime.instruction import Instruction
 
 
-def issue(new: Instruction[Any]) -> None:
+def issue(new: Instruction[Any], place: Callable[[Instruction[Any]], None] = link) -> None:
     """Queue `new`. After an interrupt it is either wholly issued or not at all."""
-    over = len(ledger.pending) >= ledger.count_mark or ledger.held_bytes > ledger.bytes_mark
-    if (over or ledger.closed or holding_lock()) and not _admit(new, over):
+    if (
+        len(ledger.pending) >= ledger.count_mark
+        or ledger.held_bytes > ledger.bytes_mark
+        or ledger.closed
+        or holding_lock()
+    ) and not _admit(new):
         return
     try:
         with lock:
             if ledger.deferred or ledger.closed:
                 _catch_up(new)
             try:
-                link(new)
+                place(new)
             except BaseException:
                 if new._state != NEW:
                     link(new)
@@ -52,7 +57,7 @@ def _pause(new: Instruction[Any]) -> None:
             waiting.block(new, None)
 
 
-def _admit(new: Instruction[Any], over_mark: bool) -> bool:
+def _admit(new: Instruction[Any]) -> bool:
     """Deal with all that is unusual; False if `new` has been put aside."""
     if ledger.closed:  # checked before taking the lock, which a frozen daemon thread may hold
         _refuse_unless_nested(new)
@@ -62,7 +67,7 @@ def _admit(new: Instruction[Any], over_mark: bool) -> bool:
         return False
     if not ledger.started:  # the marks are zero until then
         ledger.start()
-    elif over_mark and new._kind != FETCH:
+    elif new._kind != FETCH and pressure.over_mark():
         pressure.admit()
     return True
 

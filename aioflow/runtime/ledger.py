@@ -45,7 +45,7 @@ class Ledger:
         self.configured: dict[str, Any] = {}
         self.started = False
         self.drives_devices = False  # whether any instruction has ever had a launcher
-        self.stack_depth = 0
+        self.stack_steps = range(0)  # one for each frame to record
         self.clear()
 
     def clear(self) -> None:
@@ -80,7 +80,7 @@ class Ledger:
             configured = self.configured | values
             self.options = options.resolve(configured)
             self.configured = configured
-            self.stack_depth = 0 if self.shutting_down else self.options.stack_depth
+            self.stack_steps = range(0 if self.shutting_down else self.options.stack_depth)
             self.restore_marks()
             self.next_pause = 0
             effects.extend(hooks.configured)

@@ -48,7 +48,7 @@ def resolve(configured: Mapping[str, Any]) -> Options:
         "cores": cores,
         # A thread's loop holds about six file descriptors; 1,024 is a common limit.
         "max_threads": 128 + 2 * cores + 16 * host.gpu_count(),
-        "stack_depth": 8,
+        "stack_depth": 5,
         "blocking": False,
         "high_water": 4096,
         "max_pending": max(500_000, 2 * chosen.get("high_water", 0)),

@@ -6,10 +6,10 @@ keeps no locals alive and is safe to format while the interpreter exits.
 
 import asyncio
 import os
-import sys
 import threading
 import traceback
-from types import CodeType, FrameType
+from sys import _getframe
+from types import CodeType
 from typing import Any
 
 from aioflow.runtime.ledger import ledger
@@ -24,27 +24,26 @@ _PLUMBING = (_PACKAGE, os.path.dirname(asyncio.__file__) + os.sep, threading.__f
 def capture(skip: int = 1) -> Origin:
     """The calling stack outwards from the user's line, which is `skip` frames above the caller."""
     origin: Origin = []
-    depth = ledger.stack_depth
-    if depth:
+    if steps := ledger.stack_steps:
         try:
-            frame: FrameType | None = sys._getframe(skip + 1)
+            frame: Any = _getframe(skip + 1)
         except ValueError:  # called straight from C, as an atexit handler is
             return origin
-        while frame is not None:
-            origin.append(frame.f_code)
-            origin.append(frame.f_lasti)
-            depth -= 1
-            frame = frame.f_back if depth else None
+        for _ in steps:
+            origin += frame.f_code, frame.f_lasti
+            frame = frame.f_back
+            if frame is None:
+                break
     return origin
 
 
 def capture_outside(at_least: int) -> Origin:
     """`capture` for a caller that is `at_least` this many of our own frames deep."""
-    if not ledger.stack_depth:
+    if not ledger.stack_steps:
         return []
     skip = at_least
     try:
-        while sys._getframe(skip + 1).f_code.co_filename.startswith(_PACKAGE):
+        while _getframe(skip + 1).f_code.co_filename.startswith(_PACKAGE):
             skip += 1
     except ValueError:
         return []

@@ -28,11 +28,15 @@ _LOOP_BYTES_SLACK = 4
 _PATIENCE = 1.0
 _BRIEF_PATIENCE = 0.02
 
-_SHORT_BURST = 64
+_SHORT_BURST = 80
 _LONG_BURST = 1024  # while the streams are slow or stuck, and handing over is no use
 
 _burst = _SHORT_BURST
 _refused_at: tuple[int, int] | None = None  # the queue's size at the last `Overloaded`
+
+
+def over_mark() -> bool:
+    return len(ledger.pending) >= ledger.count_mark or ledger.held_bytes > ledger.bytes_mark
 
 
 async def throttle() -> None:
@@ -41,9 +45,7 @@ async def throttle() -> None:
     Returns at once below the mark, and after a second if the queue is not draining. Cancelling it
     cancels no work.
     """
-    if not ledger.started or (
-        len(ledger.pending) < ledger.count_mark and ledger.held_bytes <= ledger.bytes_mark
-    ):
+    if not ledger.started or not over_mark():
         return
     loop, relieved = asyncio.get_running_loop(), asyncio.Event()
 
@@ -64,7 +66,7 @@ def let_streams_catch_up() -> None:
     """Called every so often in a burst, to hand the GIL to streams that are waiting for it.
 
     They would get it only after 5 ms. By then the backlog has left the cache and been walked by the
-    garbage collector, which costs a third as much again as issuing and running it.
+    garbage collector, which adds about an eighth to the cost of each instruction.
     """
     global _burst
     before = len(ledger.pending)

@@ -85,6 +85,26 @@ def link(new: Instruction[Any]) -> None:
         _look_at_predecessors(new)
 
 
+def link_behind_input(new: Instruction[Any]) -> None:
+    """`link` for one input and nothing declared, in a third of the time if that is all there is."""
+    before, lane = new._inputs[0], new._lane
+    if (
+        before._state > RUNNING
+        or before._successors is not None
+        or new._parent is not None
+        or new._scope is not None
+        or not lane.workers
+    ):
+        link(new)
+        return
+    ledger.issued = new._number = new._root = ledger.issued + 1
+    ledger.pending[new] = None
+    lane.pending += 1
+    new._predecessors = before
+    before._successors = new
+    new._state = WAITING
+
+
 def _look_at_predecessors(new: Instruction[Any]) -> None:
     for earlier in edges.predecessors(new):
         if new._kind == FETCH and earlier._failure is not None:

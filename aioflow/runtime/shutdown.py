@@ -111,7 +111,7 @@ class Closer:
 def _begin() -> None:
     if not ledger.shutting_down:
         ledger.shutting_down = True
-        ledger.stack_depth = 0
+        ledger.stack_steps = range(0)
         threading.excepthook = partial(_let_daemons_go, threading.excepthook)
 
 

@@ -9,7 +9,7 @@ from inspect import CO_COROUTINE
 from types import FunctionType
 from typing import Any, TypeVar, overload
 
-from aioflow.runtime.arguments import PLAIN, Binding, Late, Operand, call_loaded
+from aioflow.runtime.arguments import PLAIN, Binding, Late, Operand, call_loaded, call_with_result
 from aioflow.runtime.context import entered_stream
 from aioflow.runtime.instruction import Instruction, build
 from aioflow.runtime.issuing import issue
@@ -17,6 +17,7 @@ from aioflow.runtime.lane import Lane, coroutine_lane, cpu_pool
 from aioflow.runtime.ledger import ledger
 from aioflow.runtime.origin import capture
 from aioflow.runtime.resource import Resource
+from aioflow.runtime.scheduler import link, link_behind_input
 from aioflow.runtime.states import USER
 from aioflow.runtime.stream import Stream
 
@@ -25,7 +26,7 @@ Reads = Iterable[Operand | Resource | Instruction[Any]] | Operand | Resource | I
 Writes = Iterable[Operand | Resource] | Operand | Resource
 
 _NOTHING = ()
-_FEW = 8
+_NO_RECORDS: tuple[Resource, ...] = ()
 
 
 @overload
@@ -65,33 +66,57 @@ def submit(
         ledger.start()
     if type(fn) is FunctionType:
         is_coroutine, own_name = fn.__code__.co_flags & CO_COROUTINE, fn.__name__
-        simple = reads is _NOTHING and writes is _NOTHING
+        flat = True
     else:
         is_coroutine, own_name = _identify(fn)
-        simple = reads is _NOTHING and writes is _NOTHING and not isinstance(fn, partial)
+        flat = not isinstance(fn, partial)
     if name is None:
         name = own_name
     elif not isinstance(name, str):
         raise TypeError(f"submit: name must be a string, not {type(name).__name__}")
+    # A flat call has numbers, text, instructions and resources only. It needs no search and no
+    # `Binding`, which saves 8 µs.
+    read, written = _NO_RECORDS, _NO_RECORDS
+    if reads is not _NOTHING:
+        flat = flat and (read := _resources(reads)) is not _NO_RECORDS
+    if writes is not _NOTHING:
+        flat = flat and (written := _resources(writes)) is not _NO_RECORDS
     inputs: tuple[Instruction[Any], ...] = ()
     for arg in args:
-        if type(arg) is Instruction and len(inputs) < _FEW:
-            inputs += (arg,)
+        if type(arg) is Instruction and not inputs:
+            inputs = (arg,)
         elif type(arg) not in PLAIN:
-            simple = False
-    if not simple:
-        new = _bind(fn, args, reads, writes, stream, name, bool(is_coroutine))
-    else:  # nothing to search, which saves 8 µs
+            flat = False
+    place = link
+    if not flat:
+        new = _bind(fn, args, reads, writes, stream, name, is_coroutine)
+    else:
         if stream is None and not is_coroutine and entered_stream.get() is None:
             lane = cpu_pool
         else:
-            lane = choose_lane(stream, (), bool(is_coroutine))
-        new = build(USER, name, fn, args, (), (), lane, capture())
-        new._inputs = args if len(inputs) == len(args) else inputs
+            lane = choose_lane(stream, (), is_coroutine)
+        new = build(USER, name, fn, args, read, written, lane, capture())
+        if inputs:
+            if len(args) == 1:
+                new._inputs = args
+            else:
+                new._function, new._args, new._inputs = call_with_result, (fn, *args), inputs
+            if read is written:
+                place = link_behind_input
     if is_coroutine:
         new._is_coroutine = True
-    issue(new)
+    issue(new, place)
     return new
+
+
+def _resources(declared: Any) -> tuple[Resource, ...]:
+    """`declared` as a tuple if it lists resources and nothing else."""
+    if type(declared) is not list and type(declared) is not tuple:
+        return _NO_RECORDS
+    for each in declared:
+        if type(each) is not Resource:
+            return _NO_RECORDS
+    return (*declared,)
 
 
 def _bind(
@@ -101,7 +126,7 @@ def _bind(
     writes: Writes,
     stream: Stream | None,
     name: str,
-    is_coroutine: bool,
+    is_coroutine: int,
 ) -> Instruction[Any]:
     bound = Binding()
     if writes is not _NOTHING:
@@ -116,7 +141,7 @@ def _bind(
     return new
 
 
-def choose_lane(stream: Stream | None, operands: Sequence[Operand], is_coroutine: bool) -> Lane:
+def choose_lane(stream: Stream | None, operands: Sequence[Operand], is_coroutine: int) -> Lane:
     """Work on a GPU's tensors runs on that GPU: on the current stream only if that is there too."""
     if stream is not None and not isinstance(stream, Stream):
         raise TypeError(f"submit: stream must be an af.Stream, not {type(stream).__name__}")

@@ -101,6 +101,16 @@ def test_tensors_and_instructions_are_found_in_containers(gate):
     assert nested["a"][0] is late
 
 
+def test_an_instruction_among_plain_arguments(gate):
+    file, late = af.Resource("file"), af.submit(gate, 7)
+    declared = [file]
+    calls = [af.submit(divmod, late, 2), af.submit(divmod, 15, late, writes=declared)]
+    declared.clear()
+    after = af.submit(calls[1].done, reads=(file,))
+    gate.open()
+    assert [each.result() for each in (*calls, after)] == [(3, 1), (2, 1), True]
+
+
 def test_many_instruction_arguments():
     parts = [af.submit(int, n) for n in range(30)]
     assert af.submit(lambda *values: sum(values), *parts, 1).result() == 436

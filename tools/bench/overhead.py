@@ -57,14 +57,23 @@ def submit_chain() -> Iterator[Figure]:
             last = af.submit(increment, last)
         return last.result()
 
+    def by_resource() -> int:
+        counter = af.Resource("counter")
+        for value in range(OPS):
+            last = af.submit(increment, value, writes=[counter])
+        return last.result()
+
     def executor() -> int:
         for value in range(OPS):
             last = pool.submit(increment, value)
         return last.result()
 
     with ThreadPoolExecutor(1) as pool:
-        seconds = medians({"aioflow": aioflow, "ThreadPoolExecutor(1)": executor})
-    yield against("chain of trivial `submit` calls", seconds, 0.6, per=OPS)
+        for link, chain in (("results", aioflow), ("a resource", by_resource)):
+            seconds = medians({"aioflow": chain, "ThreadPoolExecutor(1)": executor})
+            yield against(
+                f"chain of trivial `submit` calls, linked by {link}", seconds, 0.6, per=OPS
+            )
 
 
 def round_trip() -> Iterator[Figure]:
