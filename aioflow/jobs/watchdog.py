@@ -18,6 +18,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Literal, NoReturn, TypeAlias
 
+from aioflow.runtime import host
+
 __all__ = ["StopReason", "Watchdog", "interrupt"]
 
 StopReason: TypeAlias = signal.Signals | Literal["timeout"]
@@ -124,6 +126,7 @@ class Watchdog:
             os.write(self._write_end, bytes([byte]))
 
     def _watch(self) -> None:
+        host.name_this_thread("af-watchdog")
         heard: Counter[int] = Counter()
         poller = select.poll()
         poller.register(self._read_end, select.POLLIN)

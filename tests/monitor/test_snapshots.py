@@ -4,9 +4,14 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
+
+import aioflow as af
+from aioflow.monitor import stalls
 from aioflow.monitor.history import LENGTH, History
 from aioflow.monitor.survey import Survey
 from tests.monitor.jobs import by_name, eventually, look
+from tests.support import REAL_GPU
 
 STALLED = """
     import ctypes
@@ -88,6 +93,21 @@ def test_a_stalled_job_shows_its_root_its_threads_and_its_streams(start_job):
     assert [disk[name] for name in ("pending", "running", "ready", "completed")] == [2, 1, 1, 1]
     assert (disk["per_second"], round(disk["busy_percent"], -1)) == (0, 100)
     assert disk["made_at"] == job.line('name="disk"')
+
+
+@pytest.mark.skipif(REAL_GPU, reason="only the simulator can hold a kernel")
+def test_host_work_is_seen_to_wait_for_a_kernel(aioflow_session):
+    from cupy import simulator
+
+    holds = []
+    kernel = af.submit(lambda: holds.append(simulator.hold()), stream=af.Stream("cuda"))
+    af.submit(str, kernel)
+    try:
+        eventually(lambda: stalls.instructions(10)[0]["state"] == "launched")
+        launched, waiting = stalls.instructions(10)
+    finally:
+        eventually(lambda: holds)[0].release()
+    assert [cause["id"] for cause in waiting["waits_for"]] == [launched["id"]]
 
 
 def test_a_coroutine_that_blocks_its_loop_is_its_threads_instruction(start_job):
@@ -179,7 +199,7 @@ def test_silent_processes_are_unresponsive_and_hide_no_other(start_job):
     idle = "af.submit(int).result(); pause()"
     holding_the_gil = """
         import ctypes
-        af.session()
+        af.submit(int).result()
         libc = ctypes.PyDLL(None)
         libc.write(1, b"paused\\n", 7)
         libc.pause()
@@ -205,7 +225,7 @@ def test_silent_processes_are_unresponsive_and_hide_no_other(start_job):
             None,
         )
         assert cause in session["problem"] and job.script.name in session["name"]
-        assert "af-control" in by_name(session["threads"])
+        assert "af-cpu" in by_name(session["threads"])
         assert session["memory"]["host"]["resident"] > 0
     assert {each["state"] for each in found[stopped.pid]["threads"]} == {"stopped"}
 
