@@ -6,7 +6,6 @@ There may be a million events, so whatever they share is formatted once and the 
 from __future__ import annotations
 
 import heapq
-import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 
 from aioflow.monitor import identity
 from aioflow.monitor.columns import Column, Integers, beside, digits, lines
-from aioflow.monitor.recorder import COROUTINE_ROW, DEVICE_ROW, Spans
+from aioflow.monitor.recorder import COROUTINE_ROW, DEVICE_ROW, Kind, Recording
 from aioflow.runtime import origin
 
 if TYPE_CHECKING:
@@ -35,32 +34,38 @@ def opening(*, truncated: bool) -> bytes:
     return f'{{"displayTimeUnit":"ms","otherData":{other},"traceEvents":[\n{process}'.encode()
 
 
-def events(spans: Spans, arrow_ends: list[int], since: float) -> Iterator[bytes]:
-    """Batches of whole events, for the spans that ended after `since`."""
-    begin, end = (_nanoseconds(times, since) for times in (spans.begin, spans.end))
-    number, row = np.array(spans.number, np.int64), np.array(spans.row, np.int64)
-    kept = np.flatnonzero(end > 0)
-    if not kept.size:
+def events(recording: Recording, since: float) -> Iterator[bytes]:
+    """Batches of whole events, with times counted from `since`."""
+    spans = recording.spans
+    if not spans.size:
         return
-    on_host = kept[row[kept] != DEVICE_ROW]
-    source, target = _arrows(arrow_ends, number, on_host)
+    number = np.ascontiguousarray(spans["number"])
+    begin, end = (_nanoseconds(spans[field], since) for field in ("begin", "end"))
+    used, kind = np.unique(spans["kind"], return_inverse=True)
+    kinds = [recording.kinds[each] for each in used.tolist()]
+    row = spans["row"].copy()
+    source, target = _arrows(recording.arrows, number, np.flatnonzero(row != DEVICE_ROW))
     # A thread's clock reading can be from just before another thread released the instruction.
     np.maximum.at(begin, target, np.minimum(end[source], end[target]))
-    _stack_coroutines(spans.lane, row, begin, end, kept)
-    track, track_names = _tracks(spans.lane, row, kept)
+    lane = np.array([each.lane.number for each in kinds], np.int64)[kind]
+    _stack_coroutines(lane, row, begin, end)
+    track, track_names = _tracks(kinds, kind, lane, row)
     yield "".join(track_names).encode()
 
     def place(indices: Integers) -> Column:
         process = f',"pid":{os.getpid()},"tid":'
         return beside(process, digits(track[indices]), ',"ts":', digits(begin[indices], 3))
 
-    heads, length = _heads(spans), np.maximum(end - begin - _GAP, 1)
-    for batch in _batches(kept):
+    on_device = (row == DEVICE_ROW).astype(np.int64)
+    categories = ("instruction", "gpu") if on_device.any() else ("instruction",)
+    heads = np.array([[_head(each, name) for name in categories] for each in kinds], object)
+    length = np.maximum(end - begin - _GAP, 1)
+    for batch in _batches(np.arange(len(spans))):
         tails = beside(
             digits(number[batch]), "}", place(batch), ',"dur":', digits(length[batch], 3), "}"
         )
         parts = [b""] * (2 * len(batch))
-        parts[::2], parts[1::2] = heads[batch].tolist(), lines(tails)
+        parts[::2], parts[1::2] = heads[kind[batch], on_device[batch]].tolist(), lines(tails)
         yield b"".join(parts)
     for batch in _batches(np.arange(len(source))):
         flow = beside('"cat":"dependency","name":"needs","id":', digits(batch + 1))
@@ -72,34 +77,20 @@ def _batches(indices: Integers) -> Iterator[Integers]:
     return (indices[first : first + _BATCH] for first in range(0, len(indices), _BATCH))
 
 
-def _heads(spans: Spans) -> NDArray[np.object_]:
-    """Each span's event up to its number, formatted once for all that are alike."""
-    firsts: dict[tuple[object, ...], int] = {}
-    # By id, as hashing a code object visits all its constants.
-    kinds = zip(spans.name, map(id, spans.code), spans.offset, spans.status, spans.row, strict=True)
-    first_alike = np.fromiter(map(firsts.setdefault, kinds, itertools.count()), np.int64)
-    heads = np.empty(len(first_alike), object)
-    for index in firsts.values():
-        heads[index] = _head(spans, index)
-    return heads[first_alike]
-
-
-def _head(spans: Spans, index: int) -> bytes:
-    code = spans.code[index]
-    line = json.dumps(code and origin.locate([code, spans.offset[index]]))
-    category = "gpu" if spans.row[index] == DEVICE_ROW else "instruction"
+def _head(kind: Kind, category: str) -> bytes:
+    """A span's event, up to its number."""
+    line = json.dumps(kind.code and origin.locate([kind.code, kind.offset]))
     return (
-        f',\n{{"ph":"X","cat":"{category}","name":{json.dumps(spans.name[index])},'
-        f'"args":{{"issued_at":{line},"status":"{spans.status[index]}","id":'
+        f',\n{{"ph":"X","cat":"{category}","name":{json.dumps(kind.name)},'
+        f'"args":{{"issued_at":{line},"status":"{kind.status}","id":'
     ).encode()
 
 
-def _arrows(ends: list[int], number: Integers, among: Integers) -> tuple[Integers, Integers]:
+def _arrows(pairs: Integers, number: Integers, among: Integers) -> tuple[Integers, Integers]:
     """The distinct arrows between spans that are both there, as indices of those."""
     if not among.size:
         return among, among
     by_number = among[np.argsort(number[among], kind="stable")]
-    pairs = np.array(ends, np.int64).reshape(-1, 2)
     found = by_number[np.minimum(np.searchsorted(number[by_number], pairs), len(by_number) - 1)]
     # Nested work that wrote a thing ends before its issuer, but that did not wait for it.
     found = found[(number[found] == pairs).all(axis=1) & (pairs[:, 0] < pairs[:, 1])]
@@ -108,33 +99,31 @@ def _arrows(ends: list[int], number: Integers, among: Integers) -> tuple[Integer
     return source, target
 
 
-def _stack_coroutines(
-    lanes: list[Lane], row: Integers, begin: Integers, end: Integers, kept: Integers
-) -> None:
+def _stack_coroutines(lane: Integers, row: Integers, begin: Integers, end: Integers) -> None:
     """Spans on one track may not overlap, so coroutines that do get further rows, below zero."""
-    coroutines = kept[row[kept] == COROUTINE_ROW]
-    rows_by_lane: dict[Lane, list[tuple[int, int]]] = {}  # heaps of (when it is free, row)
+    coroutines = np.flatnonzero(row == COROUTINE_ROW)
+    rows_by_lane: dict[int, list[tuple[int, int]]] = {}  # heaps of (when it is free, row)
     for index in coroutines[np.argsort(begin[coroutines])].tolist():
-        rows = rows_by_lane.setdefault(lanes[index], [])
+        rows = rows_by_lane.setdefault(int(lane[index]), [])
         reusable = rows and rows[0][0] <= begin[index]
         row[index] = chosen = heapq.heappop(rows)[1] if reusable else DEVICE_ROW - 1 - len(rows)
         heapq.heappush(rows, (int(end[index]), chosen))
 
 
-def _tracks(lanes: list[Lane], row: Integers, kept: Integers) -> tuple[Integers, list[str]]:
+def _tracks(
+    kinds: list[Kind], kind: Integers, lane: Integers, row: Integers
+) -> tuple[Integers, list[str]]:
     """Each span's track, and the events that name and order the tracks."""
     # A stream keeps its track when a reset gives it a new thread; a pool has one for each thread.
-    pooled = np.array([lane.pooled for lane in lanes])
-    rank = np.where(row < 0, (1 << 20) - row, row * pooled)
-    key = np.array([lane.number for lane in lanes], np.int64) << 32 | rank
-    keys, examples = np.unique(key[kept], return_index=True)
+    pooled = np.array([each.lane.pooled for each in kinds])[kind]
+    key = lane << 32 | np.where(row < 0, (1 << 20) - row, row * pooled)
+    _, examples, track = np.unique(key, return_index=True, return_inverse=True)
     names = []
-    for tid, index in enumerate(kept[examples].tolist(), 1):
-        names.append(
-            ",\n" + _metadata("thread_name", tid, name=_label(lanes[index], int(row[index])))
-        )
+    for tid, index in enumerate(examples.tolist(), 1):
+        label = _label(kinds[kind[index]].lane, int(row[index]))
+        names.append(",\n" + _metadata("thread_name", tid, name=label))
         names.append(",\n" + _metadata("thread_sort_index", tid, sort_index=tid))
-    return np.searchsorted(keys, key) + 1, names
+    return track + 1, names
 
 
 def _label(lane: Lane, row: int) -> str:
@@ -150,5 +139,5 @@ def _metadata(kind: str, tid: int, /, **args: Any) -> str:
     return json.dumps(event, separators=(",", ":"))
 
 
-def _nanoseconds(times: list[float], since: float) -> Integers:
-    return np.maximum((np.array(times, np.float64) - since) * 1e9, 0).astype(np.int64)
+def _nanoseconds(times: NDArray[np.float64], since: float) -> Integers:
+    return np.maximum((times - since) * 1e9, 0).astype(np.int64)

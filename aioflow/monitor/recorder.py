@@ -1,14 +1,19 @@
 """Remembers the latest instructions that ran, for the traces that are open.
 
-This runs once an instruction, so it only appends plain values to rings. It keeps no instruction,
-which would keep its result, and no container, which the garbage collector would have to visit.
+This runs once an instruction, so it only appends bytes. It keeps no instruction, which would keep
+its result alive.
 """
 
 from __future__ import annotations
 
+import itertools
+import struct
 from collections import deque
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from aioflow.runtime import edges, origin
 from aioflow.runtime.states import USER
@@ -24,31 +29,64 @@ MOST_SPANS = 200_000
 COROUTINE_ROW = -1
 DEVICE_ROW = -2
 
-
-class Spans(NamedTuple):
-    """In columns, ordered by when they were recorded."""
-
-    number: list[int]
-    name: list[str]
-    code: list[CodeType | None]
-    offset: list[int]
-    lane: list[Lane]
-    row: list[int]
-    status: list[str]
-    begin: list[float]
-    end: list[float]
+_CHUNKS = 20
+_MOST_ARROW_BYTES = 2 << 20  # in a chunk; ops with many operands leave room for fewer spans
+_SPAN = np.dtype([("number", "i8"), ("kind", "i8"), ("row", "i8"), ("begin", "f8"), ("end", "f8")])
+_pack_span = struct.Struct("qqqdd").pack
+_pack_arrow = struct.Struct("qq").pack  # the numbers of two instructions: from, to
+_NO_KIND = (None,) * 4
+_NO_FRAME: origin.Origin = [None, 0]
+_next_kind = itertools.count().__next__
 
 
-_FIELDS = len(Spans._fields)
+class Kind(NamedTuple):
+    """What many spans have in common."""
+
+    name: str
+    code: CodeType | None
+    offset: int
+    lane: Lane
+    status: str
+
+
+class Recording(NamedTuple):
+    spans: NDArray[Any]  # with the fields of `_SPAN`
+    kinds: dict[int, Kind]
+    arrows: NDArray[np.int64]
+    truncated: bool
+
+
+class Chunk:
+    """A stretch of the recording. Any thread may add to it: each addition is a single step."""
+
+    __slots__ = ("arrows", "kinds", "known", "recent", "room", "spans")
+
+    def __init__(self) -> None:
+        self.spans = bytearray()
+        self.arrows = bytearray()
+        self.room = -(-MOST_SPANS // _CHUNKS)
+        self.kinds: dict[int, Kind] = {}
+        self.known: dict[tuple[object, ...], int] = {}
+        # By offset, the last kind that ended well: its number, name, code and lane.
+        self.recent: dict[int, tuple[Any, ...]] = {}
+
+    def add(self, ran: Instruction[Any], row: int, status: str, begin: float, end: float) -> None:
+        code, offset = origin.user_frame(ran._origin) or _NO_FRAME
+        key = ran.name, id(code), offset, ran._lane, status  # hashing code visits its constants
+        if (kind := self.known.get(key)) is None:
+            kind = _next_kind()
+            self.kinds[kind] = Kind(ran.name, code, offset, ran._lane, status)
+            self.known[key] = kind
+        if status == "ok":
+            self.recent[offset] = kind, ran.name, code, ran._lane
+        self.spans += _pack_span(ran._number, kind, row, begin, end)
 
 
 class Recorder:
-    """Any thread may record: each addition to a ring is a single step."""
-
     def __init__(self) -> None:
-        self._spans: deque[Any] = deque(maxlen=_FIELDS * MOST_SPANS)
-        self._arrows: deque[int] = deque(maxlen=2 * 2 * MOST_SPANS)  # pairs of numbers: from, to
-        self._users_files: set[str] = set()
+        self._chunk = Chunk()
+        self._chunks = deque([self._chunk], maxlen=_CHUNKS + 1)
+        self._has_dropped = False
 
     def record(
         self,
@@ -58,62 +96,63 @@ class Recorder:
         begin: float,
         end: float,
     ) -> None:
-        number, frame = ran._number, ran._origin
-        if not frame or frame[0].co_filename not in self._users_files:  # saves 1 µs
-            frame = self._user_frame(frame)
+        chunk = self._chunk if self._chunk.room > 0 else self._next_chunk()
+        chunk.room -= 1
         row = COROUTINE_ROW if worker is None else worker.slot
-        status = "ok" if failure is None else "cancelled" if failure.is_cancellation else "failed"
-        self._spans.extend(
-            (number, ran.name, frame[0], frame[1], ran._lane, row, status, begin, end)
-        )
+        frame = ran._origin or _NO_FRAME
+        kind, name, code, lane = chunk.recent.get(frame[1], _NO_KIND)
+        if failure is not None:
+            chunk.add(ran, row, "cancelled" if failure.is_cancellation else "failed", begin, end)
+        elif code is frame[0] and name == ran.name and lane is ran._lane:  # saves 1 µs
+            chunk.spans += _pack_span(ran._number, kind, row, begin, end)
+        else:
+            chunk.add(ran, row, "ok", begin, end)
         for source in ran._inputs:
-            self._arrows.extend((source._number, number))
+            chunk.arrows += _pack_arrow(source._number, ran._number)
         if ran._reads or ran._writes:
-            self._record_sharing(ran, number)
+            _record_sharing(ran, chunk.arrows)
+            if len(chunk.arrows) > _MOST_ARROW_BYTES:
+                chunk.room = 0
 
     def record_on_device(self, ran: Instruction[Any], begin: float, end: float) -> None:
-        self._spans.extend(self.fields(ran, DEVICE_ROW, "ok", begin, end))
+        self._chunk.room -= 1
+        self._chunk.add(ran, DEVICE_ROW, "ok", begin, end)
 
-    def fields(
-        self, instruction: Instruction[Any], row: int, status: str, begin: float, end: float
-    ) -> tuple[Any, ...]:
-        code, offset = self._user_frame(instruction._origin)
-        number, name, lane = instruction._number, instruction.name, instruction._lane
-        return number, name, code, offset, lane, row, status, begin, end
+    def since(self, moment: float, last: Chunk) -> Recording:
+        """The spans that ended after `moment`, followed by those of `last`."""
+        chunks = [*self._chunks, last]
+        held = np.frombuffer(b"".join([bytes(chunk.spans) for chunk in chunks]), _SPAN)
+        arrows = np.frombuffer(b"".join([bytes(chunk.arrows) for chunk in chunks]), np.int64)
+        kinds: dict[int, Kind] = {}
+        for chunk in chunks:  # after the spans, so that each of those has its kind
+            kinds |= chunk.kinds
+        spans = held[held["end"] > moment]
+        truncated = len(spans) > MOST_SPANS or (self._has_dropped and len(spans) == len(held))
+        return Recording(spans[-MOST_SPANS:], kinds, arrows.reshape(-1, 2), truncated)
 
-    def spans(self, extra: list[tuple[Any, ...]]) -> Spans:
-        flat = list(self._spans)
-        for fields in extra:
-            flat += fields
-        return Spans(*[flat[column::_FIELDS] for column in range(_FIELDS)])
+    def _next_chunk(self) -> Chunk:
+        new = Chunk()
+        if self._chunk.room <= 0:  # else another thread was first
+            self._chunk = new
+            self._has_dropped = len(self._chunks) > _CHUNKS
+            self._chunks.append(new)
+        return self._chunk
 
-    def arrows(self) -> list[int]:
-        return list(self._arrows)
 
-    def has_forgotten(self, since: float) -> bool:
-        return len(self._spans) == self._spans.maxlen and self._spans[_FIELDS - 1] >= since
-
-    def _record_sharing(self, ran: Instruction[Any], number: int) -> None:
-        """Arrows from the last writers, even finished ones, which the scheduler has forgotten."""
-        overwritten = False
-        # An op's result is new, or else it is among what the op reads.
-        for record in (*ran._reads, *ran._writes) if ran._kind == USER else ran._reads:
-            try:
-                if record.traced_writer:
-                    self._arrows.extend((record.traced_writer, number))
-            except AttributeError:
-                record.traced_writer = 0
-            if record.writer is not None and record.writer is not ran:
-                overwritten = True
-        for record in ran._writes:
-            record.traced_writer = number
-        if overwritten:  # then a writer is waiting for this one
-            for later in tuple(edges.successors(ran)):
-                self._arrows.extend((number, later._number))
-
-    def _user_frame(self, stack: origin.Origin) -> origin.Origin:
-        frame = origin.user_frame(stack)
-        if not frame:
-            return [None, 0]
-        self._users_files.add(frame[0].co_filename)
-        return frame
+def _record_sharing(ran: Instruction[Any], arrows: bytearray) -> None:
+    """Arrows from the last writers, even finished ones, which the scheduler has forgotten."""
+    number, overwritten = ran._number, False
+    # An op's result is new, or else it is among what the op reads.
+    for record in (*ran._reads, *ran._writes) if ran._kind == USER else ran._reads:
+        try:
+            if record.traced_writer:
+                arrows += _pack_arrow(record.traced_writer, number)
+        except AttributeError:
+            record.traced_writer = 0
+        if record.writer is not None and record.writer is not ran:
+            overwritten = True
+    for record in ran._writes:
+        record.traced_writer = number
+    if overwritten:  # then a writer is waiting for this one
+        for later in tuple(edges.successors(ran)):
+            arrows += _pack_arrow(number, later._number)

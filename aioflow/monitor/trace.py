@@ -9,10 +9,10 @@ import sys
 import threading
 from collections.abc import Iterator
 from time import monotonic
-from typing import Any, BinaryIO, Self
+from typing import BinaryIO, Self
 
 from aioflow.monitor import chrome
-from aioflow.monitor.recorder import COROUTINE_ROW, Recorder
+from aioflow.monitor.recorder import COROUTINE_ROW, Chunk, Recorder
 from aioflow.runtime import waiting
 from aioflow.runtime.context import enclosing_instruction
 from aioflow.runtime.ledger import hooks, ledger
@@ -100,12 +100,12 @@ class Trace:
                 sys.stderr.write(f"aioflow: could not write {self.path!r}: {error.strerror}\n")
 
     def _write(self, file: BinaryIO, recorder: Recorder) -> None:
+        recording = recorder.since(self._since, _unfinished())
         if file.seekable():
             file.seek(0)
-        file.write(chrome.opening(truncated=recorder.has_forgotten(self._since)))
+        file.write(chrome.opening(truncated=recording.truncated))
         try:
-            spans = recorder.spans(_unfinished(recorder))
-            for batch in chrome.events(spans, recorder.arrows(), self._since):
+            for batch in chrome.events(recording, self._since):
                 file.write(batch)
         finally:  # after Ctrl-C here, what was written is still a valid trace
             file.write(chrome.CLOSING)
@@ -147,14 +147,15 @@ def _open_with_empty_trace(path: str) -> BinaryIO:
     return file
 
 
-def _unfinished(recorder: Recorder) -> list[tuple[Any, ...]]:
+def _unfinished() -> Chunk:
     """What is still running is often what the reader is looking for."""
-    running = [(each, COROUTINE_ROW, began) for each, began in ledger.coroutines.copy().items()]
+    chunk = Chunk()
+    for coroutine, began in ledger.coroutines.copy().items():
+        chunk.add(coroutine, COROUTINE_ROW, "unfinished", began, monotonic())
     for worker in list(ledger.workers.values()):
         if (current := worker.current) is not None:
-            running.append((current, worker.slot, worker.since))
-    now = monotonic()
-    return [recorder.fields(each, row, "unfinished", began, now) for each, row, began in running]
+            chunk.add(current, worker.slot, "unfinished", worker.since, monotonic())
+    return chunk
 
 
 def _stop_recording() -> None:
