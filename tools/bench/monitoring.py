@@ -20,8 +20,8 @@ from harness import ROUNDS, Figure, medians
 import aioflow as af
 
 PENDING = 100_000
-OPS = 20_000
-LONG_RUN = 1_000_000
+OPS = 10_000
+LONG_RUN = 500_000
 COMMAND = [sys.executable, "-m", "aioflow_cli"]
 
 
