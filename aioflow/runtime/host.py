@@ -1,14 +1,21 @@
 """What this process may really use: containers and `taskset` give it less than the machine has."""
 
 import contextlib
+import ctypes
 import math
 import os
 import resource
+import struct
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # Python has no wrapper for it
+_SCHED_ATTR = struct.Struct("IIQiIQQQ")
+_LONG_SLICE_NANOSECONDS = 20_000_000
+_syscall = ctypes.CDLL(None).syscall
 
 
 def usable_cores() -> int:
@@ -45,6 +52,19 @@ def name_this_thread(name: str) -> None:
     """Show `name` in `top -H` and debuggers, where the system allows it."""
     with contextlib.suppress(OSError), open("/proc/thread-self/comm", "wb", buffering=0) as comm:
         comm.write(name.encode("ascii", "replace")[:15])
+
+
+def give_way_to_waking_threads() -> None:
+    """Let an event loop whose timer is due take this thread's core at once, not at the next tick.
+
+    Linux 6.12 and later do that for the thread with the shorter time slice, so this one asks for a
+    long one. Its priority and its share of the CPU stay as they are. Older kernels ignore it.
+    """
+    call = _SCHED_SETATTR.get(os.uname().machine) if sys.platform == "linux" else None
+    if call is not None and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        nice = os.getpriority(os.PRIO_PROCESS, 0)
+        fields = _SCHED_ATTR.size, os.SCHED_OTHER, 0, nice, 0, _LONG_SLICE_NANOSECONDS, 0, 0
+        _syscall(ctypes.c_long(call), ctypes.c_long(0), _SCHED_ATTR.pack(*fields), ctypes.c_long(0))
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

@@ -71,6 +71,12 @@ class Lane:
         """Queue `ready`. A `finisher` of this lane takes one successor itself, with no wake-up."""
         if finisher is not None and finisher.lane is self and finisher.successor is None:
             finisher.successor = ready
+        elif len(self.idle) == len(self.workers) > 0 and self.idle[-1].loop is not None:
+            worker = self.idle[-1]  # with all idle nothing is queued, so it goes straight there
+            worker.successor = ready
+            effects.append(worker.wake)
+            ledger.awake.add(worker)
+            del self.idle[-1]
         else:
             self.enqueue(ready)
             if ready._kind == FETCH and (finisher is None or finisher.lane is not self):
@@ -97,12 +103,14 @@ class Lane:
         """The next instruction for `worker`. With None it is idle, or has been woken again."""
         chosen, worker.successor = worker.successor, None
         ready = self.ready
-        if chosen is not None and not ready and not ledger.held_bytes:  # the rest, in short
+        if chosen is not None and chosen._state == READY and not ready and not ledger.held_bytes:
             chosen._state = RUNNING
             worker.current = chosen
             return chosen
-        surplus = self.pooled and self._active() > ledger.options.cores
-        if chosen is not None and ready:
+        surplus = (
+            self.pooled and bool(ready or self.chores) and self._active() > ledger.options.cores
+        )
+        if chosen is not None and chosen._state == READY and ready:
             lead = _CHAIN_LEAD if self.pooled else 0
             if chosen._kind != FETCH and (ready[0][0] < 0 or chosen._number > ready[0][0] + lead):
                 self.push(chosen, None)

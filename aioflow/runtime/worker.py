@@ -112,6 +112,8 @@ class Worker:
             return
         try:
             host.name_this_thread(f"af-{self.lane.name}")
+            if self.lane.pooled or (self.lane.named and self.launcher is None):
+                host.give_way_to_waking_threads()
             self.loop = loop
             loop.call_soon(self._drain, context=self._context)
             while True:

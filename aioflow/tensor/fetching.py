@@ -5,6 +5,7 @@ A fetch is a reader like any other, so it sees every write issued before it and 
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Generator
 from types import coroutine
 from typing import Any
@@ -21,6 +22,7 @@ from aioflow.tensor.storage import Buffer, Source
 from aioflow.tensor.tensor import Tensor
 
 _COPIED_IN_CALLER = 256 << 10  # bytes; about 20 µs
+_HELD_BY_ONE_TENSOR = 2  # and by the argument of `getrefcount`
 
 
 def is_settled(buffer: Buffer) -> bool:
@@ -32,7 +34,7 @@ def is_settled(buffer: Buffer) -> bool:
     return True
 
 
-def value(tensor: Tensor) -> Array | Instruction[Array]:
+def value(tensor: Tensor, *, last_reference: bool) -> Array | Instruction[Array]:
     """A copy that is the caller's own, or the instruction that will make it."""
     if tensor.device is not CPU:
         tensor = moving.staged_on_host(tensor, FETCH)
@@ -47,7 +49,8 @@ def value(tensor: Tensor) -> Array | Instruction[Array]:
         finally:
             if effects:
                 flush()
-    return _fetch(buffer, _copy, source)
+    no_views = tensor._view is None and sys.getrefcount(tensor._claim) == _HELD_BY_ONE_TENSOR
+    return _fetch(buffer, _give_away if last_reference and no_views else _copy, source)
 
 
 def barrier(tensor: Tensor) -> Instruction[None] | None:
@@ -74,6 +77,12 @@ def _fetch(buffer: Buffer, function: Callable[..., Any], *args: Any) -> Instruct
     fetch = build(FETCH, "a tensor", function, args, (buffer,), (), lane, [])
     issue(fetch)
     return fetch
+
+
+def _give_away(buffer: Buffer) -> Array:
+    """The array of a tensor that is about to be dropped needs no copy, unless others read it."""
+    unread = not buffer.shared and buffer.writer is None and len(buffer.readers or ()) == 1
+    return buffer.array if unread else _copy(buffer)
 
 
 def _copy(source: Source) -> Array:

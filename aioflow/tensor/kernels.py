@@ -21,7 +21,7 @@ def produce(op: Op, result: Buffer, sources: Sequence[Source], params: dict[str,
     spec = result.spec
     device = spec.device
     large = spec.size >= fusing.FUSED_ELEMENTS and op.elementwise and device is CPU
-    if large and fusing.run_chain(produce, op, result, sources, params):
+    if large and fusing.run_expression(produce, op, result, sources, params):
         return
     arrays = [source.array for source in sources]
     if spec.nbytes < 0:

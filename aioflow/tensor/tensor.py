@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any, Self
@@ -29,6 +30,8 @@ _OP_OF_UFUNC = {ufunc: OPS[name] for name, ufunc in UFUNCS.items()} | {np.matmul
 # NumPy keeps the GIL for this many elements, so no other thread can come between a check and an op.
 _ATOMIC_ELEMENTS = 500
 _MOST_SHORTCUTS = 256
+# A method's own reference and the argument's. From 3.14 the interpreter borrows some uncounted.
+_UNSHARED = 2 if sys.version_info < (3, 14) else -1
 
 Operator = Callable[["Tensor", Any], "Tensor"]
 
@@ -168,14 +171,16 @@ class Tensor(Operand):
         return moving.move(self, devices.find(device))
 
     def __await__(self) -> Generator[Any, None, NDArray[Any]]:
-        value = fetching.value(self)
+        last = sys.getrefcount(self) == _UNSHARED  # as in `await (a + b)`
+        value = fetching.value(self, last_reference=last)
         if isinstance(value, Instruction):
             value = yield from fetching.await_fetch(value)
         return value  # type: ignore[no-any-return]
 
     def numpy(self) -> NDArray[Any]:
         """Block for the value, as a NumPy array that is the caller's own."""
-        value = fetching.value(self)
+        last = sys.getrefcount(self) == _UNSHARED
+        value = fetching.value(self, last_reference=last)
         return value.result() if isinstance(value, Instruction) else value  # type: ignore[no-any-return]
 
     async def ready(self) -> None:

@@ -1,3 +1,4 @@
+import random
 import threading
 
 import numpy as np
@@ -7,7 +8,7 @@ from threadpoolctl import threadpool_info
 import aioflow as af
 from aioflow.devices.cpu import memory
 from aioflow.runtime import teamwork
-from aioflow.tensor import fusing
+from aioflow.tensor import blockwise, fusing
 from aioflow.testing import assert_close
 from tests.support import LIMIT, Gate
 
@@ -155,9 +156,9 @@ def test_a_temporary_is_overwritten_in_place_but_a_named_tensor_is_not(gate):
 
 @pytest.fixture
 def chain_lengths(monkeypatch):
-    lengths, evaluate = [], fusing._evaluate
+    lengths, evaluate = [], blockwise.evaluate
     monkeypatch.setattr(
-        fusing, "_evaluate", lambda steps, out: (lengths.append(len(steps)), evaluate(steps, out))
+        blockwise, "evaluate", lambda steps, out: (lengths.append(len(steps)), evaluate(steps, out))
     )
     return lengths
 
@@ -165,7 +166,7 @@ def chain_lengths(monkeypatch):
 @pytest.mark.parametrize("shape", [(700_001,), (3, 250_000), (1000, 777)])
 def test_a_queued_chain_runs_as_one_with_the_same_result(gate, chain_lengths, shape):
     def formula(xp, a, row):
-        flags = xp.astype(xp.tanh(a * row + 1) > 0.5, xp.int8)
+        flags = xp.astype(xp.tanh(xp.maximum(a * row, -1)) > 0.5, xp.int8)
         return xp.where(flags * flags, a[::-1], 2.0) - row
 
     a, row = RNG.standard_normal(shape, np.float32), RNG.standard_normal(shape[-1])
@@ -197,3 +198,55 @@ def test_a_chain_stops_at_a_result_that_someone_can_still_read(gate, chain_lengt
     result = (named + 1) * 2
     gate.open()
     assert (named.numpy()[-1], result.numpy()[-1], chain_lengths) == (6, 14, [2, 2])
+
+
+async def test_the_value_of_a_temporary_is_not_copied():
+    box = [af.ones(100_000), af.ones(100_000)]
+    await af.drain()
+    arrays = [tensor._buffer.array for tensor in box]
+    second, first = await box.pop(), box.pop().numpy()
+    assert first is arrays[0] and second is arrays[1]
+
+
+def test_branches_join_the_expression_and_still_guard_their_inputs(gate, chain_lengths):
+    def formula(xp, a, b, c):
+        return xp.tanh(a * b + c) * a + (b - c) * xp.astype(a > c, xp.int8) * 0.5
+
+    arrays = RNG.standard_normal((3, 600_000), np.float32)
+    tensors, stream = [af.asarray(each) for each in arrays], af.Stream()
+    gate.hold(stream=stream)
+    with stream:
+        result = formula(af, *tensors)
+    with af.Stream():
+        tensors[1][...] = 0
+    gate.open()
+    assert_close(result, formula(np, *arrays), rtol=0, atol=0)
+    assert chain_lengths == [10]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_expressions_equal_numpys(gate, monkeypatch, seed):
+    monkeypatch.setattr(fusing, "FUSED_ELEMENTS", 1)
+    monkeypatch.setattr(blockwise, "_BLOCK_BYTES", 30_000)
+
+    def program(xp, values):
+        rng = random.Random(seed)
+        for _ in range(60):
+            left, right = rng.choice(values), rng.choice(values)
+            if rng.random() < 0.15:
+                left += right[::-1]
+                continue
+            if len(values) > 4:  # an operand that nothing else holds can be fused away
+                values[:] = [each for each in values if each is not left]
+            formulas = [xp.add, xp.bitwise_xor, lambda x, y: xp.where(x > y, x[::-1] * 3, y - x)]
+            values.append(rng.choice(formulas)(left, right))
+            if len(values) > 5:
+                del values[0]
+        return values
+
+    arrays = list(RNG.integers(0, 99, (4, 20_000)))
+    tensors = [af.asarray(each) for each in arrays]
+    gate.hold(*tensors)
+    results = program(af, tensors)
+    gate.open()
+    assert_close(af.stack(results), np.stack(program(np, arrays)))

@@ -111,3 +111,19 @@ def test_the_default_generator_can_be_seeded():
     af.random.seed(1)
     assert_close(af.random.uniform(100_000, dtype=af.float16), first, rtol=0, atol=0)
     assert first.max() < 1
+
+
+async def test_a_value_is_handed_over_uncopied_only_if_nothing_else_can_see_it(gate):
+    size = 100_000
+    named, box = af.ones(size), [af.ones(size)]
+    bound, view = af.ones(size).numpy, box[0][1:]
+    values = [named.numpy(), await named, np.asarray(named), bound(), box[0].numpy(), await box[0]]
+    values += [await named[...], box.pop().numpy()]
+    box.append(af.ones(size))
+    reader = af.submit(lambda array, _: float(array[-1]), box[0], af.submit(gate))
+    values.append(await box.pop())
+    for value in values:
+        value[:] = 0
+    gate.open()
+    assert [each[-1] for each in (await named, bound(), await view)] == [1, 1, 1]
+    assert await reader == 1

@@ -27,7 +27,7 @@ def large_expression() -> Iterator[Figure]:
             return _expression(torch, *theirs).numpy()
 
     contenders = {
-        "aioflow": lambda: _expression(af, *ours).numpy(),  # includes the copy for the caller
+        "aioflow": lambda: _expression(af, *ours).numpy(),
         "NumPy": lambda: _expression(np, *host),
         "PyTorch": pytorch,
     }

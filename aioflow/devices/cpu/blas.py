@@ -12,6 +12,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from threadpoolctl import ThreadpoolController
+
 from aioflow.runtime import forking
 from aioflow.runtime.ledger import ledger
 
@@ -54,8 +56,6 @@ class _Limiter:
 
     def _lower(self, limit: int) -> None:
         if len(sys.modules) != self._modules_when_scanned:  # an import may have brought a library
-            from threadpoolctl import ThreadpoolController
-
             self._libraries = ThreadpoolController().select(user_api="blas").lib_controllers
             self._modules_when_scanned = len(sys.modules)
         counts = [(library, library.num_threads or 1) for library in self._libraries]
@@ -75,7 +75,7 @@ def _set_threads(library: Any, threads: int) -> None:
 
 
 _limiter = _Limiter()
-# It imports and scans libraries, and a child would inherit the locks of both.
+# It scans libraries, and a child would inherit the locks that this takes.
 forking.hold_while_forking(_limiter.lock)
 
 
