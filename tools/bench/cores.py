@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -41,12 +42,16 @@ def independent_work() -> Iterator[Figure]:
 
     cores = af.session().options.cores
     salts = range(8 * cores)
-    seconds = medians(
-        {
-            "aioflow": lambda: [each.result() for each in [af.submit(derive, s) for s in salts]],
-            "one by one": lambda: [derive(salt) for salt in salts],
-        }
-    )
+    with ThreadPoolExecutor(cores) as pool:  # shows what the machine itself allows
+        seconds = medians(
+            {
+                "aioflow": lambda: [
+                    each.result() for each in [af.submit(derive, s) for s in salts]
+                ],
+                "ThreadPoolExecutor": lambda: list(pool.map(derive, salts)),
+                "one by one": lambda: [derive(salt) for salt in salts],
+            }
+        )
     detail = ", ".join(f"{name} {value * 1e3:.0f} ms" for name, value in seconds.items())
     speedup = seconds["one by one"] / seconds["aioflow"]
     work = f"independent GIL-free instructions, {cores} cores"
