@@ -161,8 +161,11 @@ class Worker:
         while lane.chores:
             with contextlib.suppress(IndexError):
                 lane.chores.popleft()()
-        with lock:
+        acquire()  # half the cost of `with`, and no signal is ever handled on this thread
+        try:
             current = lane.take(self) if self in ledger.awake else None  # else woken twice
+        finally:
+            release()
         if effects:
             flush()
         hooks.share_cores()
@@ -180,7 +183,7 @@ class Worker:
             self.since = now
             lane.completed += 1
             tired = now > slice_end
-            acquire()  # half the cost of `with`, and no signal is ever handled on this thread
+            acquire()
             try:
                 finish(current, value, failure, self)
                 if tired and not lane.pooled and (self.successor or lane.ready):

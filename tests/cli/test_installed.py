@@ -59,7 +59,7 @@ def test_an_installed_copy_works_with_the_base_dependencies_alone(tmp_path, sour
     run(*pip, "--python", home / "bin/python", "install", *offline, "--no-compile", wheel, cwd=home)
     site_packages = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
     installed = {re.sub("-.*", "", path.name) for path in site_packages.iterdir()}
-    assert installed == {"aioflow", "aioflow_cli"}
+    assert installed == {"aioflow", "aioflow_cli", "pytest_aioflow"}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     link_dependencies(project["dependencies"], site_packages)
 

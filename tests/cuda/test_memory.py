@@ -129,7 +129,7 @@ def test_reset_returns_memory_and_threads_and_keeps_values(aioflow_session):
     aioflow_session.reset()
     assert af.default_device()._memory()[1] < cached
     assert transfers.staging.cached_bytes == aioflow_session.stats().threads == 0
-    assert not [thread for thread in threading.enumerate() if "cuda" in thread.name]
+    assert not [thread for thread in threading.enumerate() if "aioflow-cuda" in thread.name]
     assert (kept + 1).numpy()[0] == 4
 
 

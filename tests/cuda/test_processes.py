@@ -11,7 +11,8 @@ import pytest
 from tests.cuda.kernels import WILD_WRITE
 from tests.support import REAL_GPU, SIMULATOR_PATH, run_python
 
-SIMULATED = {"PYTHONPATH": SIMULATOR_PATH}
+INHERITED_PATH = filter(None, [os.environ.get("PYTHONPATH")])
+SIMULATED = {"PYTHONPATH": os.pathsep.join([SIMULATOR_PATH, *INHERITED_PATH])}
 ON_A_GPU = {} if REAL_GPU else SIMULATED
 NO_CUPY = 'sys.modules["cupy"] = None\n'
 FAULT = f"""

@@ -223,24 +223,25 @@ def test_forking_during_large_products_and_first_uses(tmp_path):
     assert outcome(done) == (0, ["{0} {700.0}"], "")
 
 
-def test_a_fork_waits_for_a_stream_that_is_importing_what_the_child_needs(tmp_path):
+def test_a_fork_waits_for_a_stream_that_holds_a_lock_the_child_needs(tmp_path):
     done = run_parent(
         tmp_path,
         """
-        importing, forking = threading.Event(), threading.Event()
+        from aioflow.devices.cpu import blas
+        scanning, forking, scan = threading.Event(), threading.Event(), blas.ThreadpoolController
 
-        def hold_the_import(event, arguments):
-            if event == "exec" and "threadpoolctl" in getattr(arguments[0], "co_filename", ""):
-                importing.set()
-                forking.wait()
+        def held_scan():
+            scanning.set()
+            forking.wait()
+            return scan()
 
         def multiply():
             print(af.max(af.ones((200, 200)) @ af.ones((200, 200))).item())
 
-        sys.addaudithook(hold_the_import)
+        blas.ThreadpoolController = held_scan
         os.register_at_fork(before=forking.set)
         af.submit(multiply, stream=af.Stream())
-        importing.wait()
+        scanning.wait()
         assert run_child("fork", multiply) == 0
         """,
     )
