@@ -63,8 +63,9 @@ class Session:
             while not worker.join(0) and time.monotonic() < deadline:
                 await asyncio.sleep(0.001)
         if ledger.drives_devices:  # freeing a device's memory can wait for the device
-            released = spawning.run_aside(release_memory, "aioflow-release")
-            await asyncio.shield(asyncio.wrap_future(released))
+            releasing = spawning.Aside(release_memory, "aioflow-release")
+            await asyncio.wait([asyncio.wrap_future(releasing.outcome)])
+            releasing.result()
         else:
             release_memory()
         ledger.resets += 1

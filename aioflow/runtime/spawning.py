@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 Result = TypeVar("Result")
 Main = Callable[[threading.Thread | None], None]
@@ -50,18 +50,28 @@ def start_daemon(main: Main, name: str, refused: Callable[[BaseException], None]
         attempted.acquire(timeout=_STARTER_PATIENCE)
 
 
-def run_aside(action: Callable[[], Result], name: str) -> Future[Result]:
-    """Run `action` on a thread that ends with it, or here if none can be started."""
-    outcome: Future[Result] = Future()
+class Aside(Generic[Result]):
+    """Runs `action` on a thread that ends with it, or here if none can be started."""
 
-    def main(_: object) -> None:
+    def __init__(self, action: Callable[[], Result], name: str) -> None:
+        self.outcome: Future[Result] = Future()
+        self._action = action
+        self._thread: threading.Thread | None = None
+        start_daemon(self._main, name, refused=lambda _: self._main(None))
+
+    def result(self) -> Result:
+        """Block until the thread has gone too."""
+        self.outcome.exception()
+        if self._thread is not None:
+            self._thread.join()
+        return self.outcome.result()
+
+    def _main(self, thread: threading.Thread | None) -> None:
+        self._thread = thread
         try:
-            outcome.set_result(action())
+            self.outcome.set_result(self._action())
         except BaseException as error:
-            outcome.set_exception(error)
-
-    start_daemon(main, name, refused=main)
-    return outcome
+            self.outcome.set_exception(error)
 
 
 _late_mains: deque[Main] = deque()

@@ -56,7 +56,7 @@ class Gpu(Device):
             cupy.cuda.Device(self.index).use()
             return action()
 
-        return spawning.run_aside(switched, f"aioflow-{self}-aside").result()
+        return spawning.Aside(switched, f"aioflow-{self}-aside").result()
 
     def _take_stream(self) -> Any:
         """With this GPU current."""
