@@ -1,5 +1,7 @@
 """Array and GPU work from asyncio: write sequential code, and await what you need."""
 
+import importlib as _importlib
+import typing as _typing
 from math import e, inf, nan, pi
 
 from aioflow import cuda
@@ -14,6 +16,8 @@ from aioflow.runtime.errors import (
     AioflowError,
     BackPressureWarning,
     ClosedError,
+    CollectiveError,
+    CollectiveMismatch,
     DeadlockError,
     DeviceError,
     DeviceUnavailable,
@@ -151,15 +155,47 @@ from aioflow.tensor.views import (
 
 newaxis = None
 
+# Capabilities that many programs do without are imported on first use.
+if _typing.TYPE_CHECKING:
+    from aioflow import data, dist, fused
+    from aioflow.checkpoints import load, save
+    from aioflow.graphs import Graph, graph
+    from aioflow.serving import batched
+else:
+    _PACKAGE_OF = {
+        "Graph": "graphs",
+        "batched": "serving",
+        "data": "data",
+        "dist": "dist",
+        "fused": "fused",
+        "graph": "graphs",
+        "load": "checkpoints",
+        "save": "checkpoints",
+    }
+
+    def __getattr__(name):
+        if name not in _PACKAGE_OF:
+            raise AttributeError(f"module 'aioflow' has no attribute {name!r}")
+        package = _importlib.import_module(f"aioflow.{_PACKAGE_OF[name]}")
+        globals()[name] = package if name == _PACKAGE_OF[name] else getattr(package, name)
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*globals(), *_PACKAGE_OF})
+
+
 __all__ = [
     "AioflowError",
     "BackPressureWarning",
     "ClosedError",
+    "CollectiveError",
+    "CollectiveMismatch",
     "DeadlockError",
     "Device",
     "DeviceError",
     "DeviceUnavailable",
     "ForkError",
+    "Graph",
     "Instruction",
     "InstructionCancelled",
     "InstructionError",
@@ -186,6 +222,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "batched",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -205,7 +242,9 @@ __all__ = [
     "cos",
     "cosh",
     "cuda",
+    "data",
     "default_device",
+    "dist",
     "divide",
     "drain",
     "e",
@@ -225,6 +264,8 @@ __all__ = [
     "from_dlpack",
     "full",
     "full_like",
+    "fused",
+    "graph",
     "greater",
     "greater_equal",
     "hypot",
@@ -241,6 +282,7 @@ __all__ = [
     "less",
     "less_equal",
     "linspace",
+    "load",
     "log",
     "log1p",
     "log2",
@@ -278,6 +320,7 @@ __all__ = [
     "remainder",
     "reshape",
     "round",
+    "save",
     "scope",
     "session",
     "sign",

@@ -45,5 +45,17 @@ class OutOfMemoryError(AioflowError, MemoryError):
     """An allocation failed even after caches were released and pending frees awaited."""
 
 
+class CollectiveError(AioflowError, RuntimeError):
+    """A collective failed because of another rank. `ranks` holds those at fault."""
+
+    def __init__(self, message: str, ranks: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.ranks = ranks
+
+
+class CollectiveMismatch(CollectiveError):
+    """Ranks issued different collectives at the same place in the order."""
+
+
 class BackPressureWarning(RuntimeWarning):
     """An event loop was blocked because it issued far more work than the streams can take."""

@@ -100,7 +100,13 @@ class Hooks:
     release_memory: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     forked: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     configured: list[Callable[[], None]] = dataclasses.field(default_factory=list)  # and started
+    close_graphs: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    close_communicators: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     closed: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    # For `aioflow inspect`, by kind: a flat record with a "name" for each batcher, loader and so on.
+    activities: dict[str, Callable[[], list[dict[str, Any]]]] = dataclasses.field(
+        default_factory=dict
+    )
     tracer: Tracer | None = None
     device_tracer: Callable[[Instruction[Any], float, float], None] | None = None
     share_cores: Callable[[], None] = lambda: None  # the number of busy streams has changed

@@ -60,6 +60,8 @@ def close(*, cancel: bool) -> None:
         _end_pending_work(cancel=cancel)
         if _exit.stuck:
             _abandon_stuck_work()
+        for hook in (*hooks.close_graphs, *hooks.close_communicators):
+            hook()
         patience = 0 if _exit.stuck else ledger.options.shutdown_timeout
         session.join(session.dismiss_unused_threads(), patience)
         if not ledger.pending:

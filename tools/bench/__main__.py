@@ -11,19 +11,19 @@ from pathlib import Path
 
 from harness import Benchmark
 
-MODULES = ("overhead", "cores", "backlog", "monitoring", "lifecycle")
 
-
-def _load(*modules: str) -> dict[str, Benchmark]:
+def _load(attribute: str) -> dict[str, Benchmark]:
+    """What the modules here list under `attribute`. They import their peers only when run."""
+    modules = sorted(path.stem for path in Path(__file__).parent.glob("[a-z]*.py"))
     return {
         benchmark.__name__: benchmark
         for module in modules
-        for benchmark in importlib.import_module(module).BENCHMARKS
+        for benchmark in getattr(importlib.import_module(module), attribute, ())
     }
 
 
 def main() -> int:
-    on_cpu, on_gpu = _load(*MODULES), _load("gpu")
+    on_cpu, on_gpu = _load("BENCHMARKS"), _load("GPU_BENCHMARKS")
     benchmarks = on_cpu | on_gpu
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(benchmarks))

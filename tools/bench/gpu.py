@@ -89,4 +89,4 @@ def gpu_await() -> Iterator[Figure]:
     yield Figure("awaiting a finished kernel", detail, statistics.median(seconds) * 1e6, " µs", 150)
 
 
-BENCHMARKS = [gpu_small_ops, gpu_large_ops, gpu_pipeline, gpu_await]
+GPU_BENCHMARKS = [gpu_small_ops, gpu_large_ops, gpu_pipeline, gpu_await]

@@ -1,0 +1,1 @@
+"""Batches of tensors from a dataset."""

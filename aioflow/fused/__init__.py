@@ -1,0 +1,1 @@
+"""Ops that would be many, as one."""

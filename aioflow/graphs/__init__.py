@@ -1,0 +1,1 @@
+"""Functions of tensors, traced once and replayed."""

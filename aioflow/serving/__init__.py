@@ -1,0 +1,1 @@
+"""Single requests, answered in batches."""
