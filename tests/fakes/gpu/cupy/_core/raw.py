@@ -1,12 +1,17 @@
-"""RawKernel. The CUDA C is never read: a Python body registered under its name runs instead."""
+"""RawKernel. Its CUDA C runs on the host, unless a Python body is registered under its name.
+
+A pointer to const counts as a read of its array, any other as a write. Touching memory outside the
+arrays is a fault. Threads run in rising or falling order, as the seed decides.
+"""
 
 import math
 
 import numpy as np
 
+from .._host.program import Program
 from .._machine import errors
 from .._machine.blocks import Region
-from .._machine.machine import launch_kernel
+from .._machine.machine import launch_kernel, machine
 from ..cuda import runtime
 from . import elementwise
 from .array import ndarray
@@ -20,11 +25,12 @@ class RawKernel:
         if not isinstance(options, tuple):
             raise TypeError("Argument 'options' has incorrect type (expected tuple)")
         self.code, self.name, self.options, self.backend = code, name, options, backend
+        self._program = None
 
     def compile(self, log_stream=None):
         runtime.getDevice()
-        if self.name not in bodies:
-            raise LookupError(f"simulator: call register_kernel({self.name!r}, body) first")
+        if self.name not in bodies and self._program is None:
+            self._program = Program(self.code, self.name)
 
     def __call__(self, grid, block, args, *, shared_mem=0):
         self.compile()
@@ -32,8 +38,27 @@ class RawKernel:
             raise TypeError("grid, block and args must be tuples")
         if min(*grid, *block) < 1 or math.prod(block) > _MOST_THREADS:
             raise errors.CUDADriverError(errors.INVALID_VALUE)
+        operands = [elementwise.operand(each) for each in args]
+        if self.name in bodies:
+            self._launch_body(operands)
+        else:
+            self._launch_program(grid, block, operands)
+
+    def _launch_program(self, grid, block, operands):
+        program = self._program
+        values = [x._view if isinstance(x, ndarray) else np.asarray(x)[()] for x in operands]
+        program.check(values)
+        reads = [each for at, each in enumerate(operands) if at not in program.written]
+        writes = [operands[at] for at in program.written]
+
+        def run():
+            program.run(grid, block, values, machine.engine.random.random() < 0.5)
+
+        launch_kernel(self.name, run, elementwise.regions(reads), elementwise.regions(writes))
+
+    def _launch_body(self, operands):
         body, written = bodies[self.name]
-        passed = [_as_passed(elementwise.operand(each)) for each in args]
+        passed = [_as_passed(each) for each in operands]
         reads, writes = [], []
         for position, each in enumerate(passed):
             if isinstance(each, Region):
