@@ -1,0 +1,203 @@
+"""`af.save` and `af.load`: a file is one more thing that instructions read and write."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, overload
+
+from aioflow import devices
+from aioflow.checkpoints import safetensors
+from aioflow.checkpoints.drafts import Draft
+from aioflow.devices import CPU, Device
+from aioflow.runtime import forking, origin
+from aioflow.runtime.context import entered_stream
+from aioflow.runtime.instruction import Instruction, build
+from aioflow.runtime.issuing import issue
+from aioflow.runtime.lane import Lane, coroutine_lane
+from aioflow.runtime.ledger import ledger
+from aioflow.runtime.resource import Record, Resource
+from aioflow.runtime.states import USER
+from aioflow.tensor import importing
+from aioflow.tensor.storage import Source
+from aioflow.tensor.tensor import Tensor
+
+Path = str | os.PathLike[str]
+
+_lane = Lane("files", None, coroutines=coroutine_lane)  # a slow disk takes no thread from compute
+_records: weakref.WeakValueDictionary[str, Resource] = weakref.WeakValueDictionary()
+_records_lock = threading.RLock()
+forking.hold_while_forking(_records_lock)
+
+
+class Checkpoint(dict[str, Tensor]):
+    """What `af.load` gives: the tensors by name, and the file's `metadata`."""
+
+    metadata: dict[str, str]
+
+
+@overload
+def save(
+    path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str] | None = None
+) -> Instruction[None]: ...
+@overload
+def save(
+    path: Mapping[str, Any], tensors: Path, /, metadata: Mapping[str, str] | None = None
+) -> Instruction[None]: ...
+def save(path: Any, tensors: Any, metadata: Mapping[str, str] | None = None) -> Instruction[None]:
+    """Write `tensors`, by name, to a safetensors file; returns at once.
+
+    The path and the tensors may come in either order. The file gets the values that they have at
+    this point of the program. It is replaced whole or, after a failure, a cancellation or a kill,
+    not at all.
+    """
+    if _is_path(tensors) and not _is_path(path):
+        path, tensors = tensors, path
+    ledger.start()
+    shown, target = _resolve("save", path)
+    notes = _checked_metadata(metadata)
+    named = {name: each.to_device(CPU) for name, each in _checked_tensors(tensors).items()}
+    sources = {name: each._view or each._buffer for name, each in named.items()}
+    buffers = list({each._buffer: None for each in named.values()})
+    record = _record(target)
+    # In two steps, so that later writers of the tensors do not wait for the disk's flush.
+    draft = _instruction("save", _write, (shown, target, sources, notes), buffers, (record,))
+    commit = _instruction("save", _commit, (draft,), (), (record,))
+    commit._inputs = commit._args
+    issue(draft)
+    issue(commit)
+    return commit
+
+
+def load(path: Path, device: Device | str | None = None) -> Instruction[Checkpoint]:
+    """Read a safetensors file, after the saves of it issued so far; returns at once.
+
+    The result is a dict of new tensors on `device`, with the file's `metadata` as an attribute.
+    bfloat16 arrives as float32, which holds it exactly.
+    """
+    shown, target = _resolve("load", path)
+    new = _instruction("load", _read, (shown, target, devices.find(device)), (_record(target),), ())
+    issue(new)
+    return new
+
+
+def _write(
+    shown: str, target: str, sources: dict[str, Source], metadata: dict[str, str]
+) -> tuple[str, Draft]:
+    with _explaining("save", shown):
+        draft = Draft(target)
+        try:
+            safetensors.write(draft.file, {n: each.array for n, each in sources.items()}, metadata)
+            draft.file.flush()
+        except BaseException:
+            draft.close()
+            raise
+    return shown, draft
+
+
+def _commit(written: tuple[str, Draft]) -> None:
+    shown, draft = written
+    with _explaining("save", shown), contextlib.closing(draft):
+        draft.commit()
+
+
+def _read(shown: str, target: str, device: Device) -> Checkpoint:
+    entered_stream.set(None)  # the issuer's may have been closed since
+    loaded = Checkpoint()
+    # Without O_NONBLOCK, opening a named pipe would wait for its writer.
+    with _explaining("load", shown), open(target, "rb", opener=_open_at_once) as file:
+        try:
+            entries, loaded.metadata = safetensors.read_header(file)
+            for entry in entries:
+                array = safetensors.read_array(file, entry, CPU._empty)
+                loaded[entry.name] = importing.adopt(array).to_device(device)
+        except safetensors.BadFile as problem:
+            raise ValueError(f"load: {shown!r} {problem}") from None
+    return loaded
+
+
+def _open_at_once(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
+@contextlib.contextmanager
+def _explaining(caller: str, shown: str) -> Iterator[None]:
+    """Have the system's errors name the user's path, and not a draft's or none."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, f"{caller}: {error.strerror or error}", shown) from None
+
+
+def _instruction(
+    name: str,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    reads: Sequence[Record],
+    writes: Sequence[Record],
+) -> Instruction[Any]:
+    return build(USER, name, function, args, reads, writes, _lane, origin.capture(2))
+
+
+def _record(target: str) -> Resource:
+    with _records_lock:
+        return _records.setdefault(target, Resource(target))
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, (str, bytes, os.PathLike))
+
+
+def _resolve(caller: str, path: Any) -> tuple[str, str]:
+    """The path as given, and the one name of the file that it means now."""
+    if not _is_path(path):
+        raise TypeError(f"{caller}: expected a file's path, not {type(path).__name__}")
+    shown = os.fsdecode(path)
+    if not os.path.basename(shown) or "\0" in shown:
+        raise ValueError(f"{caller}: {shown!r} is not the name of a file")
+    return shown, os.path.realpath(shown)
+
+
+def _checked_tensors(tensors: Any) -> dict[str, Tensor]:
+    if not isinstance(tensors, Mapping):
+        raise TypeError(
+            f'save: expected tensors by name, as in {{"weights": w}}, not {type(tensors).__name__}'
+        )
+    checked = {}
+    for name, value in tensors.items():
+        _check_text("a tensor's name", name)
+        if name == safetensors.METADATA:
+            raise ValueError(f"save: the format reserves the name {name!r}; use metadata=")
+        if isinstance(value, Mapping):
+            raise TypeError(f"save: {name!r} is a mapping; flatten it, as in '{name}.weights'")
+        if isinstance(value, (str, bytes)):
+            raise TypeError(f"save: {name!r} is text, not a tensor; put it in metadata=")
+        if not isinstance(value, Tensor):
+            value = importing.from_host(f"save: {name!r}", value, CPU)
+        if value._spec.dtype is not None:
+            safetensors.code_of(name, value._spec.dtype)
+        checked[name] = value
+    return checked
+
+
+def _checked_metadata(metadata: Any) -> dict[str, str]:
+    if metadata is None:
+        return {}
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"save: metadata must be a dict of strings, not {type(metadata).__name__}")
+    for key, value in metadata.items():
+        _check_text("a key of the metadata", key)
+        _check_text(f"metadata[{key!r}]", value)
+    return dict(metadata)
+
+
+def _check_text(what: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"save: {what} must be a string, not {type(value).__name__}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"save: {what} is not valid Unicode: {value!r}") from None
