@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from aioflow.monitor import protocol, resetting, snapshots, stalls
+from aioflow.monitor import activities, protocol, resetting, snapshots, stalls
 from aioflow.monitor.protocol import Record
 
 # To be run on a thread of its own, with a function that says whether the caller is still there.
@@ -71,4 +71,7 @@ def _snapshot(topics: list[str], stacks: bool, limit: int) -> Record:
         "instructions": partial(stalls.instructions, limit),
         "memory": partial(snapshots.memory, limit),
     }
-    return snapshots.overview() | {topic: takers[topic]() for topic in takers if topic in topics}
+    found = {topic: takers[topic]() for topic in takers if topic in topics}
+    if "streams" in topics:
+        found["activities"] = activities.by_kind()
+    return snapshots.overview() | found

@@ -52,7 +52,17 @@ def session(topics: Collection[str], now: Sample, earlier: Sample | None) -> Rec
     counts = {name: now.answer.get(name) for name in ("pending", "stream_threads", "max_threads")}
     earlier = earlier or Sample(now.pid, Reply(None), None, {})
     found = {topic: _TOPICS[topic](now, earlier) for topic in topics}
-    return heading(now.pid, now.reply) | counts | found
+    activities: Record = now.answer.get("activities", {})
+    return heading(now.pid, now.reply) | counts | found | activities
+
+
+def activities_of(session: Record) -> dict[str, list[Record]]:
+    """The batchers, loaders and so on in a session's report, by kind."""
+    return {
+        kind: records
+        for kind, records in session.items()
+        if kind not in _TOPICS and isinstance(records, list)
+    }
 
 
 def with_gpus(report: Record) -> Record:

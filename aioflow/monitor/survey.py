@@ -18,7 +18,8 @@ class Survey:
         self, topics: Collection[str], pid: int | None = None, *, stacks: bool = False, limit: int
     ) -> None:
         self._topics, self._pid = topics, pid
-        asked = [topic for topic in topics if topic in protocol.TOPICS]
+        wanted = {*topics, "streams"} if "sessions" in topics else topics  # it brings activities
+        asked = [topic for topic in protocol.TOPICS if topic in wanted]
         self._request = client.snapshot_request(asked, stacks=stacks, limit=limit)
         self._window = max(_WINDOWS.get(topic, 0.0) for topic in topics)
         self._earlier = self._first_look() if self._window else {}

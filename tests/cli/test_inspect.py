@@ -97,6 +97,42 @@ def test_the_json_of_each_topic(cli, start_job):
     assert fields(found["memory"]) == "host queued devices holders"
 
 
+def test_activities_of_every_kind_show_beside_sessions_and_streams(cli, start_job):
+    source = f"""
+        import numpy
+        from aioflow.runtime.ledger import hooks
+        mill = dict(name={HOSTILE!a}, turns=numpy.int64(1234), wait_seconds=0.0025, on=True)
+        mill |= dict(held_bytes=1 << 20, mean=2.5, rate=float("nan"), note="[b]x")
+        hooks.activities["mills"] = lambda: [mill, dict(name="other", extra=7)]
+        hooks.activities["idle"] = list
+        hooks.activities["broken"] = lambda: 1 / 0
+        af.session()
+        pause()
+    """
+    job = start_job(source)
+    job.paused()
+    commands = ["inspect sessions --json", "inspect streams --json", "inspect sessions"]
+    running = [cli.start(*command.split()) for command in [*commands, "inspect streams", "top"]]
+    for command in running[:2]:
+        (session,) = report(command.finish())["sessions"]
+        mill, other = session["mills"]
+        assert (mill["name"], mill["turns"], mill["rate"]) == (HOSTILE, 1234, None)
+        assert (other, session["idle"], session["broken"]) == (
+            {"name": "other", "extra": 7},
+            [],
+            None,
+        )
+    for command in running[2:]:
+        finished = command.finish()
+        assert (finished.code, finished.err) == (0, "")
+        lines = [" ".join(line.split()) for line in finished.out.splitlines()]
+        start = lines.index("mills turns wait on held bytes mean rate note extra")
+        assert lines[start + 1 : start + 3] == [
+            f"{SHOWN} 1,234 2.5ms yes 1.0 MiB 2.5 - [b]x -",
+            "other - - - - - - - 7",
+        ]
+
+
 def test_with_no_session_and_with_an_unknown_pid(cli):
     commands = [("inspect", "threads"), ("top",), ("session", "reset")]
     for none, unknown in [(cli.start(*c), cli.start(*c, "--pid", os.getpid())) for c in commands]:

@@ -14,7 +14,7 @@ Limit = Annotated[int, typer.Option(metavar="N", min=1, max=10_000, help="List a
 
 @app.command()
 def sessions(pid: Pid = None, as_json: AsJson = False) -> None:
-    """Every live session of this user, with its age and load."""
+    """Every live session of this user, with its age, load, batchers and loaders."""
     _inspect("sessions", pid, as_json)
 
 
@@ -30,7 +30,7 @@ def threads(
 
 @app.command()
 def streams(pid: Pid = None, as_json: AsJson = False) -> None:
-    """Each stream's queue, throughput and busy share."""
+    """Each stream's queue, throughput and busy share, and what feeds the streams."""
     _inspect("streams", pid, as_json)
 
 

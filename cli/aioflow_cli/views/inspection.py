@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from aioflow.jobs.text import printable
-from aioflow_cli.views import tables
+from aioflow_cli.views import activities, tables
 from aioflow_cli.views.cells import Place, Record, literal, output, size, title
 from aioflow_cli.views.plain import NO_SESSION
 
@@ -37,6 +37,10 @@ def _parts(topic: str, report: Record) -> Parts:
     elif topic == "sessions":
         yield tables.sessions(sessions)
         yield from (title(each) for each in sessions if each["problem"])
+        for session in sessions:
+            if (parts := list(_activities(session))) and len(sessions) > 1:
+                parts[:1] = "", title(session)
+            yield from parts
     else:
         for index, session in enumerate(sessions):
             if index:
@@ -71,6 +75,13 @@ def _streams(session: Record) -> Parts:
         yield tables.streams(session["streams"])
     else:
         yield title(session) if session["problem"] else title(session, "no stream has a thread")
+    yield from _activities(session)
+
+
+def _activities(session: Record) -> Parts:
+    for table in activities.tables(session):
+        yield ""
+        yield table
 
 
 def _instructions(session: Record) -> Parts:

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from aioflow.monitor.history import History
-from aioflow_cli.views import tables
+from aioflow_cli.views import activities, tables
 from aioflow_cli.views.cells import Record, count, duration, percent, size, title
 from aioflow_cli.views.inspection import thread_counts
 from aioflow_cli.views.plain import NO_SESSION
@@ -20,6 +20,7 @@ TOPICS = ("sessions", "threads", "streams", "instructions", "memory")
 LIMIT = 40  # instructions and holders asked for; alike ones then share a row
 
 _MOST_HOLDERS = 3
+_MOST_OF_A_KIND = 3  # batchers, loaders and so on
 _SESSION_LINES = 14  # what a session takes apart from the rows of its three lists
 
 
@@ -44,10 +45,11 @@ def _parts(report: Record, history: History, height: int | None) -> Iterator[Ren
         if room is not None:
             room -= len(sessions) + 2
             detailed = sessions[: max(room // (_SESSION_LINES + 6), 1)]
-    rows = None if room is None else max((room // len(detailed) - _SESSION_LINES) // 3, 2)
     for index, session in enumerate(detailed):
         if index:
             yield ""
+        fixed = _SESSION_LINES + activities.lines(session, _MOST_OF_A_KIND)
+        rows = None if room is None else max((room // len(detailed) - fixed) // 3, 2)
         yield from _session(session, history, rows)
 
 
@@ -62,6 +64,7 @@ def _session(session: Record, history: History, rows: int | None) -> Iterator[Re
         busiest = sorted(session["streams"], key=lambda each: -each["pending"])[:rows]
         past = partial(_busy_past, history, session["pid"])
         lists.append(tables.streams(sorted(busiest, key=lambda each: each["id"]), past))
+    lists += activities.tables(session, None if rows is None else _MOST_OF_A_KIND)
     threads = sorted(
         session["threads"], key=lambda each: (not each["instruction"], -(each["cpu_percent"] or 0))
     )
