@@ -1,0 +1,90 @@
+"""Complete IoU (Zheng et al., 2020) of pairs of boxes, and its gradient."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+
+from aioflow.devices import CPU, Device
+from aioflow.devices.interface import Array, DType, Shape
+from aioflow.fused import boxes_cpu, boxes_cuda, common
+from aioflow.tensor import dispatch
+from aioflow.tensor.ops import Op
+from aioflow.tensor.spec import spec_of
+from aioflow.tensor.steps import issue_step
+from aioflow.tensor.tensor import Tensor
+
+_COST_OF_A_ROW = 32  # in elementwise additions
+
+
+def ciou(box1: Tensor, box2: Tensor, eps: float = 1e-7) -> Tensor:
+    """The complete IoU `[n]` of `[n, 4]` boxes, given as centre x, centre y, width and height."""
+    return dispatch.apply(CIOU, (box1, box2), {"eps": common.number("ciou", "eps", eps)})
+
+
+def ciou_with_grad(
+    box1: Tensor, box2: Tensor, eps: float = 1e-7, *, grad: Tensor | float = 1.0
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`ciou`, and the gradients of `sum(grad * ciou)` for `box1` and `box2`.
+
+    `grad` is a number, or a tensor of shape `[]` or `[n]`. The weight that trades the aspect ratio
+    off against the overlap is held constant.
+    """
+    name = "ciou_with_grad"
+    options = {"eps": common.number(name, "eps", eps)}
+    operands = [box1, box2]
+    if isinstance(grad, numbers.Real):
+        options["grad"] = float(grad)
+    else:
+        operands.append(grad)  # type: ignore[arg-type]
+    operands = common.as_tensors(name, operands)
+    inputs = dispatch.Inputs(name, operands)
+    packed = _PACKED.plan(inputs.device, inputs.operands, options).spec
+    if packed.shape is None:  # only an op can leave its shape to the data, and it has one result
+        columns = dispatch.apply(_PACKED, operands, options)
+        return columns[:, 0], columns[:, 1:5], columns[:, 5:]
+    rows = packed.shape[0]
+    specs = [spec_of(shape, packed.dtype, inputs.device) for shape in ((rows,), *[(rows, 4)] * 2)]
+    step = functools.partial(_step, **options)
+    value, grad1, grad2 = issue_step(name, step, reads=operands, results=specs)
+    return value, grad1, grad2
+
+
+def compute(
+    device: Device, results: list[Array], box1: Array, box2: Array, grad: Array = 1.0, *, eps: float
+) -> None:
+    """Fill `results`: the value alone, or the value and both gradients."""
+    (boxes_cpu if device is CPU else boxes_cuda).compute(results, box1, box2, grad, eps)
+
+
+def _step(
+    device: Device, results: list[Array], _: list[Array], reads: list[Array], **options: float
+) -> None:
+    compute(device, results, *reads, **options)
+
+
+def _compute_packed(device: Device, out: Array, *reads: Array, **options: float) -> None:
+    compute(device, [out[:, 0], out[:, 1:5], out[:, 5:]], *reads, **options)
+
+
+def _packed_shape(box1: Shape, box2: Shape, weights: Shape = (), **_: float) -> Shape:
+    rows = common.shared_rows(box1, box2, 4)
+    if weights not in ((), (rows,)):
+        raise ValueError(f"grad must have shape () or ({rows},), not {weights}")
+    return rows, 9
+
+
+def _dtype(box1: Array, box2: Array, *weights: Array, **_: float) -> DType:
+    for each in weights:
+        common.shared_float(box1, each)
+    return common.shared_float(box1, box2)
+
+
+CIOU = Op(
+    "ciou",
+    lambda box1, box2, eps: (common.shared_rows(box1, box2, 4),),
+    _dtype,
+    lambda device, out, box1, box2, eps: compute(device, [out], box1, box2, eps=eps),
+    cost=lambda result, *_: _COST_OF_A_ROW * result.size,
+)
+_PACKED = Op("ciou_with_grad", _packed_shape, _dtype, _compute_packed)

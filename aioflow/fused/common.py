@@ -1,0 +1,68 @@
+"""What the fused ops share: their checks, their precision, and blocks on the CPU."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from aioflow import devices
+from aioflow.devices.cuda import kernels
+from aioflow.devices.interface import Array, DType, Shape
+from aioflow.runtime import teamwork
+from aioflow.tensor import importing
+from aioflow.tensor.tensor import Tensor
+
+# The type that each supported dtype is computed in.
+WORKING: dict[DType, DType] = {
+    np.dtype(np.float16): np.dtype(np.float32),
+    np.dtype(np.float32): np.dtype(np.float32),
+    np.dtype(np.float64): np.dtype(np.float64),
+}
+
+quietly = np.errstate(all="ignore")  # as on a GPU
+
+
+def number(caller: str, name: str, value: Any, low: float = 0, high: float = math.inf) -> float:
+    """`value` as a float, from `low` up to but not including `high`."""
+    if type(value) is not float and not isinstance(value, numbers.Real):
+        raise TypeError(f"{caller}: {name} must be a number, not {type(value).__name__}")
+    if not low <= value < high:
+        bound = "finite" if high == math.inf else f"below {high:g}"
+        raise ValueError(f"{caller}: {name} must be at least {low:g} and {bound}, not {value}")
+    return float(value)
+
+
+def as_tensors(caller: str, values: list[Any]) -> list[Tensor]:
+    """Host arrays join the tensors on their device, as they do in any op."""
+    device = devices.find(next((each.device for each in values if type(each) is Tensor), None))
+    return [x if type(x) is Tensor else importing.from_host(caller, x, device) for x in values]
+
+
+def shared_float(first: Array, second: Array) -> DType:
+    dtype: Any = getattr(first, "dtype", None)
+    if dtype not in WORKING or not hasattr(second, "dtype") or dtype != second.dtype:
+        raise TypeError  # the op's plan names the dtypes
+    return np.dtype(dtype)
+
+
+def shared_rows(first: Shape, second: Shape, columns: int) -> int:
+    if first != second or first[1:] != (columns,):
+        raise ValueError(f"expected two tensors of shape [n, {columns}], not {first} and {second}")
+    return first[0]
+
+
+def in_blocks(compute: Callable[[slice], object], length: int, block: int) -> None:
+    """Call `compute` on parts whose temporaries stay in the cache, over all cores."""
+    teamwork.run_pieces(lambda i: compute(slice(i * block, (i + 1) * block)), -(-length // block))
+
+
+@functools.cache
+def kernel_for(dtype: DType, body: str, name: str) -> kernels.Kernel:
+    """In `body`, arrays hold `T` and arithmetic is done in `Real`."""
+    stored, working = kernels.C_TYPES[dtype], kernels.C_TYPES[WORKING[dtype]]
+    return kernels.Kernel(f"typedef {stored} T;\ntypedef {working} Real;\n{body}", name)
