@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import numbers
+from typing import Any
 
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array, DType, Shape
 from aioflow.fused import boxes_cpu, boxes_cuda, common
 from aioflow.tensor import dispatch
 from aioflow.tensor.ops import Op
-from aioflow.tensor.spec import spec_of
+from aioflow.tensor.spec import Spec, spec_of
 from aioflow.tensor.steps import issue_step
 from aioflow.tensor.tensor import Tensor
 
-_COST_OF_A_ROW = 32  # in elementwise additions
+_COST_OF_A_ROW = 16  # 1,024 rows take less time than a round trip to a stream
 
 
 def ciou(box1: Tensor, box2: Tensor, eps: float = 1e-7) -> Tensor:
@@ -31,7 +32,7 @@ def ciou_with_grad(
     off against the overlap is held constant.
     """
     name = "ciou_with_grad"
-    options = {"eps": common.number(name, "eps", eps)}
+    options: dict[str, Any] = {"eps": common.number(name, "eps", eps)}
     operands = [box1, box2]
     if isinstance(grad, numbers.Real):
         options["grad"] = float(grad)
@@ -39,8 +40,9 @@ def ciou_with_grad(
         operands.append(grad)  # type: ignore[arg-type]
     operands = common.as_tensors(name, operands)
     inputs = dispatch.Inputs(name, operands)
-    packed = _PACKED.plan(inputs.device, inputs.operands, options).spec
-    if packed.shape is None:  # only an op can leave its shape to the data, and it has one result
+    packed, tiny = _PACKED.plan(inputs.device, inputs.operands, options)
+    # Only an op can run in the caller or leave its shape to the data, and it has one result.
+    if tiny or packed.shape is None:
         columns = dispatch.apply(_PACKED, operands, options)
         return columns[:, 0], columns[:, 1:5], columns[:, 5:]
     rows = packed.shape[0]
@@ -80,11 +82,15 @@ def _dtype(box1: Array, box2: Array, *weights: Array, **_: float) -> DType:
     return common.shared_float(box1, box2)
 
 
+def _cost(result: Spec, box1: Spec, *_: Spec) -> int:
+    return _COST_OF_A_ROW * box1.size // 4
+
+
 CIOU = Op(
     "ciou",
     lambda box1, box2, eps: (common.shared_rows(box1, box2, 4),),
     _dtype,
     lambda device, out, box1, box2, eps: compute(device, [out], box1, box2, eps=eps),
-    cost=lambda result, *_: _COST_OF_A_ROW * result.size,
+    cost=_cost,
 )
-_PACKED = Op("ciou_with_grad", _packed_shape, _dtype, _compute_packed)
+_PACKED = Op("ciou_with_grad", _packed_shape, _dtype, _compute_packed, cost=_cost)

@@ -9,7 +9,7 @@ import numpy as np
 from aioflow.devices.interface import Array
 from aioflow.fused import common
 
-_BLOCK_ROWS = 1 << 13
+_BLOCK_ROWS = 1 << 15
 _ASPECT_SCALE = 4 / math.pi**2
 
 

@@ -24,6 +24,8 @@ WORKING: dict[DType, DType] = {
     np.dtype(np.float64): np.dtype(np.float64),
 }
 
+_PIECES_WORTH_SHARING = 8  # with fewer, passing the GIL about costs what a second core gains
+
 quietly = np.errstate(all="ignore")  # as on a GPU
 
 
@@ -31,7 +33,7 @@ def number(caller: str, name: str, value: Any, low: float = 0, high: float = mat
     """`value` as a float, from `low` up to but not including `high`."""
     if type(value) is not float and not isinstance(value, numbers.Real):
         raise TypeError(f"{caller}: {name} must be a number, not {type(value).__name__}")
-    if not low <= value < high:
+    if not low <= float(value) < high:
         bound = "finite" if high == math.inf else f"below {high:g}"
         raise ValueError(f"{caller}: {name} must be at least {low:g} and {bound}, not {value}")
     return float(value)
@@ -47,7 +49,7 @@ def shared_float(first: Array, second: Array) -> DType:
     dtype: Any = getattr(first, "dtype", None)
     if dtype not in WORKING or not hasattr(second, "dtype") or dtype != second.dtype:
         raise TypeError  # the op's plan names the dtypes
-    return np.dtype(dtype)
+    return dtype  # type: ignore[no-any-return]
 
 
 def shared_rows(first: Shape, second: Shape, columns: int) -> int:
@@ -57,8 +59,17 @@ def shared_rows(first: Shape, second: Shape, columns: int) -> int:
 
 
 def in_blocks(compute: Callable[[slice], object], length: int, block: int) -> None:
-    """Call `compute` on parts whose temporaries stay in the cache, over all cores."""
-    teamwork.run_pieces(lambda i: compute(slice(i * block, (i + 1) * block)), -(-length // block))
+    """Call `compute` on parts whose temporaries stay in the cache."""
+    count = -(-length // block)
+    share(lambda index: compute(slice(index * block, (index + 1) * block)), count)
+
+
+def share(piece: Callable[[int], object], count: int) -> None:
+    if count >= _PIECES_WORTH_SHARING:
+        teamwork.run_pieces(piece, count)
+    else:
+        for index in range(count):
+            piece(index)
 
 
 @functools.cache

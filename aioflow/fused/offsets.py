@@ -12,6 +12,7 @@ from aioflow.tensor import dispatch
 from aioflow.tensor.ops import Op
 from aioflow.tensor.tensor import Tensor
 
+_FEW_ROWS = 1 << 12
 _BLOCK_ROWS = 1 << 15
 
 _CUDA = """
@@ -63,10 +64,12 @@ def _compute(device: Device, out: Array, gxy: Array, gxi: Array, g: float) -> No
         arguments = common.WORKING[gxy.dtype].type(limit), gxy, *steps(gxy), gxi, *steps(gxi)
         kernel = common.kernel_for(gxy.dtype, _CUDA, "target_offsets")
         kernel.launch_over(rows, out, rows, *arguments)
-    elif rows <= _BLOCK_ROWS:
+    elif rows <= _FEW_ROWS:
         _fill(out, gxy, gxi, limit)
     else:
-        common.in_blocks(lambda at: _fill(out[:, at], gxy[at], gxi[at], limit), rows, _BLOCK_ROWS)
+        dense = gxy.flags.c_contiguous and gxi.flags.c_contiguous and gxy.dtype != np.float16
+        fill = _fill_from_dense if dense else _fill
+        common.in_blocks(lambda at: fill(out[:, at], gxy[at], gxi[at], limit), rows, _BLOCK_ROWS)
 
 
 def _fill(out: Array, gxy: Array, gxi: Array, g: Array) -> None:
@@ -76,6 +79,18 @@ def _fill(out: Array, gxy: Array, gxi: Array, g: Array) -> None:
     x -= np.floor(x)  # above 1 this is exactly `x % 1`, which is 20 times slower
     out[0] = True
     np.logical_and(inside, x < g, out[1:])
+
+
+def _fill_from_dense(out: Array, gxy: Array, gxi: Array, g: Array) -> None:
+    """More calls, but it transposes bytes rather than floats, which saves a third."""
+    out[0] = True
+    for x, (first, second) in ((gxy, out[1:3]), (gxi, out[3:])):
+        fraction = np.floor(x)
+        near = np.subtract(x, fraction, fraction) < g
+        near &= x > 1.0
+        pairs = near.view("<u2")[:, 0]
+        np.copyto(first.view(np.uint8), pairs, "unsafe")  # keeps the low byte
+        np.greater(pairs, 1, second)
 
 
 TARGET_OFFSETS = Op("target_offsets", _shape, _dtype, _compute)

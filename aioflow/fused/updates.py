@@ -11,11 +11,10 @@ import numpy as np
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array
 from aioflow.fused import common, updates_cuda
-from aioflow.runtime import teamwork
 from aioflow.tensor.steps import issue_step
 from aioflow.tensor.tensor import Tensor
 
-_BLOCK_ELEMENTS = 1 << 16
+_BLOCK_ELEMENTS = 1 << 17
 _LOWEST = {"lr": 0, "step": 1}  # these settings may also be tensors
 _GRADS = 1  # the position of the one list that is only read
 
@@ -146,10 +145,7 @@ def _run_on_cpu(rule: Rule, slots: list[list[Array]], settings: dict[str, float]
                 if role != _GRADS:
                     block[...] = wide[role]
 
-    if len(batches) > 1:
-        teamwork.run_pieces(run, len(batches))
-    else:
-        run(0)
+    common.share(run, len(batches))
 
 
 def _batches(slots: list[list[Array]]) -> Iterator[list[list[Array]]]:

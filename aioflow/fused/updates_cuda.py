@@ -33,7 +33,8 @@ def run(rule: Rule, slots: list[list[Array]], settings: dict[str, Any]) -> None:
             taken = alike[first : first + _MOST_SLOTS]
             width = _FEW_SLOTS if len(taken) <= _FEW_SLOTS else _MOST_SLOTS
             # The tensors lie on one line, each from the start of a chunk up to its `end`.
-            arguments, blocks = [], 0
+            arguments: list[Any] = []
+            blocks = 0
             for arrays in taken:
                 end = blocks * _CHUNK + arrays[0].size
                 arguments += *arrays, end

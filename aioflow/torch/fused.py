@@ -36,7 +36,8 @@ def target_offsets(gxy: torch.Tensor, gxi: torch.Tensor, g: float) -> torch.Tens
 
 def ciou(box1: torch.Tensor, box2: torch.Tensor, eps: float = 1e-7) -> torch.Tensor:
     """As `af.fused.ciou`. Autograd differentiates it, once."""
-    value: torch.Tensor = _Ciou.apply(box1, box2, common.number("ciou", "eps", eps))
+    eps = common.number("ciou", "eps", eps)
+    value: torch.Tensor = _Ciou.apply(box1, box2, eps)  # type: ignore[no-untyped-call]
     return value
 
 

@@ -24,7 +24,7 @@ def test_value_and_gradients_equal_autograd(dtype):
     assert_close(af.fused.ciou(*tensors), found[0])
 
 
-@pytest.mark.parametrize("rows", [0, 1, 20_001])
+@pytest.mark.parametrize("rows", [0, 1, 40_001])
 def test_any_length_strides_and_weights(rows):
     box1, box2 = random_boxes(rows)
     weights = np.linspace(-1, 2, rows)
@@ -59,7 +59,9 @@ def test_flat_boxes_stay_finite_and_nan_spoils_only_its_row():
     with np.errstate(all="raise"):
         found = af.fused.ciou_with_grad(af.asarray(box1, dtype=af.float32), af.asarray(box2))
     assert all(np.isfinite(each.numpy()[:4]).all() for each in found)
-    assert_close(found[0][1:], references.ciou_with_grad(np.add(box1, [0, 0, 0, 1e-9]), box2)[0][1:])
+    assert_close(
+        found[0][1:], references.ciou_with_grad(np.add(box1, [0, 0, 0, 1e-9]), box2)[0][1:]
+    )
 
 
 def test_it_does_not_wait_for_a_shape_that_depends_on_data(gate):

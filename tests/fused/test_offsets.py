@@ -19,13 +19,15 @@ def check(found, gxy, gxi, g):
 def test_it_equals_torch_on_every_kind_of_value(dtype):
     edges = np.array(EDGES, dtype)
     values = [edges, np.nextafter(edges, dtype(9)), np.nextafter(edges, dtype(-9))]
-    values.append(np.random.default_rng(0).uniform(-3, 20, 1001).astype(dtype))
+    values.append(np.random.default_rng(0).uniform(-3, 20, 5001).astype(dtype))
     gxy = np.stack([np.concatenate(values), np.concatenate(values[::-1])], axis=1)
     # The third is above 0.25 only until it is rounded to float16.
     for g in (0.5, 0.3, 0.25001, 0, 1, 2, -1):
         with np.errstate(all="raise"):
             found = af.fused.target_offsets(af.asarray(gxy), af.asarray(gxy[::-1]), g)
+            few = af.fused.target_offsets(af.asarray(gxy[:99]), af.asarray(gxy[-99:]), g)
         check(found, gxy, gxy[::-1], g)
+        check(few, gxy[:99], gxy[-99:], g)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 257, 70_001])

@@ -68,8 +68,10 @@ def test_mixed_dtypes_with_a_rate_and_a_step_that_are_tensors(rule, options):
     follow_torch(rule, options, params, wrap=af.asarray)
 
 
-def test_more_tensors_than_one_kernel_takes_and_one_that_spans_the_cores():
-    shapes = [(length % 7 + 1,) for length in range(104)] + [(140_001,)]
+def test_more_tensors_than_one_kernel_takes_and_one_that_spans_the_cores(device):
+    shapes = [(length % 7 + 1,) for length in range(104)] + [
+        (1_100_001 if device == "cpu" else 9001,)
+    ]
     follow_torch(adamw, {}, [af.asarray(each) for each in draw(shapes, 0, np.float32)], steps=1)
 
 
