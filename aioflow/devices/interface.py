@@ -55,6 +55,22 @@ class Device(ABC):
         """Fill `out` by an elementwise `function(*inputs, out=out)`."""
         function(*inputs, out=out)
 
+    def _map_blocks(
+        self, function: Callable[[Array, Array], object], x: Array, out: Array, whole: Shape = ()
+    ) -> None:
+        """Fill `out` by `function(x, out)`, which makes several passes along the axes `whole`."""
+        function(x, out)
+
+    def _sum_along(self, x: Array, axes: Shape, *, squares: bool = False) -> Array:
+        """The sum of a real block, or of its squares, keeping `axes`."""
+        return (x * x if squares else x).sum(axis=axes, keepdims=True)
+
+    def _exponentials(self, x: Array, axes: Shape, out: Array) -> Array:
+        """Fill `out` with `exp(x)` times any factor that keeps it in range; gives its sums."""
+        self._xp.subtract(x, x.max(axis=axes, keepdims=True), out=out)
+        self._xp.exp(out, out=out)
+        return self._sum_along(out, axes)
+
     def _reduce(self, name: str, x: Array, axes: Shape, out: Array, **options: Any) -> None:
         """Fill `out`, which keeps `axes` with length 1, by NumPy's reduction `name`."""
         out[...] = reduce(name, x, axes, **options)
@@ -70,6 +86,24 @@ class Device(ABC):
 
     def _scatter(self, out: Array, key: tuple[Any, ...], value: Any) -> None:
         out[key] = value
+
+    def _scatter_add(self, out: Array, key: tuple[Any, ...], value: Array) -> None:
+        """`out[key] += value`, counting a repeated position each time. The dtypes are equal."""
+        # A GPU adds atomically only floats and some integers, all of which wrap around alike.
+        kind, add_at = out.dtype.kind, self._xp.add.at
+        if kind == "f":
+            add_at(out, key, value.copy())
+            return
+        if kind == "c":
+            value = value.copy()
+            for part, addend in ((out.real, value.real), (out.imag, value.imag)):
+                total = part.copy()
+                add_at(total, key, addend)
+                part[...] = total
+            return
+        total = out.astype(np.uint64)
+        add_at(total, key, value.astype(np.uint64))
+        out[...] = total
 
     def _staging(self, shape: Shape, dtype: DType) -> Array:
         """A host array from which it uploads fastest, if one is at hand; called by the issuer."""

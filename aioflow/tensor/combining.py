@@ -16,7 +16,7 @@ def matmul(x1: Tensor, x2: Tensor, /) -> Tensor:
     return dispatch.apply(OPS["matmul"], (x1, x2))
 
 
-def concat(arrays: Iterable[Tensor], /, *, axis: int | None = 0) -> Tensor:
+def concat(arrays: Iterable[Tensor], /, axis: int | None = 0) -> Tensor:
     """The tensors joined along an existing axis; with `axis=None`, flattened and joined."""
     parts = _at_least_one("concat", arrays)
     if axis is None:
@@ -24,7 +24,7 @@ def concat(arrays: Iterable[Tensor], /, *, axis: int | None = 0) -> Tensor:
     return dispatch.apply(OPS["concat"], parts, {"axis": operator.index(axis)})
 
 
-def stack(arrays: Iterable[Tensor], /, *, axis: int = 0) -> Tensor:
+def stack(arrays: Iterable[Tensor], /, axis: int = 0) -> Tensor:
     """Tensors of one shape, joined along a new axis."""
     parts = _at_least_one("stack", arrays)
     return dispatch.apply(OPS["stack"], parts, {"axis": operator.index(axis)})

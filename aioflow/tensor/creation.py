@@ -21,7 +21,7 @@ DeviceLike = Device | str | None
 
 
 def asarray(
-    obj: Any, /, *, dtype: Any = None, device: DeviceLike = None, copy: bool | None = None
+    obj: Any, /, dtype: Any = None, *, device: DeviceLike = None, copy: bool | None = None
 ) -> Tensor:
     """`obj` as a tensor.
 
@@ -53,46 +53,46 @@ def astype(x: Tensor, dtype: Any, /, *, copy: bool = True, device: DeviceLike = 
     return x if device is None else x.to_device(device)
 
 
-def empty(shape: ShapeLike, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+def empty(shape: ShapeLike, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
     """A tensor whose elements are not set."""
     return generate("empty", (), shapes.checked("empty", shape), _or_float(dtype), device)
 
 
-def zeros(shape: ShapeLike, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+def zeros(shape: ShapeLike, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
     """A tensor of zeros."""
     return generate("full", (0,), shapes.checked("zeros", shape), _or_float(dtype), device)
 
 
-def ones(shape: ShapeLike, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+def ones(shape: ShapeLike, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
     """A tensor of ones."""
     return generate("full", (1,), shapes.checked("ones", shape), _or_float(dtype), device)
 
 
 def full(
-    shape: ShapeLike, fill_value: complex, *, dtype: Any = None, device: DeviceLike = None
+    shape: ShapeLike, fill_value: complex, dtype: Any = None, *, device: DeviceLike = None
 ) -> Tensor:
     """A tensor filled with one number, whose type gives the dtype if none is named."""
     value = _fill_value(fill_value, dtype)
     return generate("full", (value.item(),), shapes.checked("full", shape), value.dtype, device)
 
 
-def empty_like(x: Tensor, /, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+def empty_like(x: Tensor, /, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
     """`empty` with the shape, dtype and device of `x`."""
     return empty(x.shape, **_like(x, dtype, device))
 
 
-def zeros_like(x: Tensor, /, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+def zeros_like(x: Tensor, /, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
     """`zeros` with the shape, dtype and device of `x`."""
     return full_like(x, 0, dtype=dtype, device=device)
 
 
-def ones_like(x: Tensor, /, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+def ones_like(x: Tensor, /, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
     """`ones` with the shape, dtype and device of `x`."""
     return full_like(x, 1, dtype=dtype, device=device)
 
 
 def full_like(
-    x: Tensor, /, fill_value: complex, *, dtype: Any = None, device: DeviceLike = None
+    x: Tensor, /, fill_value: complex, dtype: Any = None, *, device: DeviceLike = None
 ) -> Tensor:
     """`full` with the shape, dtype and device of `x`."""
     if isinstance(x, Tensor) and x._latest_spec().nbytes < 0:  # asking for its shape would block
@@ -107,8 +107,8 @@ def arange(
     /,
     stop: float | None = None,
     step: float = 1,
-    *,
     dtype: Any = None,
+    *,
     device: DeviceLike = None,
 ) -> Tensor:
     """Evenly spaced numbers from `start` up to but not including `stop`."""
@@ -125,7 +125,7 @@ def linspace(
     start: complex,
     stop: complex,
     /,
-    num: int,
+    num: int = 50,
     *,
     dtype: Any = None,
     device: DeviceLike = None,
@@ -142,9 +142,9 @@ def eye(
     n_rows: int,
     n_cols: int | None = None,
     /,
-    *,
     k: int = 0,
     dtype: Any = None,
+    *,
     device: DeviceLike = None,
 ) -> Tensor:
     """A matrix with ones on its `k`th diagonal and zeros elsewhere."""

@@ -24,10 +24,8 @@ complex64 = np.dtype(np.complex64)
 complex128 = np.dtype(np.complex128)
 
 _INTEGERS = (int8, int16, int32, int64, uint8, uint16, uint32, uint64)
-_BY_LAYOUT: dict[tuple[str, int], DType] = {
-    (dtype.kind, dtype.itemsize): dtype
-    for dtype in (bool, *_INTEGERS, float16, float32, float64, complex64, complex128)
-}
+ALL: tuple[DType, ...] = (bool, *_INTEGERS, float16, float32, float64, complex64, complex128)
+_BY_LAYOUT = {(dtype.kind, dtype.itemsize): dtype for dtype in ALL}
 
 
 def supported(caller: str, dtype: Any) -> DType:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from aioflow.tensor import dispatch
+from aioflow.tensor import dispatch, shapes
+from aioflow.tensor.operands import TensorLike, as_array, call
 from aioflow.tensor.table import OPS
 from aioflow.tensor.tensor import Tensor
 
-TensorLike = Tensor | NDArray[Any] | complex
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 
 
@@ -20,7 +19,7 @@ def _unary(name: str, summary: str) -> Callable[[TensorLike], Tensor]:
     op = OPS[name]
 
     def function(x: TensorLike, /) -> Tensor:
-        return dispatch.apply(op, (_as_array(x),))
+        return dispatch.apply(op, (as_array(x),))
 
     return _named(function, name, f"{summary} of each element.")
 
@@ -40,14 +39,9 @@ def _named(function: Function, name: str, doc: str) -> Function:
     return function
 
 
-def _as_array(x: TensorLike) -> TensorLike:
-    """For the places where an array's methods are needed, or CuPy takes no Python number."""
-    return x if not isinstance(x, (int, float, complex)) else np.asarray(x)
-
-
 def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1` where `condition` holds and `x2` elsewhere, with broadcasting."""
-    return dispatch.apply(OPS["where"], (_as_array(condition), x1, x2))
+    return dispatch.apply(OPS["where"], (as_array(condition), x1, x2))
 
 
 def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
@@ -63,6 +57,14 @@ def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None
     if min is not None:
         return maximum(x, min)
     return dispatch.apply(OPS["copy"], (x,)) if max is None else minimum(x, max)
+
+
+def round(x: TensorLike, /, decimals: int = 0) -> Tensor:
+    """Each element rounded to a whole number, or to `decimals` places; ties go to even."""
+    decimals = shapes.whole_number("round", "decimals", decimals)
+    if not decimals:
+        return call(OPS["round"], x)
+    return call(OPS["round_to"], x, decimals=decimals)
 
 
 abs = _unary("abs", "The absolute value")
@@ -93,7 +95,6 @@ negative = _unary("negative", "The negation")
 positive = _unary("positive", "A copy")
 real = _unary("real", "The real part")
 reciprocal = _unary("reciprocal", "The reciprocal")
-round = _unary("round", "The nearest whole number, ties to even,")
 sign = _unary("sign", "The sign")
 signbit = _unary("signbit", "The sign bit")
 sin = _unary("sin", "The sine")

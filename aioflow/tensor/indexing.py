@@ -6,6 +6,7 @@ Integers, slices, `...` and None give a view. A key with arrays in it gathers or
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -53,28 +54,41 @@ def put(x: Tensor, key: Any, value: Any) -> None:
     elif not isinstance(value, Tensor):
         value = importing.from_host("assign", value, x.device, x._spec.dtype)
     if arrays:
-        _scatter(x, _pattern(items), arrays, value)
+        _scatter("assign", _store, x, _pattern(items), arrays, value)
         return
     target = views.indexed("assign", x, lambda shape: items)
     if not _same_elements(target, value):  # as in the last step of `x[key] += y`
-        value = _fitted(value, target._spec.shape)
+        value = _fitted("assign", value, target._spec.shape)
         inputs = dispatch.Inputs("assign", (value,), x.device)
         dispatch.write_into("assign", OPS["copy"].compute, target, inputs, whole=True)
 
 
-def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
-    """The entries of `x` at `indices` along `axis`; with no axis, of `x` flattened."""
-    x = dispatch.as_tensor("take", x)
-    positions = _index_array(indices)
+def add_at(x: Tensor, key: Any, value: Any, caller: str = "add.at") -> None:
+    """`x[key] += value`, except that a position that repeats is added to each time."""
+    items, arrays = _parse(key, x, assigning=True)
+    if not arrays:
+        dispatch.apply_in_place(OPS["add"], get(x, key), value)
+        return
+    if type(value) in NUMBERS:
+        value = np.asarray(value, np.result_type(x.dtype, value))
+    if not isinstance(value, Tensor):
+        value = importing.from_host(caller, value, x.device)
+    ours, theirs = x._spec.dtype, value._spec.dtype
+    if ours is not None and theirs is not None and not np.can_cast(theirs, ours, "same_kind"):
+        raise TypeError(f"{caller}: values of {theirs} cannot be added into {ours}")
+    _scatter(caller, _accumulate, x, _pattern(items), arrays, value)
+
+
+def key_along(caller: str, x: Tensor, indices: Any, axis: int) -> tuple[Any, ...]:
+    """The key that picks the positions `indices` on one axis of `x`."""
+    positions, axis = _index_array(indices), shapes.whole_number(caller, "axis", axis)
     if (positions._spec.dtype if isinstance(positions, Tensor) else positions.dtype) == np.bool_:
-        raise TypeError("take: indices must be integers; index with a mask as x[mask]")
-    if axis is None:
-        return get(views.reshape(x, -1), positions)
+        raise TypeError(f"{caller}: indices must be integers; index with a mask as x[mask]")
     if x._spec.shape is not None:
-        with blaming("take"):
-            shapes.axes_of((axis,), len(x._spec.shape))
+        with blaming(caller):
+            shapes.one_axis(axis, len(x._spec.shape))
     whole = [slice(None)] * (axis if axis >= 0 else -axis - 1)
-    return get(x, (*whole, positions) if axis >= 0 else (..., positions, *whole))
+    return (*whole, positions) if axis >= 0 else (..., positions, *whole)
 
 
 def _parse(key: Any, x: Tensor, *, assigning: bool = False) -> tuple[list[Any], list[Tensor]]:
@@ -145,8 +159,8 @@ def _key(pattern: Pattern, arrays: Any) -> tuple[Any, ...]:
     )
 
 
-def _gathered(shape: Shape, *index_shapes: Shape, pattern: Pattern) -> Shape | None:
-    """The shape of `x[key]`, or None if a mask decides it."""
+def _gathered(shape: Shape, *index_shapes: Shape, pattern: Pattern) -> Shape | shapes.Unknown:
+    """The shape of `x[key]`."""
     items = list(zip(pattern, _key(pattern, index_shapes), strict=True))
     widths = [
         len(item) if kind == _MASK else int(item is not None and item is not Ellipsis)
@@ -177,7 +191,7 @@ def _gathered(shape: Shape, *index_shapes: Shape, pattern: Pattern) -> Shape | N
             picks.append(item if kind == _POSITIONS else ())
         axis += width
     if _MASK in pattern:
-        return None
+        return shapes.Unknown(len(lengths) + max(1, *map(len, picks)))
     try:
         picked = shapes.broadcast(*picks)
     except ValueError as mismatch:
@@ -201,18 +215,29 @@ _GATHER = Op(
 )
 
 
-def _scatter(x: Tensor, pattern: Pattern, arrays: list[Tensor], value: Any) -> None:
-    picked = dispatch.Inputs("assign", (x, *arrays))
+def _scatter(
+    name: str,
+    write: Callable[..., None],
+    x: Tensor,
+    pattern: Pattern,
+    arrays: list[Tensor],
+    value: Any,
+) -> None:
+    picked = dispatch.Inputs(name, (x, *arrays))
     plan = _GATHER.plan(picked.device, picked.operands, {"pattern": pattern})
-    inputs = dispatch.Inputs("assign", (_fitted(value, plan.spec.shape), *arrays), x.device)
-    dispatch.write_into("assign", partial(_store, pattern), x, inputs, whole=False)
+    inputs = dispatch.Inputs(name, (_fitted(name, value, plan.spec.shape), *arrays), x.device)
+    dispatch.write_into(name, partial(write, pattern), x, inputs, whole=False)
 
 
 def _store(pattern: Pattern, device: Device, out: Array, value: Any, *arrays: Array) -> None:
     device._scatter(out, _key(pattern, arrays), value)
 
 
-def _fitted(value: Any, target: Shape | None) -> Any:
+def _accumulate(pattern: Pattern, device: Device, out: Array, value: Array, *arrays: Array) -> None:
+    device._scatter_add(out, _key(pattern, arrays), value.astype(out.dtype, copy=False))
+
+
+def _fitted(name: str, value: Any, target: Shape | None) -> Any:
     """`value` without the leading axes of length 1 that assignment ignores."""
     shape = value._latest_spec().shape if isinstance(value, Tensor) else None
     if shape is None or target is None:
@@ -220,7 +245,7 @@ def _fitted(value: Any, target: Shape | None) -> Any:
     extra = len(shape) - len(target)
     if extra > 0 and set(shape[:extra]) == {1}:
         value, shape = get(value, (0,) * extra), shape[extra:]
-    with blaming("assign"):
+    with blaming(name):
         shapes.check_fits(shape, target)
     return value
 

@@ -76,6 +76,19 @@ def permute(layout: Layout, axes: Shape) -> Layout:
     )
 
 
+def diagonal(layout: Layout, offset: int, rows: int, columns: int) -> Layout:
+    start, shape, strides = layout
+    down, right = max(-offset, 0), max(offset, 0)
+    others = [axis for axis in range(len(shape)) if axis not in (rows, columns)]
+    length = max(min(shape[rows] - down, shape[columns] - right), 0)
+    lengths = (*[shape[axis] for axis in others], length)
+    return Layout(
+        0 if 0 in lengths else start + down * strides[rows] + right * strides[columns],
+        lengths,
+        (*[strides[axis] for axis in others], strides[rows] + strides[columns]),
+    )
+
+
 def broadcast(layout: Layout, shape: Shape) -> Layout:
     """`shape` must be one that the layout broadcasts to."""
     added = len(shape) - len(layout.shape)

@@ -12,6 +12,7 @@ import numpy as np
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array, DType, Shape
 from aioflow.tensor import dtypes
+from aioflow.tensor.shapes import ANY_LENGTH, Unknown
 from aioflow.tensor.spec import Spec, spec_of
 
 Operand = Spec | type  # a tensor's spec, or the type of a Python number
@@ -30,8 +31,8 @@ class Op:
     """The rules get the op's parameters as keywords, after one value for each operand."""
 
     name: str
-    shape: Callable[..., Shape | None]
-    """From the operands' shapes; None if it depends on their values."""
+    shape: Callable[..., Shape | Unknown | None]
+    """From the operands' shapes; `Unknown` or None if it depends on their values."""
     dtype: Callable[..., Any]
     """From one-element NumPy stand-ins for the operands."""
     compute: Callable[..., Array]
@@ -62,13 +63,28 @@ class Op:
             return Plan(spec_of(None, None, device), tiny=False)
         dtype = self._dtype(operands, params)
         if any(spec.shape is None for spec in specs):
-            return Plan(spec_of(None, dtype, device), tiny=False)
+            return Plan(spec_of(None, dtype, device, self._ndim(operands, params)), tiny=False)
         shapes = [each.shape if isinstance(each, Spec) else () for each in operands]
-        result = spec_of(self.shape(*shapes, **params), dtype, device)
+        shape = self.shape(*shapes, **params)
+        if isinstance(shape, Unknown):
+            result = spec_of(None, dtype, device, shape.ndim)
+        else:
+            result = spec_of(shape, dtype, device)
         cost = max(result.size, *[spec.size for spec in specs], 16 * len(specs), 0)
         if self.cost is not None:
             cost = max(cost, self.cost(result, *specs))
         return Plan(result, tiny=device is CPU and cost <= TINY_ELEMENTS)
+
+    def _ndim(self, operands: Sequence[Operand], params: dict[str, Any]) -> int | None:
+        """The result's number of axes, if that follows from the operands' numbers of axes."""
+        counts = [each.ndim if isinstance(each, Spec) else 0 for each in operands]
+        if None in counts:
+            return None
+        try:
+            shape = self.shape(*[(ANY_LENGTH,) * (count or 0) for count in counts], **params)
+        except (IndexError, ValueError):
+            return None  # a real mistake is reported when the op runs
+        return shape.ndim if isinstance(shape, Unknown) else None if shape is None else len(shape)
 
     def _dtype(self, operands: Sequence[Operand], params: dict[str, Any]) -> DType:
         ones = [np.ones(1, each.dtype) if isinstance(each, Spec) else each(1) for each in operands]

@@ -5,70 +5,94 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from aioflow.tensor import dispatch, dtypes, shapes
+from aioflow.tensor import creation, dispatch, dtypes, shapes
 from aioflow.tensor.table import OPS
 from aioflow.tensor.tensor import Tensor
 
 Axes = int | tuple[int, ...] | None
 
 
-def sum(x: Tensor, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+def sum(x: Tensor, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The sum. Booleans and small integers are added as 64-bit ones unless `dtype` is given."""
     return _reduce("sum", x, axis, keepdims, **_accumulator("sum", dtype))
 
 
-def prod(x: Tensor, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+def prod(x: Tensor, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The product, in the same dtype as `sum` would use."""
     return _reduce("prod", x, axis, keepdims, **_accumulator("prod", dtype))
 
 
-def mean(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def mean(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The arithmetic mean."""
     return _reduce("mean", x, axis, keepdims)
 
 
 def var(
-    x: Tensor, /, *, axis: Axes = None, correction: float = 0, keepdims: bool = False
+    x: Tensor,
+    /,
+    axis: Axes = None,
+    *,
+    correction: float = 0,
+    ddof: float = 0,
+    keepdims: bool = False,
 ) -> Tensor:
-    """The variance, dividing by the count less `correction`."""
-    return _reduce("var", x, axis, keepdims, ddof=float(correction))
+    """The variance, dividing by the count less `correction`, which NumPy calls `ddof`."""
+    return _reduce("var", x, axis, keepdims, ddof=_correction(correction, ddof))
 
 
 def std(
-    x: Tensor, /, *, axis: Axes = None, correction: float = 0, keepdims: bool = False
+    x: Tensor,
+    /,
+    axis: Axes = None,
+    *,
+    correction: float = 0,
+    ddof: float = 0,
+    keepdims: bool = False,
 ) -> Tensor:
     """The square root of `var`."""
-    return _reduce("std", x, axis, keepdims, ddof=float(correction))
+    return _reduce("std", x, axis, keepdims, ddof=_correction(correction, ddof))
 
 
-def max(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def max(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The greatest element; NaN if there is one."""
     return _reduce("max", x, axis, keepdims)
 
 
-def min(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def min(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The least element; NaN if there is one."""
     return _reduce("min", x, axis, keepdims)
 
 
-def argmax(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+def argmax(x: Tensor, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first greatest element; with no axis, in `x` flattened."""
     return _reduce("argmax", x, None if axis is None else operator.index(axis), keepdims)
 
 
-def argmin(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+def argmin(x: Tensor, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first least element; with no axis, in `x` flattened."""
     return _reduce("argmin", x, None if axis is None else operator.index(axis), keepdims)
 
 
-def all(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def all(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether every element is true."""
     return _reduce("all", x, axis, keepdims)
 
 
-def any(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def any(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether any element is true."""
     return _reduce("any", x, axis, keepdims)
+
+
+def count_nonzero(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """How many elements are not zero."""
+    x = dispatch.as_tensor("count_nonzero", x)
+    return sum(creation.astype(x, dtypes.bool, copy=False), axis, keepdims=keepdims)
+
+
+def _correction(correction: float, ddof: float) -> float:
+    if correction and ddof:
+        raise ValueError("correction and ddof are two names for one thing; give only one")
+    return float(correction or ddof)
 
 
 def _accumulator(name: str, dtype: Any) -> dict[str, Any]:
@@ -76,6 +100,6 @@ def _accumulator(name: str, dtype: Any) -> dict[str, Any]:
 
 
 def _reduce(name: str, x: Tensor, axis: Axes, keepdims: bool, **options: Any) -> Tensor:
-    axes = None if axis is None else shapes.whole_numbers(name, "axis", axis)
+    axes = shapes.optional_axes(name, axis)
     params = {"axis": axes, "keepdims": bool(keepdims), **options}
     return dispatch.apply(OPS[name], (dispatch.as_tensor(name, x),), params)

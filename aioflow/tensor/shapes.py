@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import operator
 from collections.abc import Iterable
@@ -13,6 +14,16 @@ from aioflow.devices.interface import Shape
 
 ShapeLike = SupportsIndex | Iterable[SupportsIndex]
 
+# Stands in for unknown lengths when a rule is asked only how many axes its result has.
+ANY_LENGTH = 1 << 31
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Unknown:
+    """A shape whose lengths depend on data."""
+
+    ndim: int
+
 
 def whole_numbers(caller: str, what: str, given: Any) -> Shape:
     try:
@@ -21,6 +32,23 @@ def whole_numbers(caller: str, what: str, given: Any) -> Shape:
         return (operator.index(given),)
     except TypeError:
         raise TypeError(f"{caller}: {what} must be whole numbers, not {given!r}") from None
+
+
+def whole_number(caller: str, what: str, given: Any) -> int:
+    try:
+        return operator.index(given)
+    except TypeError:
+        raise TypeError(f"{caller}: {what} must be a whole number, not {given!r}") from None
+
+
+def optional_axes(caller: str, axis: Any) -> Shape | None:
+    return None if axis is None else whole_numbers(caller, "axis", axis)
+
+
+def check_choice(caller: str, what: str, given: Any, choices: tuple[Any, ...]) -> None:
+    if given not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{caller}: {what} must be one of {listed}, not {given!r}")
 
 
 def checked(caller: str, shape: ShapeLike) -> Shape:
@@ -41,6 +69,26 @@ def axes_of(axis: Shape | None, ndim: int) -> Shape:
     if len(set(axes)) != len(axes):
         raise ValueError(f"axes {axis} name an axis twice")
     return axes
+
+
+def one_axis(axis: int, ndim: int) -> int:
+    return axes_of((axis,), ndim)[0]
+
+
+def with_length(shape: Shape, axis: int, length: int) -> Shape:
+    at = one_axis(axis, len(shape))
+    return (*shape[:at], length, *shape[at + 1 :])
+
+
+def along(axis: int, ndim: int, item: Any) -> tuple[Any, ...]:
+    """The key that indexes only this axis."""
+    return (*(slice(None),) * one_axis(axis, ndim), item)
+
+
+def unchanged(shape: Shape, *_: Shape, axis: int | Shape | None = None, **params: Any) -> Shape:
+    """The rule of an op that keeps the shape, and may work along axes."""
+    axes_of((axis,) if isinstance(axis, int) else axis, len(shape))
+    return shape
 
 
 def broadcast(*shapes: Shape, **_: Any) -> Shape:

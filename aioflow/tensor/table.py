@@ -1,4 +1,4 @@
-"""Every built-in op on values, as rows. Views and indexing are layout arithmetic and live apart."""
+"""The basic ops on values, as rows, and the makings of those that other modules add."""
 
 from __future__ import annotations
 
@@ -41,14 +41,14 @@ def _ufunc(name: str, ufunc: np.ufunc) -> Op:
 def _expression(name: str, expression: Callable[..., Array]) -> Op:
     """An elementwise op that NumPy offers only as a function that returns its result."""
 
-    def compute(device: Device, out: Array, *inputs: Any) -> None:
+    def compute(device: Device, out: Array, *inputs: Any, **params: Any) -> None:
         def piece(*parts: Any, out: Array) -> None:
-            out[...] = expression(device._xp, *parts)
+            out[...] = expression(device._xp, *parts, **params)
 
         device._map(piece, inputs, out)
 
-    def dtype(*ones: Any) -> DType:
-        found: DType = np.asarray(expression(np, *ones)).dtype
+    def dtype(*ones: Any, **params: Any) -> DType:
+        found: DType = np.asarray(expression(np, *ones, **params)).dtype
         return found
 
     return Op(name, shapes.broadcast, dtype, compute, elementwise=True)
@@ -83,7 +83,7 @@ def _join(device: Device, out: Array, *arrays: Array, axis: int, stacking: bool)
         start += length
 
 
-def _promoted(*ones: Any, **_: Any) -> DType:
+def promoted(*ones: Any, **_: Any) -> DType:
     return np.result_type(*ones)
 
 
@@ -104,6 +104,35 @@ def generated(name: str, compute: Callable[..., Array], *, fills: bool = True) -
     return Op(name, _given_shape, _given_dtype, compute, fills=fills)
 
 
+def routine(
+    name: str,
+    shape: Callable[..., Shape | shapes.Unknown],
+    dtype: Callable[..., Any],
+    function: Callable[..., Array],
+    cost: Callable[..., int] | None = None,
+) -> Op:
+    """An op whose `function(xp, *arrays, **params)` returns a new array, never a view of one."""
+
+    def compute(device: Device, _: None, *arrays: Array, **params: Any) -> Array:
+        return function(device._xp, *arrays, **params)
+
+    return Op(name, shape, dtype, compute, fills=False, cost=cost)
+
+
+def costing(passes: int) -> Callable[..., int]:
+    """The cost rule of an op that takes about as long as this many additions."""
+    return lambda *specs: passes * max(spec.size for spec in specs)
+
+
+def same_dtype(first: Array, /, *_: Any, **params: Any) -> DType:
+    found: DType = first.dtype
+    return found
+
+
+def positions_dtype(*_: Any, **params: Any) -> DType:
+    return np.dtype(np.int64)
+
+
 def _sequence(name: str) -> Op:
     def compute(device: Device, _: None, *args: Any, shape: Shape, dtype: DType) -> Array:
         return getattr(device._xp, name)(*args, dtype=dtype)
@@ -115,8 +144,12 @@ _ROWS = [
     *[_ufunc(name, ufunc) for name, ufunc in UFUNCS.items()],
     _expression("where", lambda xp, condition, x1, x2: xp.where(condition, x1, x2)),
     _expression("clip", lambda xp, x, low, high: xp.clip(x, low, high)),
+    _expression("spread", lambda xp, x, *others: x),
+    _expression("floating", lambda xp, x: x.astype(np.result_type(x.dtype, 1.0), copy=False)),
     _expression("full_like", lambda xp, x, value: xp.full_like(x, value)),
     _expression("round", lambda xp, x: x if x.dtype.kind in "biu" else xp.rint(x)),
+    _expression("round_to", lambda xp, x, decimals: xp.round(x, decimals)),
+    _expression("isclose", lambda xp, x1, x2, **limits: xp.isclose(x1, x2, **limits)),
     _expression("real", lambda xp, x: x.real),
     _expression("imag", lambda xp, x: x.imag),
     *[_reduction(name) for name in ("all", "any", "mean", "prod", "std", "sum", "var")],
@@ -129,9 +162,9 @@ _ROWS = [
         cost=_matmul_cost,
     ),
     Op("astype", shapes.broadcast, _given_dtype, _assign, elementwise=True),
-    Op("copy", shapes.broadcast, _promoted, _assign, elementwise=True),
-    Op("concat", shapes.concatenated, _promoted, partial(_join, stacking=False)),
-    Op("stack", shapes.stacked, _promoted, partial(_join, stacking=True)),
+    Op("copy", shapes.broadcast, promoted, _assign, elementwise=True),
+    Op("concat", shapes.concatenated, promoted, partial(_join, stacking=False)),
+    Op("stack", shapes.stacked, promoted, partial(_join, stacking=True)),
     generated("full", _assign),
     generated("empty", lambda device, out, **_: None),
     *[_sequence(name) for name in ("arange", "eye", "linspace")],

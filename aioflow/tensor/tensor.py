@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import sys
 from collections.abc import Callable, Generator, Iterator
@@ -19,13 +20,14 @@ from aioflow.runtime.context import entered_stream
 from aioflow.runtime.errors import AioflowError
 from aioflow.runtime.instruction import Instruction
 from aioflow.runtime.ledger import ledger, locked
+from aioflow.runtime.stream import Stream
+from aioflow.tensor.methods import Methods
 from aioflow.tensor.spec import Spec, spec_of
 from aioflow.tensor.storage import Buffer, Claim, LateView, Scalar, Source, View
 from aioflow.tensor.table import OPS, UFUNCS
 
 NUMBERS = frozenset({bool, int, float, complex})
 _HOST_OPERANDS = (int, float, complex, np.ndarray, np.generic, list, tuple)
-_OP_OF_UFUNC = {ufunc: OPS[name] for name, ufunc in UFUNCS.items()} | {np.matmul: OPS["matmul"]}
 
 # NumPy keeps the GIL for this many elements, so no other thread can come between a check and an op.
 _ATOMIC_ELEMENTS = 500
@@ -120,7 +122,7 @@ def _unary(name: str) -> Callable[[Tensor], Tensor]:
     return lambda self: dispatch.apply(op, (self,))
 
 
-class Tensor(Operand):
+class Tensor(Methods, Operand):
     """An array whose ops return at once. `await t` gives its value as a NumPy array.
 
     Made by `af.asarray`, `af.zeros` and the like. Tensors hash by identity.
@@ -136,7 +138,9 @@ class Tensor(Operand):
     def shape(self) -> Shape:
         """Known at issue, unless it depends on data: then asking for it blocks."""
         shape = self._spec.shape
-        return self._awaited_array().shape if shape is None else shape
+        if shape is None:
+            return () if self._spec.ndim == 0 else self._awaited_array().shape
+        return shape
 
     @property
     def dtype(self) -> DType:
@@ -150,11 +154,11 @@ class Tensor(Operand):
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self.shape) if self._spec.ndim is None else self._spec.ndim
 
     @property
     def size(self) -> int:
-        return self._spec.size if self._spec.size >= 0 else int(self._awaited_array().size)
+        return self._spec.size if self._spec.size >= 0 else math.prod(self.shape)
 
     @property
     def T(self) -> Tensor:
@@ -166,9 +170,14 @@ class Tensor(Operand):
         """A view with the last two axes swapped."""
         return views.matrix_transpose(self)
 
-    def to_device(self, device: Device | str, /) -> Tensor:
+    def to_device(self, device: Device | str, /, *, stream: Stream | None = None) -> Tensor:
         """This tensor on `device`: itself if it is there, otherwise a copy."""
-        return moving.move(self, devices.find(device))
+        if stream is None:
+            return moving.move(self, devices.find(device))
+        if not isinstance(stream, Stream):
+            raise TypeError(f"to_device: stream must be an af.Stream, not {type(stream).__name__}")
+        with stream:
+            return self.to_device(device)
 
     def __await__(self) -> Generator[Any, None, NDArray[Any]]:
         last = sys.getrefcount(self) == _UNSHARED  # as in `await (a + b)`
@@ -263,16 +272,13 @@ class Tensor(Operand):
         return np.asarray(self.numpy(), dtype=dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        """A plain call gives a tensor; NumPy does any other form itself, on the awaited values."""
-        if method == "__call__" and not options and ufunc in _OP_OF_UFUNC:
-            return dispatch.apply(_OP_OF_UFUNC[ufunc], inputs)
-        written = inputs[:1] if method == "at" else options.get("out", ())
-        if any(isinstance(each, Tensor) for each in written):
-            return NotImplemented
-        values = [each.numpy() if isinstance(each, Tensor) else each for each in inputs]
-        if isinstance(options.get("where"), Tensor):
-            options["where"] = options["where"].numpy()
-        return getattr(ufunc, method)(*values, **options)
+        return protocols.ufunc_call(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return protocols.function_call(function, types, args, options)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        return protocols.namespace(api_version)
 
     def __dlpack__(
         self,
@@ -354,4 +360,13 @@ def _lend(device: Device, source: Source, writable: bool) -> Any:
 
 
 # Last, because these make tensors while the methods above call them.
-from aioflow.tensor import dispatch, fetching, indexing, interchange, moving, printing, views  # noqa: E402
+from aioflow.tensor import (
+    dispatch,
+    fetching,
+    indexing,
+    interchange,
+    moving,
+    printing,
+    protocols,
+    views,
+)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from aioflow.devices.interface import Array, Shape
 from aioflow.tensor import dispatch, layout, shapes
 from aioflow.tensor.layout import BasicIndex, Layout
+from aioflow.tensor.operands import as_tensors
 from aioflow.tensor.ops import blaming
 from aioflow.tensor.spec import spec_of
 from aioflow.tensor.storage import LateView, View
@@ -22,7 +23,7 @@ def reshape(x: Tensor, /, shape: shapes.ShapeLike, *, copy: bool | None = None) 
     wanted = shapes.whole_numbers("reshape", "shape", shape)
     old = _layout(x)
     if old is None:
-        view = None if x._view else _late(x, lambda array: array.reshape(wanted))
+        view = None if x._view else _late(x, lambda array: array.reshape(wanted), len(wanted))
     else:
         with blaming("reshape"):
             new = layout.reshape(old, shapes.reshaped(old.shape, wanted))
@@ -57,6 +58,53 @@ def matrix_transpose(x: Tensor, /) -> Tensor:
     return permuted("matrix_transpose", x, order)
 
 
+def moveaxis(x: Tensor, source: Axes, destination: Axes, /) -> Tensor:
+    """A view of `x` with the axes `source` at the places `destination`, and the rest in order."""
+    moved = shapes.whole_numbers("moveaxis", "source", source)
+    places = shapes.whole_numbers("moveaxis", "destination", destination)
+    if len(moved) != len(places):
+        raise ValueError(f"moveaxis: {len(moved)} axes cannot go to {len(places)} places")
+
+    def order(ndim: int) -> Shape:
+        at = dict(zip(shapes.axes_of(places, ndim), shapes.axes_of(moved, ndim), strict=True))
+        rest = (axis for axis in range(ndim) if axis not in at.values())
+        return tuple(at[place] if place in at else next(rest) for place in range(ndim))
+
+    return permuted("moveaxis", x, order)
+
+
+def swapaxes(x: Tensor, /, axis1: int, axis2: int) -> Tensor:
+    """A view of `x` with two axes exchanged."""
+    pair = shapes.whole_numbers("swapaxes", "axes", (axis1, axis2))
+
+    def order(ndim: int) -> Shape:
+        first, second = (shapes.one_axis(axis, ndim) for axis in pair)
+        return tuple({first: second, second: first}.get(axis, axis) for axis in range(ndim))
+
+    return permuted("swapaxes", x, order)
+
+
+def diagonal(x: Tensor, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """A read-only view of the diagonal that two axes span, as the last axis."""
+    x = dispatch.as_tensor("diagonal", x)
+    offset, *pair = shapes.whole_numbers("diagonal", "offset and axes", (offset, axis1, axis2))
+    old = _layout(x)
+    if old is None:
+        ndim = x._spec.ndim and x._spec.ndim - 1
+        return _late(x, lambda array: array.diagonal(offset, *pair), ndim, writable=False)
+    with blaming("diagonal"):
+        rows, columns = shapes.axes_of(tuple(pair), len(old.shape))
+    return _laid_out(x, layout.diagonal(old, offset, rows, columns), writable=False)
+
+
+def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """A view for each position along `axis`. Their number takes the shape of `x`."""
+    x, axis = dispatch.as_tensor("unstack", x), shapes.whole_number("unstack", "axis", axis)
+    with blaming("unstack"):
+        at = shapes.one_axis(axis, x.ndim)
+    return tuple(sliced("unstack", x, at, position) for position in range(x.shape[at]))
+
+
 def expand_dims(x: Tensor, /, axis: Axes = 0) -> Tensor:
     """A view of `x` with new axes of length 1 at these places of the result."""
     given = shapes.whole_numbers("expand_dims", "axis", axis)
@@ -82,7 +130,7 @@ def squeeze(x: Tensor, /, axis: Axes | None = None) -> Tensor:
     return indexed("squeeze", x, key)
 
 
-def flip(x: Tensor, /, *, axis: Axes | None = None) -> Tensor:
+def flip(x: Tensor, /, axis: Axes | None = None) -> Tensor:
     """A view of `x` reversed along these axes, or along all."""
     given = None if axis is None else shapes.whole_numbers("flip", "axis", axis)
 
@@ -100,10 +148,39 @@ def broadcast_to(x: Tensor, /, shape: shapes.ShapeLike) -> Tensor:
     old = _layout(x)
     if old is None:
         spread = x.device._xp.broadcast_to
-        return _late(x, lambda array: spread(array, wanted), writable=False)
+        return _late(x, lambda array: spread(array, wanted), len(wanted), writable=False)
     with blaming("broadcast_to"):
         shapes.check_fits(old.shape, wanted)
     return _laid_out(x, layout.broadcast(old, wanted), writable=False)
+
+
+def broadcast_shapes(*shapes_given: shapes.ShapeLike) -> Shape:
+    """The shape that tensors of these shapes broadcast to."""
+    given = [shapes.checked("broadcast_shapes", shape) for shape in shapes_given]
+    with blaming("broadcast_shapes"):
+        return shapes.broadcast(*given) if given else ()
+
+
+def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
+    """Read-only views of the tensors, all repeated to fill one shape."""
+    tensors = as_tensors("broadcast_arrays", arrays)
+    known = [shape for each in tensors if (shape := each._latest_spec().shape) is not None]
+    if len(known) < len(tensors):
+        return tuple(read_only(dispatch.apply(OPS["spread"], (x, *tensors))) for x in tensors)
+    with blaming("broadcast_arrays"):
+        return tuple(broadcast_to(x, shapes.broadcast(*known)) for x in tensors)
+
+
+def read_only(x: Tensor) -> Tensor:
+    """For a copy that looks like a view, where a write would be lost."""
+    old = _layout(x)
+    if old is None:
+        return _late(x, lambda array: array, x._spec.ndim, writable=False)
+    return _laid_out(x, old, writable=False)
+
+
+def sliced(name: str, x: Tensor, axis: int, item: BasicIndex) -> Tensor:
+    return indexed(name, x, lambda shape: shapes.along(axis, len(shape), item))
 
 
 def permuted(name: str, x: Tensor, order: Callable[[int], Shape]) -> Tensor:
@@ -111,7 +188,7 @@ def permuted(name: str, x: Tensor, order: Callable[[int], Shape]) -> Tensor:
     old = _layout(x)
     with blaming(name):
         if old is None:
-            return _late(x, lambda array: array.transpose(order(array.ndim)))
+            return _late(x, lambda array: array.transpose(order(array.ndim)), x._spec.ndim)
         return _laid_out(x, layout.permute(old, order(len(old.shape))))
 
 
@@ -120,8 +197,19 @@ def indexed(name: str, x: Tensor, key: Callable[[Shape], Sequence[BasicIndex]]) 
     old = _layout(x)
     with blaming(name):
         if old is None:
-            return _late(x, lambda array: array[_always_a_view(key(array.shape))])
+            ndim = None if name == "squeeze" else _ndim_after(key, x._spec.ndim)
+            return _late(x, lambda array: array[_always_a_view(key(array.shape))], ndim)
         return _laid_out(x, layout.index(old, key(old.shape)))
+
+
+def _ndim_after(key: Callable[[Shape], Sequence[BasicIndex]], ndim: int | None) -> int | None:
+    if ndim is None:
+        return None
+    shape = (shapes.ANY_LENGTH,) * ndim
+    try:
+        return len(layout.index(layout.contiguous(shape), key(shape)).shape)
+    except (IndexError, ValueError):
+        return None  # a real mistake is reported when the view is used
 
 
 def _always_a_view(key: Sequence[BasicIndex]) -> tuple[BasicIndex, ...]:
@@ -142,9 +230,11 @@ def _laid_out(x: Tensor, new: Layout, *, writable: bool = True) -> Tensor:
     return x._through(view, spec_of(new.shape, x._spec.dtype, x.device))
 
 
-def _late(x: Tensor, take: Callable[[Array], Array], *, writable: bool = True) -> Tensor:
+def _late(
+    x: Tensor, take: Callable[[Array], Array], ndim: int | None, *, writable: bool = True
+) -> Tensor:
     writable = writable and (x._view is None or x._view.writable)
     view = LateView(x._view or x._buffer, take, writable=writable)
-    tensor = x._through(view, spec_of(None, x._spec.dtype, x.device))
+    tensor = x._through(view, spec_of(None, x._spec.dtype, x.device, ndim))
     tensor._latest_spec()
     return tensor

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from aioflow.devices.cpu import blas, elementwise, matmul, memory, reductions
+from aioflow.devices.cpu import blas, elementwise, matmul, memory, passes, reductions, scattering
 from aioflow.devices.interface import Array, Device, DType, Shape
 from aioflow.runtime.lane import cpu_pool
 from aioflow.runtime.ledger import hooks
 
 __all__ = ["CPU"]
+
+_LEAST_SUM, _GREATEST_SUM = 2.0**-20, 2.0**100  # well inside the range of float32
 
 
 class Cpu(Device):
@@ -44,6 +46,28 @@ class Cpu(Device):
             function(*inputs, out=out)
         else:
             elementwise.map_in_pieces(function, inputs, out)
+
+    def _map_blocks(
+        self, function: Callable[[Array, Array], object], x: Array, out: Array, whole: Shape = ()
+    ) -> None:
+        passes.map_blocks(function, x, out, whole)
+
+    def _sum_along(self, x: Array, axes: Shape, *, squares: bool = False) -> Array:
+        if passes.has_short_rows(x, axes):
+            return passes.sum_rows(x, squares=squares)
+        return super()._sum_along(x, axes, squares=squares)
+
+    def _exponentials(self, x: Array, axes: Shape, out: Array) -> Array:
+        # Finding and subtracting the greatest costs more than all the rest, and is seldom needed.
+        with np.errstate(all="ignore"):
+            sums = self._sum_along(np.exp(x, out=out), axes)
+        if sums.min() > _LEAST_SUM and sums.max() < _GREATEST_SUM:
+            return sums
+        with np.errstate(over="ignore", under="ignore"):
+            return super()._exponentials(x, axes, out)
+
+    def _scatter_add(self, out: Array, key: tuple[Any, ...], value: Array) -> None:
+        scattering.add_at(out, key, value)
 
     def _reduce(self, name: str, x: Array, axes: Shape, out: Array, **options: Any) -> None:
         reductions.reduce_into(name, x, axes, out, options)

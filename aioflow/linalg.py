@@ -1,0 +1,234 @@
+"""The array API standard's linear algebra. Leading axes are a stack of matrices.
+
+On the CPU a matrix that cannot be factorised fails its results with `LinAlgError`. A GPU does not
+check, and gives NaN or infinity.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal, NamedTuple
+
+from numpy.linalg import LinAlgError
+
+from aioflow.tensor import dispatch, elementwise, everyday, matrices, reductions, shapes, views
+from aioflow.tensor.combining import matmul
+from aioflow.tensor.contracting import tensordot, vecdot
+from aioflow.tensor.operands import TensorLike, as_tensors, call
+from aioflow.tensor.ops import blaming
+from aioflow.tensor.reductions import Axes
+from aioflow.tensor.table import OPS
+from aioflow.tensor.tensor import Tensor
+from aioflow.tensor.views import matrix_transpose
+
+__all__ = [
+    "LinAlgError",
+    "cholesky",
+    "cross",
+    "det",
+    "diagonal",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "inv",
+    "matmul",
+    "matrix_norm",
+    "matrix_power",
+    "matrix_rank",
+    "matrix_transpose",
+    "norm",
+    "outer",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "svd",
+    "svdvals",
+    "tensordot",
+    "trace",
+    "vecdot",
+    "vector_norm",
+]
+
+MatrixOrder = float | Literal["fro", "nuc"] | None
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class QRResult(NamedTuple):
+    Q: Tensor
+    R: Tensor
+
+
+class SlogdetResult(NamedTuple):
+    sign: Tensor
+    logabsdet: Tensor
+
+
+class SVDResult(NamedTuple):
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
+
+def cholesky(x: Tensor, /, *, upper: bool = False) -> Tensor:
+    """The lower, or upper, triangular factor of a positive definite matrix."""
+    return call(matrices.CHOLESKY, x, upper=bool(upper))
+
+
+def cross(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
+    """The cross products of the vectors of length 3 along `axis`."""
+    return call(matrices.CROSS, x1, x2, axis=shapes.whole_number("cross", "axis", axis))
+
+
+def det(x: Tensor, /) -> Tensor:
+    """The determinant."""
+    return call(matrices.DET, x)
+
+
+def diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
+    """A read-only view of a diagonal of each matrix."""
+    return views.diagonal(x, offset, -2, -1)
+
+
+def eig(x: Tensor, /) -> EigResult:
+    """The eigenvalues, and the eigenvectors as columns. Both are always complex."""
+    return EigResult(*matrices.eig(x))
+
+
+def eigh(x: Tensor, /) -> EigResult:
+    """`eig` of a symmetric or Hermitian matrix, with real eigenvalues in ascending order."""
+    return EigResult(*matrices.eigh(x))
+
+
+def eigvals(x: Tensor, /) -> Tensor:
+    """The eigenvalues of `eig` alone."""
+    return call(matrices.EIGVALS, x)
+
+
+def eigvalsh(x: Tensor, /) -> Tensor:
+    """The eigenvalues of `eigh` alone."""
+    return call(matrices.EIGVALSH, x)
+
+
+def inv(x: Tensor, /) -> Tensor:
+    """The inverse."""
+    return call(matrices.INV, x)
+
+
+def matrix_power(x: Tensor, n: int, /) -> Tensor:
+    """`x` multiplied by itself `n` times; for a negative `n`, its inverse is."""
+    return call(matrices.POWER, x, n=shapes.whole_number("matrix_power", "n", n))
+
+
+def matrix_rank(x: Tensor, /, *, rtol: TensorLike | None = None) -> Tensor:
+    """How many singular values exceed `rtol` times the greatest; by default, rounding error."""
+    return call(matrices.RANK, x, *([] if rtol is None else [rtol]))
+
+
+def outer(x1: Tensor, x2: Tensor, /) -> Tensor:
+    """The outer product of two vectors."""
+    left, right = as_tensors("outer", (x1, x2))
+    if {left._spec.ndim, right._spec.ndim} - {1, None}:
+        raise ValueError(f"outer: needs two vectors, not {left.ndim} and {right.ndim} dimensions")
+    return everyday.outer(left, right)
+
+
+def pinv(x: Tensor, /, *, rtol: TensorLike | None = None) -> Tensor:
+    """The pseudoinverse, from the singular values that `matrix_rank` counts."""
+    return call(matrices.PINV, x, *([] if rtol is None else [rtol]))
+
+
+def qr(x: Tensor, /, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
+    """`Q` with orthonormal columns and upper triangular `R`, whose product is `x`."""
+    shapes.check_choice("qr", "mode", mode, ("reduced", "complete"))
+    return QRResult(*matrices.qr(x, mode=mode))
+
+
+def slogdet(x: Tensor, /) -> SlogdetResult:
+    """The determinant as its sign and the logarithm of its magnitude."""
+    return SlogdetResult(*matrices.slogdet(x))
+
+
+def solve(x1: Tensor, x2: Tensor, /) -> Tensor:
+    """The `x` for which `x1 @ x` is `x2`. Only an `x2` with one axis is taken as a vector."""
+    return call(matrices.SOLVE, x1, x2)
+
+
+def svd(x: Tensor, /, full_matrices: bool = True) -> SVDResult:
+    """The singular value decomposition, with the values in descending order."""
+    return SVDResult(*matrices.svd(x, full=bool(full_matrices)))
+
+
+def svdvals(x: Tensor, /) -> Tensor:
+    """The singular values alone."""
+    return call(matrices.SVDVALS, x)
+
+
+def trace(x: Tensor, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
+    """The sum of a diagonal of each matrix."""
+    return everyday.trace(x, offset, -2, -1, dtype)
+
+
+def vector_norm(
+    x: Tensor, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2
+) -> Tensor:
+    """`sum(abs(x) ** ord) ** (1 / ord)`, or its limit. Order 0 counts what is not zero."""
+    if isinstance(ord, str) or math.isnan(ord):
+        raise ValueError(f"vector_norm: ord must be a number, not {ord!r}")
+    x, ord = dispatch.as_tensor("vector_norm", x), float(ord)
+    axes, dtype = shapes.optional_axes("vector_norm", axis), x._spec.dtype
+    if x._spec.shape is not None:
+        with blaming("vector_norm"):
+            shapes.axes_of(axes, x.ndim)
+    if dtype is None or dtype.kind not in "fc":
+        x = call(OPS["floating"], x)
+    sizes = x if ord == 2 and dtype is not None and dtype.kind != "c" else abs(x)
+    if ord == math.inf:
+        return call(matrices.LARGEST_MAGNITUDE, sizes, axis=axes, keepdims=bool(keepdims))
+    if ord == -math.inf:
+        return reductions.min(sizes, axes, keepdims=keepdims)
+    if ord == 2:
+        return elementwise.sqrt(reductions.sum(sizes * sizes, axes, keepdims=keepdims))
+    if ord == 0:
+        ones = elementwise.where(sizes == 0, sizes, 1)
+        return reductions.sum(ones, axes, keepdims=keepdims)
+    if ord == 1:
+        return reductions.sum(sizes, axes, keepdims=keepdims)
+    return reductions.sum(sizes**ord, axes, keepdims=keepdims) ** (1 / ord)
+
+
+def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: MatrixOrder = "fro") -> Tensor:
+    """The Frobenius or nuclear norm, or the one that a vector norm induces."""
+    orders = (None, "fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
+    shapes.check_choice("matrix_norm", "ord", ord, orders)
+    if ord is None or ord == "fro":
+        return vector_norm(x, axis=(-2, -1), keepdims=keepdims)
+    if ord == "nuc":
+        norms = reductions.sum(svdvals(x), -1)
+    else:
+        lines = (
+            svdvals(x) if abs(ord) == 2 else vector_norm(x, axis=-2 if abs(ord) == 1 else -1, ord=1)
+        )
+        norms = vector_norm(lines, axis=-1, ord=math.copysign(math.inf, ord))
+    return norms[..., None, None] if keepdims else norms
+
+
+def norm(
+    x: Tensor, /, ord: MatrixOrder = None, axis: Axes = None, keepdims: bool = False
+) -> Tensor:
+    """NumPy's form: `vector_norm` along one axis, `matrix_norm` along two."""
+    x, axes = dispatch.as_tensor("norm", x), shapes.optional_axes("norm", axis)
+    if ord is None:
+        return vector_norm(x, axis=axes, keepdims=keepdims)
+    axes = tuple(range(x.ndim)) if axes is None else axes
+    if len(axes) == 1 and not isinstance(ord, str):
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
+    if len(axes) != 2:
+        raise ValueError(f"norm: ord {ord!r} is not defined along {len(axes)} axes")
+    norms = matrix_norm(views.moveaxis(x, axes, (-2, -1)), ord=ord)
+    return views.expand_dims(norms, axes) if keepdims else norms

@@ -1,0 +1,114 @@
+"""Running sums, products and differences."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from aioflow.devices import Device
+from aioflow.devices.interface import Array, DType, Shape
+from aioflow.tensor import combining, dispatch, dtypes, reductions, shapes, views
+from aioflow.tensor.operands import TensorLike, as_tensors, call
+from aioflow.tensor.ops import Op
+from aioflow.tensor.table import OPS, costing
+from aioflow.tensor.tensor import Tensor
+
+
+def cumulative_sum(
+    x: Tensor, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    """The running sums along `axis`, which a vector can leave out. The dtype is as for `sum`."""
+    return _scan(_SUMS, x, axis, dtype, include_initial)
+
+
+def cumulative_prod(
+    x: Tensor, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    """The running products along `axis`, which a vector can leave out."""
+    return _scan(_PRODUCTS, x, axis, dtype, include_initial)
+
+
+def cumsum(x: Tensor, /, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """`cumulative_sum`; with no axis, of `x` flattened."""
+    return _scan(_SUMS, views.reshape(x, -1) if axis is None else x, axis, dtype, False)
+
+
+def cumprod(x: Tensor, /, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """`cumulative_prod`; with no axis, of `x` flattened."""
+    return _scan(_PRODUCTS, views.reshape(x, -1) if axis is None else x, axis, dtype, False)
+
+
+def diff(
+    x: Tensor,
+    /,
+    n: int = 1,
+    axis: int = -1,
+    *,
+    prepend: TensorLike | None = None,
+    append: TensorLike | None = None,
+) -> Tensor:
+    """The differences between neighbours along `axis`, taken `n` times."""
+    x = dispatch.as_tensor("diff", x)
+    n, axis = shapes.whole_numbers("diff", "n and axis", (n, axis))
+    if n < 0:
+        raise ValueError(f"diff: n must be 0 or more, not {n}")
+    if n == 0:
+        return x.__copy__()
+    if prepend is not None or append is not None:
+        x = combining.concat([*_end(prepend, x, axis), x, *_end(append, x, axis)], axis)
+    difference = OPS["not_equal" if x._spec.dtype == dtypes.bool else "subtract"]
+    for _ in range(n):
+        later, earlier = (views.sliced("diff", x, axis, part) for part in np.s_[1:, :-1])
+        x = dispatch.apply(difference, (later, earlier))
+    return x
+
+
+def _end(given: TensorLike | None, x: Tensor, axis: int) -> list[Tensor]:
+    if given is None:
+        return []
+    _, end = as_tensors("diff", (x, given))
+    if end._spec.ndim != 0:
+        return [end]
+    layer = reductions.any(views.sliced("diff", x, axis, slice(0)), axis, keepdims=True)
+    return [views.broadcast_arrays(end, layer)[0]]
+
+
+def _scan(op: Op, x: Tensor, axis: int | None, dtype: Any, initial: bool) -> Tensor:
+    axis = None if axis is None else shapes.whole_number(op.name, "axis", axis)
+    dtype = None if dtype is None else dtypes.supported(op.name, dtype)
+    return call(op, x, axis=axis, dtype=dtype, initial=bool(initial))
+
+
+def _scanned_shape(shape: Shape, *, axis: int | None, initial: bool, **_: Any) -> Shape:
+    if axis is None and len(shape) > 1:
+        raise ValueError(f"name the axis for shape {shape}")
+    shape = shape or (1,)
+    at = shapes.one_axis(axis or 0, len(shape))
+    return shapes.with_length(shape, at, shape[at] + initial)
+
+
+def _scanned_dtype(one: Array, *, dtype: DType | None, **_: Any) -> Any:
+    return one.sum(dtype=dtype).dtype
+
+
+def _running(name: str, method: str, identity: int) -> Op:
+    def compute(
+        device: Device, out: Array, x: Array, *, axis: int | None, initial: bool, **_: Any
+    ) -> None:
+        at = shapes.one_axis(axis or 0, out.ndim)
+
+        def block(x: Array, out: Array) -> None:
+            out[...] = getattr(x, method)(axis=at, dtype=out.dtype)
+
+        if initial:
+            out[shapes.along(at, out.ndim, slice(1))] = identity
+            out = out[shapes.along(at, out.ndim, slice(1, None))]
+        if out.size:
+            device._map_blocks(block, x.reshape(out.shape), out, (at,))
+
+    return Op(name, _scanned_shape, _scanned_dtype, compute, cost=costing(2))
+
+
+_SUMS = _running("cumulative_sum", "cumsum", 0)
+_PRODUCTS = _running("cumulative_prod", "cumprod", 1)
