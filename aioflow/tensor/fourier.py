@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -66,13 +66,12 @@ def _transform(
     return result.astype(dtype, copy=False)
 
 
-@functools.cache
+@cache
 def transform(name: str, kind: str) -> Op:
     """The op called `name` that runs "fftn", "ifftn", "rfftn" or "irfftn"."""
-    shape, dtype, function = (
-        functools.partial(each, kind) for each in (_shape, _dtype, _transform)
+    return routine(
+        name, partial(_shape, kind), partial(_dtype, kind), partial(_transform, kind), costing(4)
     )
-    return routine(name, shape, dtype, function, costing(4))
 
 
 def _shift(direction: int, device: Device, out: Array, x: Array, *, axis: Shape | None) -> None:
@@ -90,6 +89,6 @@ def _frequencies(
     out[...] = cycles * (1 / (n * spacing))
 
 
-SHIFT = Op("fftshift", shapes.unchanged, same_dtype, functools.partial(_shift, 1))
-UNSHIFT = Op("ifftshift", shapes.unchanged, same_dtype, functools.partial(_shift, -1))
+SHIFT = Op("fftshift", shapes.unchanged, same_dtype, partial(_shift, 1))
+UNSHIFT = Op("ifftshift", shapes.unchanged, same_dtype, partial(_shift, -1))
 FREQUENCIES = generated("fftfreq", _frequencies)

@@ -83,12 +83,11 @@ def can_cast(from_: Any, to: Any, /) -> bool:
 
 
 def isdtype(dtype: Any, kind: Any) -> bool:
-    """Whether `dtype` is a given dtype, of a kind such as "integral", or any of a tuple of those."""
+    """Whether `dtype` is this dtype, of a kind such as "integral", or any in a tuple of those."""
     if not isinstance(dtype, (np.dtype, type)):
         raise TypeError(f"isdtype: expected a dtype, not {type(dtype).__name__}")
-    return any(
-        [_matches(np.dtype(dtype), each) for each in (kind if isinstance(kind, tuple) else (kind,))]
-    )
+    kinds = kind if isinstance(kind, tuple) else (kind,)
+    return True in [_matches(np.dtype(dtype), each) for each in kinds]
 
 
 def _matches(dtype: DType, kind: Any) -> bool:

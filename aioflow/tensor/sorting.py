@@ -53,7 +53,7 @@ def argsort(
 
 
 def topk(x: Tensor, /, k: int, axis: int = -1, *, largest: bool = True) -> TopKResult:
-    """The `k` greatest or least along `axis`, best first. Of equal ones, the earlier comes first."""
+    """The `k` greatest or least along `axis`, best first. Equal ones keep their order."""
     x = dispatch.as_tensor("topk", x)
     k, axis = shapes.whole_numbers("topk", "k and axis", (k, axis))
     if k < 0:
@@ -121,7 +121,7 @@ def _ordered(op: Op, x: TensorLike, axis: int | None, descending: bool, stable: 
 
 
 def _sorted_rows(xp: Any, x: Array, *, descending: bool, stable: bool) -> Array:
-    # Only a zero's sign can show the order of equal values, and NumPy's unstable sort is far faster.
+    # Only a zero's sign can show the order of equal values, and an unstable sort is far faster.
     stable = stable and x.dtype.kind in "fc"
     if stable and xp is np and x.dtype.kind == "f":
         stable = np.signbit(x[x == 0]).any()

@@ -360,7 +360,7 @@ def _lend(device: Device, source: Source, writable: bool) -> Any:
 
 
 # Last, because these make tensors while the methods above call them.
-from aioflow.tensor import (
+from aioflow.tensor import (  # noqa: E402
     dispatch,
     fetching,
     indexing,

@@ -35,7 +35,8 @@ def _blocks(shape: Shape, whole: Shape, elements: int) -> list[tuple[slice, ...]
         count = 1 if axis in whole else min(-(-size // elements), length)
         step = -(-length // count)
         cuts.append([slice(start, start + step) for start in range(0, length, step)])
-        size = size // length * step if step == 1 or count == 1 else 1
+        if count > 1:
+            size = size // length if step == 1 else elements
     return list(itertools.product(*cuts))
 
 

@@ -15,7 +15,8 @@ fault(status=700)
     Launches a kernel on the current stream that takes its GPU down when it runs.
 register_kernel(name, body, writes=())
     Has `RawKernel(code, name)` run `body(*args)`, with flat NumPy arrays for pointers. `writes`
-    lists the positions of those that it writes. An exception in `body` is a fault.
+    lists the positions of those that it writes. An exception in `body` is a fault. Any other
+    kernel's CUDA C is compiled for the host and run, with its bounds checked.
 set_memory_limit(nbytes, gpu=None)
     Sets how much memory one GPU has, or each.
 races
@@ -39,9 +40,10 @@ unfinished work of a faulted one faults too; rounding and out-of-range casts are
 
 import numpy as _numpy
 
-from . import cuda, simulator
+from . import cuda, fft, linalg, simulator
 from ._core import indexing as _indexing  # the methods of arrays need it loaded
 from ._core import reductions as _reductions
+from ._core import routines as _routines
 from ._core import ufuncs as _ufuncs
 from ._core.array import ndarray
 from ._core.creation import (
@@ -80,6 +82,7 @@ _SAME_AS_NUMPY = """
 globals().update({name: getattr(_numpy, name) for name in _SAME_AS_NUMPY.split()})
 globals().update(_ufuncs.BY_NAME)
 globals().update(_reductions.BY_NAME)
+globals().update(_routines.BY_NAME)
 
 
 def get_default_memory_pool():

@@ -123,6 +123,11 @@ class ndarray:
     def squeeze(self, axis=None):
         return self._derive(self._view.squeeze(axis))
 
+    def diagonal(self, offset=0, axis1=0, axis2=1):
+        view = self._view.diagonal(offset, axis1, axis2)
+        view.flags.writeable = True  # unlike NumPy's
+        return self._derive(view)
+
     def reshape(self, *shape, order="C", copy=None):
         np.broadcast_to(False, self.shape).reshape(*shape)  # a wrong size, before any copy
         if not copy:
@@ -183,6 +188,12 @@ class ndarray:
 
     def prod(self, axis=None, dtype=None, out=None, keepdims=False):
         return _core.reductions.reduce("prod", self, axis, out, keepdims, dtype=dtype)
+
+    def cumsum(self, axis=None, dtype=None):
+        return _cupy.cumsum(self, axis, dtype)
+
+    def cumprod(self, axis=None, dtype=None):
+        return _cupy.cumprod(self, axis, dtype)
 
     def mean(self, axis=None, dtype=None, out=None, keepdims=False):
         return _core.reductions.reduce("mean", self, axis, out, keepdims, dtype=dtype)

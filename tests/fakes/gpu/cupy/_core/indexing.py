@@ -41,7 +41,13 @@ def _assign(target, value):
         elementwise.copy(value, target)
 
 
-def _scatter(array, items, value):
+def add_at(array, key, value):
+    if array.dtype.name not in ("int32", "uint32", "uint64", "float16", "float32", "float64"):
+        raise TypeError(f"cupy.add.at does not support {array.dtype}")
+    _scatter(elementwise.operand(array), _parse(key), value, adding=True)
+
+
+def _scatter(array, items, value, adding=False):
     picks = _Picks(array, items)
     if isinstance(value, ndarray):
         value = elementwise.operand(value).astype(array.dtype, copy=False)
@@ -55,6 +61,9 @@ def _scatter(array, items, value):
 
     def run():
         key = resolve()
+        if adding:
+            np.add.at(target, key, source)
+            return
         grids = np.indices(target.shape, sparse=True)
         places = [np.ravel(np.broadcast_to(grid, target.shape)[key]) for grid in grids]
         step = machine.engine.random.choice((1, -1))  # any of an element's writers may win

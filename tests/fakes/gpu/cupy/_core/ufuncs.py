@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from . import elementwise
+from . import elementwise, indexing
 
 _NAMES = """
     absolute add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_or
@@ -100,6 +100,7 @@ def _modelled(original):
 
 
 BY_NAME = {name: _modelled(getattr(np, name)) for name in _NAMES.split()}
+BY_NAME["add"].at = indexing.add_at
 
 
 def where(condition, x=None, y=None):
