@@ -1,1 +1,11 @@
-"""Functions of tensors, traced once and replayed."""
+"""`@af.graph`: a function of tensors, traced once for each signature and then replayed.
+
+`tracing` records the function's ops as `nodes`. `simplify` drops the dead and repeated ones,
+`regions` fuses the rest, and `branches` cuts them into tasks. `lowering` turns a task into plain
+calls on planned `memory`. A call of the `program` issues one instruction for each task (`replay`).
+"""
+
+from aioflow.graphs.decorator import Graph, graph
+from aioflow.graphs.tracing import TraceError
+
+__all__ = ["Graph", "TraceError", "graph"]

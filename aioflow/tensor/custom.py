@@ -21,6 +21,7 @@ from aioflow.tensor import dispatch, dtypes, importing, shapes
 from aioflow.tensor.spec import Spec, spec_of
 from aioflow.tensor.storage import Buffer, new_buffer
 from aioflow.tensor.tensor import Tensor
+from aioflow.tensor.tracing import tracer
 
 TensorOp = Callable[..., Tensor]
 ShapeRule = Callable[..., shapes.ShapeLike]
@@ -62,7 +63,8 @@ def op(
             args = tuple(map(snapshot, args))
             keywords = {key: snapshot(value) for key, value in keywords.items()}
         bound = Binding()
-        call = bound.scan(functools.partial(fn, *args, **keywords))
+        written = functools.partial(fn, *args, **keywords)
+        call = bound.scan(written)
         tensors = dispatch.Inputs(name, bound.operands)
         specs = [each for each in tensors.operands if isinstance(each, Spec)]
         known_shape, known_dtype = None, declared
@@ -71,11 +73,16 @@ def op(
             known_shape = shapes.checked(name, ruled)
             if known_dtype is None and specs:
                 known_dtype = np.result_type(*[spec.dtype for spec in specs])
-        result = new_buffer(spec_of(known_shape, known_dtype, tensors.device))
+        spec = spec_of(known_shape, known_dtype, tensors.device)
+        if (trace := tracer.get()) is not None:
+            if bound.inputs:
+                trace.refuse("pass an instruction to an op")
+            return trace.custom(name, written, spec)
+        result = new_buffer(spec)
         tensor = Tensor._on(result)
         lane = dispatch.lane_for(tensors.device)
         new = build(
-            USER, name, _run, (name, call, result), bound.reads, (result,), lane, origin.capture()
+            USER, name, run, (name, call, result), bound.reads, (result,), lane, origin.capture()
         )
         new._inputs = bound.inputs
         issue(new)
@@ -102,7 +109,7 @@ def _as_shapes(value: Any) -> Any:
     return value
 
 
-def _run(name: str, call: Any, result: Buffer) -> None:
+def run(name: str, call: Any, result: Buffer) -> None:
     spec = result.spec
     array = call_loaded(call)
     if not isinstance(array, (spec.device._xp.ndarray, np.generic, int, float, complex)):

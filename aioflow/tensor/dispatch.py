@@ -20,7 +20,9 @@ from aioflow.tensor import importing, kernels
 from aioflow.tensor.ops import TINY_ELEMENTS, Op, Operand
 from aioflow.tensor.spec import Spec
 from aioflow.tensor.storage import Buffer, Scalar, Source, new_buffer
+from aioflow.tensor.table import OPS
 from aioflow.tensor.tensor import NUMBERS, Tensor
+from aioflow.tensor.tracing import tracer
 
 _NO_PARAMS: dict[str, Any] = {}
 
@@ -28,17 +30,19 @@ _NO_PARAMS: dict[str, Any] = {}
 class Inputs:
     """An op's operands, taken apart."""
 
-    __slots__ = ("buffers", "device", "operands", "sources")
+    __slots__ = ("buffers", "device", "operands", "sources", "values")
 
     def __init__(self, name: str, values: Sequence[Any], device: Device | None = None) -> None:
         self.operands: list[Operand] = []
         self.sources: list[Source] = []
         self.buffers: list[Buffer] = []
+        self.values: list[Any] = []  # tensors and scalars, for a graph to capture
         for value in values:
             kind = type(value)
             if kind in NUMBERS:
                 self.operands.append(kind)
-                self.sources.append(Scalar(value))
+                self.sources.append(scalar := Scalar(value))
+                self.values.append(scalar)
                 continue
             if kind is not Tensor:
                 value = importing.from_host(name, value, device or _first_device(values))
@@ -52,6 +56,7 @@ class Inputs:
             self.operands.append(spec)
             self.sources.append(value._view or value._buffer)
             self.buffers.append(value._buffer)
+            self.values.append(value)
         self.device = device or devices.find(None)
 
 
@@ -61,14 +66,19 @@ def apply(
     """A new tensor that is `op` of `values`: tensors, host arrays or Python numbers."""
     inputs = Inputs(op.name, values, device)
     spec, tiny = op.plan(inputs.device, inputs.operands, params)
+    if (trace := tracer.get()) is not None:
+        return trace.apply(op, inputs, params, spec)
     result = new_buffer(spec)
     tensor = Tensor._on(result)
-    _launch(op.name, kernels.produce, (op, result, inputs.sources, params), inputs, result, tiny)
+    launch(op.name, kernels.produce, (op, result, inputs.sources, params), inputs, (result,), tiny)
     return tensor
 
 
 def issue_small(name: str, ufunc: np.ufunc, spec: Spec, left: Any, right: Any) -> Tensor:
     """`apply` for an operator on whole small buffers or numbers whose result's spec is known."""
+    if tracer.get() is not None:
+        given = [x.array if type(x) is Scalar else Tensor._on(x) for x in (left, right)]
+        return apply(OPS[name], given)
     result, tensor = new_buffer(spec), Tensor()
     tensor._buffer, tensor._spec = result, spec
     tensor._view = tensor._claim = None
@@ -99,6 +109,9 @@ def write_into(
     buffer, view = target._buffer, target._view
     if view is not None and not view.writable:
         raise ValueError(f"{name}: the tensor is read-only (a broadcast, or a read-only array's)")
+    if (trace := tracer.get()) is not None:
+        trace.write(name, write, target, inputs, whole)
+        return
     spec = target._spec
     # If its shape depended on data and its producer failed, there is nothing to overwrite.
     held = (
@@ -111,7 +124,7 @@ def write_into(
         0 <= each.size <= TINY_ELEMENTS for each in (spec, *inputs.operands) if type(each) is Spec
     )
     arguments = write, buffer, view or buffer, inputs.sources
-    _launch(name, kernels.update, arguments, inputs, buffer, tiny)
+    launch(name, kernels.update, arguments, inputs, (buffer,), tiny)
 
 
 def check_result_fits(name: str, result: Spec, target: Spec) -> None:
@@ -133,19 +146,23 @@ def as_tensor(caller: str, value: Any) -> Tensor:
 def lane_for(device: Device) -> Lane:
     """The current stream if it is on `device`; otherwise the session chooses."""
     entered = entered_stream.get()
-    if entered is not None and entered.stream.device is device:
-        return entered.stream._open_lane()
+    if entered is not None:
+        if (trace := tracer.get()) is not None:
+            trace.refuse("share memory or issue work of this kind")
+        if entered.stream.device is device:
+            return entered.stream._open_lane()
     return device._lane
 
 
-def _launch(
+def launch(
     name: str,
     kernel: Callable[..., None],
     arguments: tuple[Any, ...],
     inputs: Inputs,
-    written: Buffer,
+    written: Sequence[Buffer],
     tiny: bool,
 ) -> None:
+    """Have `kernel(*arguments)` run: here if it is tiny and all is ready, or else on a stream."""
     if tiny and entered_stream.get() is None and not ledger.closed and not holding_lock():
         try:
             if _ran_here(kernel, arguments, inputs.buffers, written):
@@ -156,26 +173,30 @@ def _launch(
             if effects:
                 flush()
     lane = lane_for(inputs.device)
-    where = origin.capture_outside(3)
+    where = origin.capture_outside(2)
     kind = TINY if tiny else KERNEL
-    issue(build(kind, name, kernel, arguments, inputs.buffers, (written,), lane, where))
+    issue(build(kind, name, kernel, arguments, inputs.buffers, written, lane, where))
 
 
 def _ran_here(
-    kernel: Callable[..., None], arguments: tuple[Any, ...], read: list[Buffer], written: Buffer
+    kernel: Callable[..., None],
+    arguments: tuple[Any, ...],
+    read: list[Buffer],
+    written: Sequence[Buffer],
 ) -> bool:
     with lock:  # so that no other thread's op comes between the check and the end
-        if written.writer or written.readers or written.failure or ledger.deferred:
-            return False
-        if not _all_readable(read):
+        if ledger.deferred or not _all_free(read, written):
             return False
         kernel(*arguments)
     return True
 
 
-def _all_readable(buffers: list[Buffer]) -> bool:
+def _all_free(read: list[Buffer], written: Sequence[Buffer]) -> bool:
     """Kept out of the `with`: an interrupt at a loop's jump there would leave the lock held."""
-    for buffer in buffers:  # noqa: SIM110 (a generator costs 0.3 µs)
+    for buffer in written:
+        if buffer.writer or buffer.readers or buffer.failure:
+            return False
+    for buffer in read:  # noqa: SIM110 (a generator costs 0.3 µs)
         if buffer.writer or buffer.failure:
             return False
     return True

@@ -20,6 +20,7 @@ from aioflow.runtime.states import FETCH
 from aioflow.tensor import moving
 from aioflow.tensor.storage import Buffer, Source
 from aioflow.tensor.tensor import Tensor
+from aioflow.tensor.tracing import tracer
 
 _COPIED_IN_CALLER = 256 << 10  # bytes; about 20 µs
 _HELD_BY_ONE_TENSOR = 2  # and by the argument of `getrefcount`
@@ -36,6 +37,8 @@ def is_settled(buffer: Buffer) -> bool:
 
 def value(tensor: Tensor, *, last_reference: bool) -> Array | Instruction[Array]:
     """A copy that is the caller's own, or the instruction that will make it."""
+    if (trace := tracer.get()) is not None:
+        trace.refuse("read a tensor's value")
     if tensor.device is not CPU:
         tensor = moving.staged_on_host(tensor, FETCH)
     buffer, source = tensor._buffer, tensor._view or tensor._buffer
@@ -55,6 +58,8 @@ def value(tensor: Tensor, *, last_reference: bool) -> Array | Instruction[Array]
 
 def barrier(tensor: Tensor) -> Instruction[None] | None:
     """An instruction that ends when the tensor is ready, or None if it is."""
+    if (trace := tracer.get()) is not None:
+        trace.refuse("wait for a tensor, or ask for a shape or dtype that depends on data")
     buffer = tensor._buffer
     if buffer.writer is None and buffer.failure is None and not ledger.deferred:
         return None
@@ -81,8 +86,7 @@ def _fetch(buffer: Buffer, function: Callable[..., Any], *args: Any) -> Instruct
 
 def _give_away(buffer: Buffer) -> Array:
     """The array of a tensor that is about to be dropped needs no copy, unless others read it."""
-    unread = not buffer.shared and buffer.writer is None and len(buffer.readers or ()) == 1
-    return buffer.array if unread else _copy(buffer)
+    return buffer.array if buffer.has_one_reader() else _copy(buffer)
 
 
 def _copy(source: Source) -> Array:

@@ -6,20 +6,33 @@ then find nothing left to do, so neither dependencies nor cancellation know of t
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextvars import Context
+from typing import Any, NamedTuple
 
 from aioflow.devices import CPU
+from aioflow.devices.interface import Array
 from aioflow.runtime import edges
 from aioflow.runtime.context import this_thread
 from aioflow.runtime.instruction import Instruction
 from aioflow.runtime.ledger import locked
 from aioflow.runtime.states import READY, WAITING
-from aioflow.tensor import blockwise
-from aioflow.tensor.blockwise import Step
+from aioflow.tensor.blockwise import Blockwise, direct_call
+from aioflow.tensor.ops import Op
+from aioflow.tensor.storage import Buffer, Scalar, Source
 
 FUSED_ELEMENTS = 1 << 19  # smaller operands stay in the cache anyway
 _MOST_STEPS = 24
 _DEEPEST_BRANCH = 6
+
+
+class Step(NamedTuple):
+    instruction: Instruction[Any]
+    context: Context
+    op: Op
+    result: Buffer
+    sources: Sequence[Source]
+    params: dict[str, Any]
 
 
 def run_expression(kernel: object, *arguments: Any) -> bool:
@@ -34,13 +47,43 @@ def run_expression(kernel: object, *arguments: Any) -> bool:
     assert last.spec.shape is not None and last.spec.dtype is not None
     try:
         out = CPU._empty(last.spec.shape, last.spec.dtype)
-        blockwise.evaluate(steps, out)
+        _evaluate(steps, out)
     except Exception:
         return False  # no input has changed, so the op at fault can meet it again on its own
     last.fill(out)
     for step in steps[1:]:
         step.instruction._function, step.instruction._args = tuple, ()
     return True
+
+
+def _evaluate(steps: Sequence[Step], out: Array) -> None:
+    """Fill `out` with the last step's result. No input is changed."""
+    program = Blockwise(out.shape, out.itemsize)
+    places: dict[Source, int] = {}
+    arrays = []
+    results = {step.result for step in steps}
+    for step in steps:
+        for source in step.sources:
+            if type(source) is Scalar:
+                places[source] = program.constant(source.array)
+            elif source not in places:
+                arrays.append(source.array)
+                places[source] = program.array(arrays[-1].shape)
+        for spent in results.intersection(step.sources):  # a result has one reader
+            program.release(places[spent])
+        assert step.result.spec.dtype is not None
+        if step is steps[-1]:
+            places[step.result] = program.array(out.shape)
+        else:
+            places[step.result] = program.scratch(out.shape, step.result.spec.dtype)
+        program.call(_in_own_context(step), [places[each] for each in (*step.sources, step.result)])
+    program.run(*arrays, out)
+
+
+def _in_own_context(step: Step) -> Callable[..., object]:
+    """Each op has its own `np.errstate`. Only one thread at a time may be in a context."""
+    function, copy = direct_call(step.op, step.params), step.context.copy
+    return lambda *arrays: copy().run(function, *arrays)
 
 
 def _gather(kernel: object, first: Step) -> list[Step]:
@@ -92,12 +135,7 @@ def _with_producers(
 def _sole_reader(step: Step) -> Instruction[Any] | None:
     """The one instruction that can ever see the result of `step`, if there is just one."""
     result = step.result
-    private = not result.shared and result.weight is not None and result.weight.orphaned
-    if (
-        private
-        and result.writer is step.instruction
-        and result.readers
-        and len(result.readers) == 1
-    ):
+    orphaned = result.weight is not None and result.weight.orphaned
+    if orphaned and result.readers and result.has_one_reader(step.instruction):
         return next(iter(result.readers))
     return None

@@ -13,10 +13,13 @@ from aioflow.tensor.layout import Layout
 from aioflow.tensor.spec import spec_of
 from aioflow.tensor.storage import View, new_buffer
 from aioflow.tensor.tensor import Tensor
+from aioflow.tensor.tracing import tracer
 
 
 def from_host(caller: str, data: Any, device: Device, dtype: DType | None = None) -> Tensor:
     """A snapshot of `data`, taken now."""
+    if (trace := tracer.get()) is not None:
+        return trace.constant(lambda: from_host(caller, data, device, dtype))
     array = _as_array(caller, data, dtype)
     dtype = dtypes.supported(caller, array.dtype if dtype is None else dtype)
     snapshot = device._staging(array.shape, dtype)

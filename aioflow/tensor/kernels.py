@@ -70,9 +70,7 @@ def _donated(sources: Sequence[Source], spec: Spec, heir: Weight) -> Array:
             and source.spec is spec
             and source.weight is not None
             and source.weight.orphaned
-            and not source.shared
-            and source.writer is None
-            and len(source.readers or ()) == 1
+            and source.has_one_reader()
         ):
             heir.home = source.weight.home
             return source.array

@@ -18,11 +18,15 @@ from aioflow.tensor import dispatch
 from aioflow.tensor.spec import spec_of
 from aioflow.tensor.storage import Buffer, Source, new_buffer
 from aioflow.tensor.tensor import Tensor
+from aioflow.tensor.tracing import tracer
 
 
 def move(x: Tensor, device: Device) -> Tensor:
     if x.device is device:
         return x
+    if (trace := tracer.get()) is not None:
+        spec = spec_of(x._latest_spec().shape, x._spec.dtype, device)
+        return trace.call_out("to_device", lambda y: [move(y, device)], [x], (), [spec])[0]
     if device is CPU:
         # Out of the pinned buffer again: that memory is scarce, and a forked child cannot read it.
         return staged_on_host(x, KERNEL).__copy__()

@@ -24,7 +24,9 @@ from aioflow.tensor import dispatch, dtypes, shapes, table
 from aioflow.tensor.creation import DeviceLike
 from aioflow.tensor.ops import Op
 from aioflow.tensor.shapes import ShapeLike
+from aioflow.tensor.spec import spec_of
 from aioflow.tensor.tensor import Tensor
+from aioflow.tensor.tracing import tracer
 
 __all__ = ["Generator", "integers", "normal", "permutation", "seed", "uniform"]
 
@@ -41,6 +43,10 @@ class Generator:
         """Start again from `seed`, or from the system's entropy."""
         if seed is not None and operator.index(seed) < 0:
             raise ValueError(f"seed: must not be negative, got {seed}")
+        if (trace := tracer.get()) is not None:
+            trace.each_call(lambda: self.seed(seed))
+            if hasattr(self, "_state"):
+                return
         self._seeded = seed is not None
         self._state = secrets.randbits(128) if seed is None else int(seed), itertools.count()
 
@@ -100,10 +106,20 @@ class Generator:
     def _draw(
         self, op: Op, args: tuple[Any, ...], shape: ShapeLike, dtype: DType, device: DeviceLike
     ) -> Tensor:
-        params = {"shape": shapes.checked(op.name, shape), "dtype": dtype}
+        params: dict[str, Any] = {"shape": shapes.checked(op.name, shape), "dtype": dtype}
         place = devices.find(device)
+        if (trace := tracer.get()) is None:
+            return dispatch.apply(op, (*self._next_key(), *args), params, CPU).to_device(place)
+
+        def fill(out: Array, key: tuple[int, int]) -> None:
+            op.compute(CPU, out, *key, *args, **params)
+
+        spec = spec_of(params["shape"], dtype, CPU)
+        return trace.draw(op.name, fill, self._next_key, spec).to_device(place)
+
+    def _next_key(self) -> tuple[int, int]:
         entropy, calls = self._state
-        return dispatch.apply(op, (entropy, next(calls), *args), params, CPU).to_device(place)
+        return entropy, next(calls)
 
 
 def _floating(caller: str, dtype: Any) -> DType:

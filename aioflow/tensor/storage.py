@@ -31,6 +31,11 @@ class Buffer(Record):
         if self.weight is not None:
             self.weight.nbytes = array.nbytes
 
+    def has_one_reader(self, writer: object = None) -> bool:
+        """Whether one instruction alone reads it, nothing but `writer` writes it, and no user's
+        code holds its array. If no tensor is left on it either, that reader may have the array."""
+        return not self.shared and self.writer is writer and len(self.readers or ()) == 1
+
     def discard(self) -> None:
         if self.weight is not None and not self.shared:
             self.array, self.weight.nbytes = None, 0

@@ -1,0 +1,22 @@
+"""Ties what goes wrong in a replay to the line that was traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from aioflow.graphs.nodes import Node
+from aioflow.runtime import origin
+from aioflow.runtime.failure import add_note
+
+
+def note(node: Node, error: BaseException) -> None:
+    where = origin.format_stack(node.origin) or "  an unrecorded line"
+    add_note(error, f"In a graph, {node.name!r} was traced at:\n{where}")
+
+
+def guarded(node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` under the `np.errstate` that the traced function had entered."""
+    return function if node.errors is None else np.errstate(**node.errors)(function)

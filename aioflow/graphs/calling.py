@@ -1,0 +1,51 @@
+"""Runs the kinds of op that eager code gives an instruction of their own, on bare arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from aioflow.devices import Device
+from aioflow.devices.interface import Array
+from aioflow.graphs import trees
+from aioflow.runtime.context import entered_scope
+from aioflow.tensor import custom as custom_ops
+from aioflow.tensor import kernels
+from aioflow.tensor.ops import Op
+from aioflow.tensor.spec import Spec
+from aioflow.tensor.storage import Scalar, Source, new_buffer
+from aioflow.tensor.tensor import NUMBERS
+from aioflow.tensor.tracing import Compute
+
+Result = TypeVar("Result")
+
+
+def produce(op: Op, spec: Spec, params: dict[str, Any], *arrays: Any) -> Array:
+    """An op that allocates for itself, or whose result's shape is known only now."""
+    result = new_buffer(spec)
+    sources: list[Source] = [
+        Scalar(each) if type(each) in NUMBERS else new_buffer(spec, each) for each in arrays
+    ]
+    kernels.produce(op, result, sources, params)
+    return result.array
+
+
+def step(compute: Compute, device: Device, made: int, updated: int, *arrays: Array) -> None:
+    written = made + updated
+    compute(device, list(arrays[:made]), list(arrays[made:written]), list(arrays[written:]))
+
+
+def custom(name: str, call: trees.Tree, spec: Spec, *arrays: Array) -> Array:
+    lent = [spec.device._lend(each, writable=False) for each in arrays]
+    result = new_buffer(spec)
+    custom_ops.run(name, trees.rebuild(call, iter(lent)), result)
+    return result.array
+
+
+def outside_scopes(action: Callable[[], Result]) -> Result:
+    """For work that later calls depend on, which the first caller's scope must not cancel."""
+    scope = entered_scope.set(None)
+    try:
+        return action()
+    finally:
+        entered_scope.reset(scope)

@@ -1,0 +1,63 @@
+"""The text of `graph.explain()`."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+
+from aioflow.devices import CPU
+from aioflow.graphs.branches import Task
+from aioflow.graphs.nodes import Slot
+from aioflow.graphs.program import Program
+from aioflow.graphs.regions import Region
+from aioflow.graphs.resources import GPU_STREAMS
+from aioflow.runtime import origin
+from aioflow.runtime.ledger import ledger
+from aioflow.tensor.spec import Spec
+
+
+def describe(program: Program) -> str:
+    tasks = program.tasks
+    regions = [region for task in tasks if not task.calls_out for region in task.regions]
+    streams = {_stream(task) for task in tasks if not task.calls_out}
+    results = {ref.slot for ref in program.results}
+    passed = {slot for slot in program.ports if not slot.external} - results
+    planned = max([0, *[each.lowered.nbytes for each in program.replays.values()]])
+    lines = [
+        f"graph {program.name}({', '.join(_spec(slot.spec) for slot in program.arguments)})",
+        f"  ops: {program.traced} traced, {program.dead} dead, {program.repeated} repeated",
+        f"  regions: {len(regions)}, streams: {len(streams)}",
+        f"  bytes: {_bytes(results):,} returned, {_bytes(passed):,} between tasks, "
+        f"{planned:,} reused by every call",
+    ]
+    numbers = {task: number for number, task in enumerate(tasks, 1)}
+    for task, number in numbers.items():
+        place = "the caller" if task.calls_out else _stream(task)
+        earlier = ", ".join(map(str, sorted(numbers[each] for each in task.before)))
+        lines.append(f"  task {number} on {place}{f', after {earlier}' if earlier else ''}")
+        lines += [f"    {_region(region)}" for region in task.regions]
+    return "\n".join(lines)
+
+
+def _stream(task: Task) -> str:
+    count = ledger.options.cores if task.device is CPU else GPU_STREAMS
+    return f"{task.device} stream {task.branch % count}"
+
+
+def _region(region: Region) -> str:
+    counts = Counter(node.name for node in region.nodes)
+    names = ", ".join(name if count == 1 else f"{count} x {name}" for name, count in counts.items())
+    last = region.nodes[-1]
+    made = f" -> {_spec(last.targets[0].slot.spec)}" if last.targets else ""
+    line = origin.locate(last.origin)
+    fused = "fused " if len(region.nodes) > 1 else ""
+    return f"{fused}{names}{made}{f'  ({os.path.basename(line)})' if line else ''}"
+
+
+def _spec(spec: Spec) -> str:
+    shape = "?" if spec.shape is None else ", ".join(map(str, spec.shape))
+    return f"{'?' if spec.dtype is None else spec.dtype}[{shape}]"
+
+
+def _bytes(slots: set[Slot]) -> int:
+    return sum(max(slot.spec.nbytes, 0) for slot in slots)

@@ -1,0 +1,93 @@
+"""Where a task's temporaries lie, and the memory that a graph keeps for them between calls."""
+
+from __future__ import annotations
+
+import bisect
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from aioflow.devices import Device
+from aioflow.devices.interface import Array
+from aioflow.graphs.nodes import Slot
+from aioflow.tensor import dtypes
+
+_ALIGNMENT = 256
+
+
+class Planner:
+    """Gives each slot an offset, reusing the places of those that have been released."""
+
+    def __init__(self) -> None:
+        self.offsets: dict[Slot, int] = {}
+        self.nbytes = 0
+        self._free: list[tuple[int, int]] = []  # starts and ends, in order
+
+    def place(self, slot: Slot, over: Slot | None = None) -> None:
+        """With `over`, it takes the place of that slot, which has its size and is not released."""
+        if over is not None:
+            self.offsets[slot] = self.offsets[over]
+            return
+        size = _padded(slot)
+        fitting = [
+            (end - start, at) for at, (start, end) in enumerate(self._free) if end - start >= size
+        ]
+        if fitting:
+            at = min(fitting)[1]
+            start, end = self._free[at]
+            self._free[at : at + 1] = [(start + size, end)] if start + size < end else []
+        else:
+            at_end = self._free and self._free[-1][1] == self.nbytes
+            start = self._free.pop()[0] if at_end else self.nbytes
+            self.nbytes = start + size
+        self.offsets[slot] = start
+
+    def release(self, slot: Slot) -> None:
+        start, end = self.offsets[slot], self.offsets[slot] + _padded(slot)
+        at = bisect.bisect(self._free, (start, end))
+        if at < len(self._free) and self._free[at][0] == end:
+            end = self._free.pop(at)[1]
+        if at and self._free[at - 1][1] == start:
+            at -= 1
+            start = self._free.pop(at)[0]
+        self._free.insert(at, (start, end))
+
+
+class Workspace:
+    """One block, used by one task at a time, and what each task has prepared on it."""
+
+    def __init__(self, device: Device, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.block: Array = device._empty((nbytes,), dtypes.uint8)
+        self.prepared: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+class Workspaces:
+    """A graph's idle workspaces. Needs no lock: each step is one operation on a list or a dict."""
+
+    def __init__(self) -> None:
+        self._idle: dict[object, list[Workspace]] = {}
+
+    def take(self, home: object, device: Device, nbytes: int) -> Workspace:
+        """On a GPU `home` is the stream, whose order is what makes reuse safe."""
+        try:
+            workspace = self._idle[home].pop()
+            if workspace.nbytes >= nbytes:
+                return workspace
+            del workspace
+        except (KeyError, IndexError):
+            pass
+        return Workspace(device, nbytes)
+
+    def give_back(self, home: object, workspace: Workspace) -> None:
+        self._idle.setdefault(home, []).append(workspace)
+
+    def clear(self) -> None:
+        self._idle = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for idle in list(self._idle.values()) for each in list(idle))
+
+
+def _padded(slot: Slot) -> int:
+    return -(-max(slot.spec.nbytes, 1) // _ALIGNMENT) * _ALIGNMENT

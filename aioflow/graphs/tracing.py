@@ -1,0 +1,240 @@
+"""Runs a function on stand-ins for its arguments, and records its ops instead of issuing them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn, cast
+
+import numpy as np
+
+from aioflow.devices import CPU, Device
+from aioflow.devices.interface import Array
+from aioflow.graphs import calling, trees
+from aioflow.graphs.nodes import Drawn, Kind, Late, Node, Operand, Ref, Slot, whole
+from aioflow.runtime import origin
+from aioflow.runtime.context import EnteredStream, entered_stream
+from aioflow.runtime.errors import AioflowError
+from aioflow.runtime.failure import Failure
+from aioflow.runtime.stream import Stream
+from aioflow.tensor import layout
+from aioflow.tensor.dispatch import Inputs
+from aioflow.tensor.layout import Layout
+from aioflow.tensor.ops import Op
+from aioflow.tensor.spec import Spec
+from aioflow.tensor.storage import Buffer, LateView, Scalar, Source, View, new_buffer
+from aioflow.tensor.table import OPS
+from aioflow.tensor.tensor import Tensor
+from aioflow.tensor.tracing import Compute, tracer
+
+_REDUCTIONS = frozenset("all any argmax argmin max mean min prod std sum var".split())  # noqa: SIM905
+
+
+class TraceError(AioflowError, RuntimeError):
+    """A graph's function did something that cannot be replayed, such as reading a value."""
+
+
+@dataclasses.dataclass(slots=True)
+class Recording:
+    nodes: list[Node]
+    arguments: list[Slot]
+    actions: list[Callable[[], object]]  # for the caller, at the start of each call
+    results: list[Ref]
+    writable: list[bool]
+    tree: trees.Tree
+
+
+def record(name: str, function: Callable[..., Any], specs: Sequence[Spec]) -> Recording:
+    """Trace `function`, which takes one tensor for each of `specs`."""
+    trace = _Trace(name)
+    arguments = [Slot(spec, external=True) for spec in specs]
+    leaves: list[Tensor] = []
+    # An entered stream turns off the operators' shortcut, and `submit` asks it for a lane.
+    entered = entered_stream.set(EnteredStream(cast(Stream, trace), None))
+    tracing = tracer.set(trace)
+    try:
+        tree = trees.flatten(function(*map(trace.stand_in, arguments)), leaves)
+        # A copy, so that no result shares memory with an argument or with another call's.
+        leaves = [each.__copy__() if trace.ref_of(each).slot.external else each for each in leaves]
+        results = [trace.ref_of(each) for each in leaves]
+    finally:
+        tracer.reset(tracing)
+        entered_stream.reset(entered)
+        trace.ended = True
+    writable = [each._view is None or each._view.writable for each in leaves]
+    return Recording(trace.nodes, arguments, trace.actions, results, writable, tree)
+
+
+class _Trace:
+    """Implements `tensor.tracing.Tracer`. Used by one thread."""
+
+    device = None  # as a stream, it is on none
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.nodes: list[Node] = []
+        self.actions: list[Callable[[], object]] = []
+        self.ended = False
+        self._slots: dict[Buffer, Slot] = {}
+        self._errors = np.geterr()
+        # Stand-ins are spoilt, so whatever is done with one outside the trace fails with this.
+        self._escaped = Failure(
+            None,
+            TraceError(
+                f"this tensor stood for a value while graph {name!r} was traced, and has none. "
+                "Return it from the function, or make it outside and update it in place "
+                "(`state[...] = value`)"
+            ),
+        )
+
+    def stand_in(self, slot: Slot) -> Tensor:
+        buffer, tensor = new_buffer(slot.spec), Tensor()
+        buffer.failure = self._escaped
+        tensor._buffer, tensor._spec, tensor._view, tensor._claim = buffer, slot.spec, None, None
+        self._slots[buffer] = slot
+        return tensor
+
+    def ref_of(self, tensor: Tensor) -> Ref:
+        spec = tensor._latest_spec()
+        slot = self._slots.get(tensor._buffer) or self._capture(tensor)
+        view = _view_of(tensor._view)
+        shape = slot.spec.shape
+        if slot.captured is None and shape is not None and view == layout.contiguous(shape):
+            view = None
+        return Ref(slot, view, spec.shape, spec.dtype)
+
+    def refuse(self, what: str) -> NoReturn:
+        where = origin.format_line(origin.capture_outside(1))
+        raise TraceError(
+            f"graph {self.name!r} cannot {what} at {where}: while it is traced, tensors have no "
+            "values. Do that outside the graph, or choose between values with af.where"
+        )
+
+    def apply(self, op: Op, inputs: Inputs, params: dict[str, Any], spec: Spec) -> Tensor:
+        operands, device = self._operands(inputs), spec.device
+        known = all(type(each) is not Ref or each.known for each in operands)
+        function: Callable[..., Any]
+        if spec.nbytes < 0 or not op.fills:
+            kind, function = Kind.MAKE, partial(calling.produce, op, spec, params)
+        else:
+            kind, function = Kind.FILL, partial(op.compute, device, **params)
+            if known and (op.elementwise or op is OPS["full"]):
+                kind = Kind.MAP
+            elif known and op.name in _REDUCTIONS and len(operands) == 1:
+                kind = Kind.REDUCE
+        node, tensors = self._add(kind, op.name, device, function, [spec], [], operands)
+        node.op, node.params = op, params
+        node.identity = op, device, trees.flatten(params, [])
+        return tensors[0]
+
+    def write(
+        self, name: str, write: Callable[..., object], target: Tensor, inputs: Inputs, whole: bool
+    ) -> None:
+        ref, operands = self.ref_of(target), self._operands(inputs)
+        function = partial(write, inputs.device)
+        node, _ = self._add(Kind.FILL, name, inputs.device, function, [], [ref], operands)
+        node.overwrites = whole and ref.known and ref.size == ref.slot.spec.size
+        op = OPS["copy"] if write is OPS["copy"].compute else OPS.get(name)
+        overlaps = any(each.slot is ref.slot and each != ref for each in node.refs)
+        known = ref.known and all(each.known for each in node.refs)
+        if op is not None and op.compute is write and op.elementwise and known and not overlaps:
+            node.kind, node.op = Kind.MAP, op
+
+    def step(
+        self, name: str, compute: Compute, inputs: Inputs, updated: int, results: Sequence[Spec]
+    ) -> list[Tensor]:
+        operands = self._operands(inputs)
+        updates = cast(list[Ref], operands[:updated])
+        function = partial(calling.step, compute, inputs.device, len(results), updated)
+        reads = operands[updated:]
+        return self._add(Kind.FILL, name, inputs.device, function, results, updates, reads)[1]
+
+    def custom(self, name: str, call: Callable[[], Any], spec: Spec) -> Tensor:
+        leaves: list[Tensor] = []
+        tree = trees.flatten(call, leaves)
+        function = partial(calling.custom, name, tree, spec)
+        operands: list[Operand] = [self.ref_of(each) for each in leaves]
+        node, tensors = self._add(Kind.USER, name, spec.device, function, [spec], [], operands)
+        node.identity = tree, spec
+        return tensors[0]
+
+    def draw(
+        self, name: str, fill: Callable[[Array, Any], object], key: Callable[[], Any], spec: Spec
+    ) -> Tensor:
+        self.actions.append(key)
+        return self._add(Kind.FILL, name, CPU, fill, [spec], [], [Drawn(len(self.actions) - 1)])[1][
+            0
+        ]
+
+    def each_call(self, action: Callable[[], object]) -> None:
+        self.actions.append(action)
+
+    def call_out(
+        self,
+        name: str,
+        function: Callable[..., Sequence[Tensor]],
+        reads: Sequence[Tensor],
+        updates: Sequence[Tensor],
+        results: Sequence[Spec],
+    ) -> list[Tensor]:
+        operands: list[Operand] = [self.ref_of(each) for each in reads]
+        changed = [self.ref_of(each) for each in updates]
+        return self._add(Kind.CALL_OUT, name, CPU, function, results, changed, operands)[1]
+
+    def constant(self, make: Callable[[], Tensor]) -> Tensor:
+        tracing, entered = tracer.set(None), entered_stream.set(None)
+        try:
+            tensor = calling.outside_scopes(make)
+        finally:
+            entered_stream.reset(entered)
+            tracer.reset(tracing)
+        return tensor.__copy__()  # the function may write to it; if not, the copy is dropped
+
+    def _open_lane(self) -> NoReturn:
+        self.refuse("call af.submit (make the function an @af.op)")
+
+    def _capture(self, tensor: Tensor) -> Slot:
+        buffer = tensor._buffer
+        if buffer.failure is not None and buffer.array is None and buffer.writer is None:
+            error = buffer.failure._error
+            if isinstance(error, TraceError):
+                raise TraceError(*error.args)
+        base = Tensor()
+        base._buffer, base._spec, base._view = buffer, buffer.spec, None
+        base._claim = tensor._claim
+        slot = self._slots[buffer] = Slot(base._latest_spec(), external=True, captured=base)
+        return slot
+
+    def _operands(self, inputs: Inputs) -> list[Operand]:
+        return [each if type(each) is Scalar else self.ref_of(each) for each in inputs.values]
+
+    def _add(
+        self,
+        kind: Kind,
+        name: str,
+        device: Device,
+        function: Callable[..., Any],
+        results: Sequence[Spec],
+        updates: list[Ref],
+        operands: list[Operand],
+    ) -> tuple[Node, list[Tensor]]:
+        if self.ended:
+            raise TraceError(
+                f"{name} was called by a task or callback that graph {self.name!r} started while "
+                "it was traced; start it outside the graph"
+            )
+        slots = [Slot(spec) for spec in results]
+        targets = [*map(whole, slots), *updates]
+        where = origin.capture_outside(3)
+        node = Node(kind, name, device, function, targets, operands, len(slots), where)
+        if (errors := np.geterr()) != self._errors:
+            node.errors = dict(errors.items() - self._errors.items())
+        self.nodes.append(node)
+        return node, [self.stand_in(slot) for slot in slots]
+
+
+def _view_of(source: Source | None) -> Late | Layout | None:
+    if type(source) is View:
+        return source.layout
+    return Late(_view_of(source.parent), source.take) if type(source) is LateView else None
