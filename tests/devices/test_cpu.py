@@ -156,9 +156,9 @@ def test_a_temporary_is_overwritten_in_place_but_a_named_tensor_is_not(gate):
 
 @pytest.fixture
 def chain_lengths(monkeypatch):
-    lengths, evaluate = [], blockwise.evaluate
+    lengths, evaluate = [], fusing._evaluate
     monkeypatch.setattr(
-        blockwise, "evaluate", lambda steps, out: (lengths.append(len(steps)), evaluate(steps, out))
+        fusing, "_evaluate", lambda steps, out: (lengths.append(len(steps)), evaluate(steps, out))
     )
     return lengths
 
@@ -227,7 +227,7 @@ def test_branches_join_the_expression_and_still_guard_their_inputs(gate, chain_l
 @pytest.mark.parametrize("seed", range(12))
 def test_random_expressions_equal_numpys(gate, monkeypatch, seed):
     monkeypatch.setattr(fusing, "FUSED_ELEMENTS", 1)
-    monkeypatch.setattr(blockwise, "_BLOCK_BYTES", 30_000)
+    monkeypatch.setattr(blockwise, "BLOCK_ELEMENTS", 7_500)
 
     def program(xp, values):
         rng = random.Random(seed)
