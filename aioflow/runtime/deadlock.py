@@ -68,7 +68,7 @@ def _needs(target: Instruction[Any]) -> Iterator[Instruction[Any]]:
     while stack:
         needed = stack.pop()
         yield needed
-        further = list(edges.predecessors(needed))
+        further = [*edges.predecessors(needed), *needed._lane.ahead_of(needed)]
         if needed is not target and needed._nest is not None:
             further += needed._nest.children
         waits: list[Instruction[Any] | None] = [_awaiting.get(needed)]

@@ -57,6 +57,13 @@ class Failure:
     def is_cancellation(self) -> bool:
         return self._error is None or isinstance(self._error, InstructionCancelled)
 
+    def summary(self) -> str:
+        """One line, for another process. It does not count as seen."""
+        where = f"{self.name}, issued at {origin.locate(self.origin) or 'an unrecorded line'}"
+        if self._error is None:
+            return f"{where}, was cancelled"
+        return f"{where}, raised {traceback.format_exception_only(self._error)[0].strip()}"
+
     def record_unseen(self) -> None:
         """Have a scope, a drain or the exit report this unless someone sees it first."""
         if len(ledger.unseen) >= _FULL_REPORTS:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from aioflow.runtime import scheduler, waiting
 from aioflow.runtime.context import entered_scope, running, this_thread
 from aioflow.runtime.ledger import change
-from aioflow.runtime.states import FETCH, NEW, RUNNING
+from aioflow.runtime.states import COLLECTIVE, FETCH, NEW, RUNNING
 
 if TYPE_CHECKING:
     from aioflow.runtime.failure import Failure
@@ -115,8 +115,9 @@ class Instruction(Generic[Result]):
         """Stop it from starting, or cancel its running coroutine.
 
         Returns False if it is too late: it is done, or is a plain function that has started.
+        An issued collective is never cancelled.
         """
-        if self._done:
+        if self._done or self._kind == COLLECTIVE:
             return False
         change(scheduler.cancel, self)
         if self._done:

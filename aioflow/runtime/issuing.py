@@ -11,7 +11,7 @@ from aioflow.runtime.errors import AioflowError, ClosedError, DeadlockError, Thr
 from aioflow.runtime.failure import Failure
 from aioflow.runtime.ledger import change, effects, flush, holding_lock, ledger, lock
 from aioflow.runtime.scheduler import link
-from aioflow.runtime.states import FETCH, NEW, RETIRED
+from aioflow.runtime.states import COLLECTIVE, FETCH, NEW, RETIRED
 
 if TYPE_CHECKING:
     from aioflow.runtime.instruction import Instruction
@@ -52,7 +52,7 @@ def issue(new: Instruction[Any], place: Callable[[Instruction[Any]], None] = lin
 def _pause(new: Instruction[Any]) -> None:
     if not ledger.options.blocking:
         pressure.let_streams_catch_up()
-    elif new._kind != FETCH:
+    elif new._kind not in (FETCH, COLLECTIVE):  # a collective may need what is issued next
         with contextlib.suppress(DeadlockError):  # nested work that has to wait for its issuer
             waiting.block(new, None)
 

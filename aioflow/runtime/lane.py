@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
 from typing import TYPE_CHECKING, Any
 
@@ -139,13 +139,20 @@ class Lane:
         return None
 
     def add_worker(self) -> None:
-        worker = Worker(self, threads.free_slot(self.name))
+        worker = self.new_worker(threads.free_slot(self.name))
         ledger.drives_devices |= worker.launcher is not None
         effects.append(worker.start)
         # No call between these, so an interrupt cannot leave the worker half registered.
         ledger.workers[worker.slot] = worker
         self.workers += [worker]
         self.idle += [worker]
+
+    def new_worker(self, slot: int) -> Worker:
+        return Worker(self, slot)
+
+    def ahead_of(self, instruction: Instruction[Any]) -> Iterable[Instruction[Any]]:
+        """What `instruction` waits for besides its predecessors."""
+        return ()
 
     def dismiss_if_unused(self) -> None:
         """End the threads unless work is pending. The next instruction starts one again."""

@@ -103,7 +103,7 @@ class Hooks:
     close_graphs: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     close_communicators: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     closed: list[Callable[[], None]] = dataclasses.field(default_factory=list)
-    # For `aioflow inspect`, by kind: a flat record with a "name" for each batcher, loader and so on.
+    # For `aioflow inspect`, by kind: a flat record with a "name" for each batcher or the like.
     activities: dict[str, Callable[[], list[dict[str, Any]]]] = dataclasses.field(
         default_factory=dict
     )

@@ -29,6 +29,7 @@ class Options:
     stall_timeout: float
     shutdown_timeout: float
     inspect: bool
+    collective_timeout: float
 
 
 def resolve(configured: Mapping[str, Any]) -> Options:
@@ -58,6 +59,7 @@ def resolve(configured: Mapping[str, Any]) -> Options:
         "stall_timeout": 5.0,
         "shutdown_timeout": 5.0,
         "inspect": True,
+        "collective_timeout": 600.0,
     }
     return Options(**(defaults | chosen))
 
@@ -131,4 +133,5 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "stall_timeout": _seconds,
     "shutdown_timeout": _seconds,
     "inspect": _switch,
+    "collective_timeout": _seconds,
 }

@@ -16,6 +16,7 @@ from aioflow.runtime.context import SPENT
 from aioflow.runtime.failure import Failure
 from aioflow.runtime.ledger import effects, ledger
 from aioflow.runtime.states import (
+    COLLECTIVE,
     FETCH,
     FINISHED,
     LAUNCHED,
@@ -249,6 +250,11 @@ def move(unstarted: Instruction[Any], lane: Lane) -> None:
 
 
 def cancel(target: Instruction[Any]) -> None:
+    if target._kind == COLLECTIVE:  # its scope hands it to the session instead
+        if target._scope is not None:
+            target._scope._pending.pop(target, None)
+        target._scope = None
+        return
     if target._state == RUNNING:
         if not target._cancelling and target._task is not None:
             effects.append(partial(_cancel_task, target._task))

@@ -13,7 +13,7 @@ from aioflow.runtime import edges, pressure, scheduler, waiting
 from aioflow.runtime.context import entered_scope
 from aioflow.runtime.failure import Failure, raise_all
 from aioflow.runtime.ledger import change, ledger, locked
-from aioflow.runtime.states import FETCH
+from aioflow.runtime.states import COLLECTIVE, FETCH
 
 if TYPE_CHECKING:
     from aioflow.runtime.instruction import Instruction
@@ -89,7 +89,9 @@ class Scope:
     def _adopt(self, new: Instruction[Any]) -> None:
         """Own `new`; a task that outlives this scope issues into the one around it."""
         owner = new._scope = still_open(self)
-        if owner is not None:
+        if owner is not None and owner._cancelled and new._kind == COLLECTIVE:
+            new._scope = None
+        elif owner is not None:
             owner._pending[new] = None
             if owner._cancelled:
                 new._cancelling = True

@@ -78,6 +78,11 @@ def limit_waiting() -> None:
     _exit.hurried = True
 
 
+def is_hurried() -> bool:
+    """Whether the process is exiting after a bad end."""
+    return ledger.shutting_down and _exit.hurried
+
+
 def install() -> None:
     """Register the exit hooks. Done on import, so that later `atexit` handlers run before ours."""
     interrupts.install()

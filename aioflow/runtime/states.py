@@ -18,3 +18,4 @@ USER = 0  # a user's function: it may block, and may issue work of its own
 KERNEL = 1  # one of our ops: it always ends
 TINY = 2  # one of our ops that costs less than waking a thread
 FETCH = 3  # hands a value to one waiter: it jumps the queue and belongs to no scope
+COLLECTIVE = 4  # other processes count on it, so it cannot be cancelled

@@ -1,0 +1,198 @@
+"""The calls that users make. Each returns at once, and cannot be cancelled."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Literal
+
+from aioflow import devices
+from aioflow.devices import Device
+from aioflow.dist import arithmetic, groups, issuing
+from aioflow.dist.call import Call
+from aioflow.dist.groups import Group
+from aioflow.dist.issuing import Key
+from aioflow.runtime.instruction import Instruction
+from aioflow.runtime.submit import submit
+from aioflow.tensor import dispatch, steps
+from aioflow.tensor.creation import astype
+from aioflow.tensor.spec import Spec, spec_of
+from aioflow.tensor.tensor import Tensor
+
+Reduction = Literal["sum", "mean", "min", "max", "prod", "product"]
+
+
+def all_reduce(
+    t: Any,
+    op: Reduction = "sum",
+    *,
+    out: Tensor | None = None,
+    overlap: bool = True,
+    key: Key | None = None,
+    group: Group | None = None,
+) -> Tensor:
+    """Every rank's `t`, combined element by element. `out=t` does it in place.
+
+    The dtype is kept, except that the mean of integers or bools is float64.
+    """
+    call = _call("all_reduce", group, key)
+    call.reduction = _reduction(call, op)
+    return run(call, t, out, overlap)
+
+
+def reduce_scatter(
+    t: Any,
+    op: Reduction = "sum",
+    *,
+    out: Tensor | None = None,
+    overlap: bool = True,
+    key: Key | None = None,
+    group: Group | None = None,
+) -> Tensor:
+    """This rank's part of `all_reduce(t, op)`, whose first axis is split evenly over the ranks."""
+    call = _call("reduce_scatter", group, key)
+    call.reduction = _reduction(call, op)
+    return run(call, t, out, overlap)
+
+
+def broadcast(
+    t: Any,
+    root: int = 0,
+    *,
+    out: Tensor | None = None,
+    overlap: bool = True,
+    key: Key | None = None,
+    group: Group | None = None,
+) -> Tensor:
+    """The `t` of rank `root`. The other ranks' `t` gives only the shape and dtype."""
+    call = _call("broadcast", group, key)
+    if groups.checked_rank("broadcast", root) not in call.group.ranks:
+        raise ValueError(f"broadcast: the root, rank {root}, is not in {call.group}")
+    call.root = call.group.ranks.index(root)
+    return run(call, t, out, overlap)
+
+
+def all_gather(
+    t: Any,
+    *,
+    out: Tensor | None = None,
+    overlap: bool = True,
+    key: Key | None = None,
+    group: Group | None = None,
+) -> Tensor:
+    """Every rank's `t`, stacked along a new first axis."""
+    return run(_call("all_gather", group, key), t, out, overlap)
+
+
+def all_to_all(
+    t: Any,
+    *,
+    out: Tensor | None = None,
+    overlap: bool = True,
+    key: Key | None = None,
+    group: Group | None = None,
+) -> Tensor:
+    """Split the first axis evenly over the ranks, and join the parts that come back, by rank."""
+    return run(_call("all_to_all", group, key), t, out, overlap)
+
+
+def barrier(*, key: Key | None = None, group: Group | None = None) -> Instruction[None]:
+    """Ends once every rank has issued it. It does not wait for compute; `af.drain` does."""
+    call = _call("barrier", group, key)
+    _refuse_tracing("barrier")
+    return issuing.start(call, None) if call.group.size > 1 else submit(_alone, name="barrier")
+
+
+def send(t: Any, to: int, *, key: Key | None = None) -> Instruction[None]:
+    """Send `t` to rank `to`. Messages with the same key arrive in issue order."""
+    call = issuing.message("send", groups.rank(), groups.checked_rank("send", to), key)
+    _refuse_tracing("send")
+    tensor = dispatch.as_tensor("send", t)
+    if call.group.size == 1:
+        tensor = copy.copy(tensor)
+        tensor._record()  # its array becomes the message, so the buffer may not be reused
+    return issuing.start(call, tensor)
+
+
+def recv(
+    source: int,
+    *,
+    out: Tensor | None = None,
+    device: Device | str | None = None,
+    key: Key | None = None,
+) -> Tensor:
+    """The next message with this key from rank `source`.
+
+    It brings its shape and dtype, which must be those of `out` if that is given. It must have been
+    sent from the same kind of device as `out` is on, or `device`, or else the default device.
+    """
+    call = issuing.message("recv", groups.checked_rank("recv", source), groups.rank(), key)
+    _refuse_tracing("recv")
+    if out is None:
+        return issuing.exchange(call, None, spec_of(None, None, devices.find(device)))
+    _check_writable(call, out)
+    if device is not None and devices.find(device) is not out.device:
+        raise ValueError(f"recv: device is {device}, but out is on {out.device}")
+    call.expected = out.shape, out.dtype
+    out[...] = issuing.exchange(call, None, spec_of(*call.expected, out.device))
+    return out
+
+
+def run(call: Call, t: Any, out: Tensor | None, overlap: bool) -> Tensor:
+    tensor = t if type(t) is Tensor else dispatch.as_tensor(call.name, t)
+    tracer = steps.tracer.get()
+    if out is not None:
+        _check_writable(call, out)
+    try:
+        spec = issuing.result_spec(call, tensor, out)
+    except (TypeError, ValueError) as error:
+        if tracer is None:
+            issuing.refuse(call, error)
+        raise
+    if call.group.size == 1:
+        return _on_one_rank(call, tensor, spec, out)
+    if tracer is None:
+        return issuing.exchange(call, tensor, spec if out is None else out, overlap=overlap)
+
+    def again(real: Tensor, real_out: Tensor | None = None) -> list[Tensor]:
+        result = run(call.repeated(), real, real_out, overlap)
+        return [result] if real_out is None else []
+
+    if out is None:
+        return tracer.call_out(call.name, again, [tensor], [], [spec])[0]
+    tracer.call_out(call.name, again, [tensor], [out], [])
+    return out
+
+
+def _call(name: str, group: Group | None, key: Key | None) -> Call:
+    return issuing.collective(name, groups.joined(name, group), key)
+
+
+def _reduction(call: Call, op: str) -> str:
+    name = "prod" if op == "product" else op
+    if not isinstance(name, str) or name not in arithmetic.UFUNCS:
+        raise ValueError(f"{call.name}: op is one of {', '.join(arithmetic.UFUNCS)}, not {op!r}")
+    return name
+
+
+def _check_writable(call: Call, out: Any) -> None:
+    if not isinstance(out, Tensor):
+        raise TypeError(f"{call.name}: out must be a tensor, not {type(out).__name__}")
+    if out._view is not None and not out._view.writable:
+        raise ValueError(f"{call.name}: out is read-only (a broadcast, or a read-only array's)")
+
+
+def _refuse_tracing(name: str) -> None:
+    if steps.tracer.get() is not None:
+        raise TypeError(f"{name} cannot be part of a graph; call it before or after the graph")
+
+
+def _on_one_rank(call: Call, t: Tensor, spec: Spec, out: Tensor | None) -> Tensor:
+    result = t[None] if call.name == "all_gather" else t
+    if out is not None:
+        out[...] = result
+        return out
+    return copy.copy(result) if spec.dtype is None else astype(result, spec.dtype)
+
+
+def _alone() -> None:
+    """A barrier with no other rank to wait for."""

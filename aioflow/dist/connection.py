@@ -1,0 +1,142 @@
+"""This rank's MPI communicators: short notes to any rank, and the bytes of tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import os
+import select
+import sys
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from aioflow.dist import startup
+from aioflow.runtime import placement, spawning
+from aioflow.runtime.errors import AioflowError, ForkError
+from aioflow.runtime.ledger import hooks
+
+ORDERED, KEYED, POINT_TO_POINT = range(3)  # kinds of traffic, each with a communicator
+
+_LONGEST_NOTE = 16 << 10
+_CREATION_TAG = 0x0AF1
+_OWNER_VARIABLE = "AIOFLOW_RANK_PID"  # children inherit the launcher's variables, not its world
+
+
+class Connection:
+    """Made on a thread of its own, then used by one thread at a time."""
+
+    def __init__(self, expected: placement.Placement) -> None:
+        mpi, self._ours = startup.load_mpi()
+        world = mpi.COMM_WORLD
+        if (world.rank, world.size) != expected[:2]:
+            raise AioflowError(
+                f"the launcher made this rank {expected.rank} of {expected.world_size}, but MPI "
+                f"makes it {world.rank} of {world.size}: they come from different MPI libraries"
+            )
+        self._mpi = mpi
+        # Unlike `Dup`, this cannot be mistaken for a collective of the program's own.
+        self._notes = world.Create_group(world.Get_group(), _CREATION_TAG)
+        self.data = [self._notes.Dup() for _ in (ORDERED, KEYED, POINT_TO_POINT)]
+        self.tags: int = world.Get_attr(mpi.TAG_UB)
+        self.all_complete = mpi.Request.Testall
+        self._watch_neighbours()
+        self._received = bytearray(_LONGEST_NOTE)
+        self._status = mpi.Status()
+        self._listening = self._notes.Recv_init(self._received, mpi.ANY_SOURCE, 0)
+        self._listening.Start()
+
+    def post(self, ranks: tuple[int, ...], note: tuple[Any, ...]) -> list[Any]:
+        """Start sending `note`; returns the requests. Notes from one rank arrive in order."""
+        packed, send = marshal.dumps(note), self._notes.Isend
+        return [send(packed, rank, 0) for rank in ranks]
+
+    def next_note(self) -> tuple[int, tuple[Any, ...]] | None:
+        if not self._listening.Test(self._status):
+            return None
+        received = self._status.source, marshal.loads(self._received)
+        self._listening.Start()
+        return received
+
+    def dead_neighbours(self) -> list[int]:
+        """Ranks on this machine whose process has ended. MPI itself would wait for them."""
+        return [self._neighbours[descriptor] for descriptor, _ in self._endings.poll(0)]
+
+    def finalise(self) -> None:
+        """Once every rank has said that it will."""
+        self._listening.Cancel()
+        self._listening.Wait()
+        self._listening.Free()
+        for communicator in (self._notes, *self.data):
+            communicator.Free()
+        if self._ours:
+            self._mpi.Finalize()
+
+    def abandon(self) -> None:
+        """Exit without finalising, which would wait for every rank."""
+        if not self._ours:
+            from mpi4py.run import set_abort_status
+
+            set_abort_status(1)
+
+    def is_finalised(self) -> bool:
+        return bool(self._mpi.Is_finalized())
+
+    def _watch_neighbours(self) -> None:
+        here = None
+        with contextlib.suppress(OSError):
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+            here = boot, os.readlink("/proc/self/ns/pid")
+        self._neighbours: dict[int, int] = {}
+        self._endings = select.poll()
+        for rank, (there, pid) in enumerate(self._notes.allgather((here, os.getpid()))):
+            if here is not None and there == here and pid != os.getpid():
+                with contextlib.suppress(AttributeError, OSError):  # the timeout then names it
+                    descriptor = os.pidfd_open(pid)
+                    self._neighbours[descriptor] = rank
+                    self._endings.register(descriptor, select.POLLIN)
+
+
+_attempt: Future[Connection] | None = None
+_starting = threading.Lock()
+
+
+def connect() -> Future[Connection] | None:
+    """Join the other ranks in the background, once. None if there are none."""
+    global _attempt
+    if _attempt is None and (place := placement.find()).world_size > 1:
+        with _starting:
+            if _attempt is None:
+                _attempt = _start(place)
+    return _attempt
+
+
+def attempt() -> Future[Connection] | None:
+    return _attempt
+
+
+def _start(place: placement.Placement) -> Future[Connection]:
+    pid = str(os.getpid())
+    children = sys.modules.get("multiprocessing")
+    if (children and children.parent_process()) or os.environ.setdefault(
+        _OWNER_VARIABLE, pid
+    ) != pid:
+        return _refusal()
+    return spawning.Aside(lambda: Connection(place), "aioflow-connect").outcome
+
+
+def _refusal() -> Future[Connection]:
+    refused: Future[Connection] = Future()
+    refused.set_exception(ForkError("this process is the child of a rank, and cannot communicate"))
+    return refused
+
+
+def _forget() -> None:
+    global _attempt, _starting
+    _inherited.append(_attempt)
+    _attempt, _starting = _attempt and _refusal(), threading.Lock()
+
+
+_inherited: list[object] = []  # their destructors would call into the parent's MPI
+hooks.forked.append(_forget)

@@ -1,0 +1,102 @@
+"""The ranks that take part in a collective."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+from aioflow.dist import connection
+from aioflow.runtime import placement
+
+_made: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(itertools.count)
+
+
+class Group:
+    """Some ranks of the job, in a fixed order. Made by `af.dist.new_group`."""
+
+    __slots__ = ("_id", "_peers", "rank", "ranks", "size")
+
+    def __init__(self, ranks: tuple[int, ...], identity: str, own_rank: int) -> None:
+        self.ranks = ranks
+        self.size = len(ranks)
+        self.rank = ranks.index(own_rank) if own_rank in ranks else None
+        """This process's position in `ranks`, or None if it is no member."""
+        self._id = identity
+        self._peers = tuple(rank for rank in ranks if rank != own_rank)
+
+    def __await__(self) -> Generator[Any, None, Group]:
+        yield from ()
+        return self
+
+    def __repr__(self) -> str:
+        return f"Group({list(self.ranks)})"
+
+
+@functools.cache
+def world() -> Group:
+    place = placement.find()
+    connection.connect()  # so that the others learn of it if this rank goes before its first call
+    return Group(tuple(range(place.world_size)), "", place.rank)
+
+
+def rank() -> int:
+    """This process's number in the job, from 0."""
+    return world().rank or 0
+
+
+def local_rank() -> int:
+    """This process's number among the ranks on its machine."""
+    return placement.find().local_rank
+
+
+def world_size() -> int:
+    """How many ranks the job has."""
+    return world().size
+
+
+def new_group(ranks: Iterable[int]) -> Group:
+    """A group for the `group=` of collectives. Every member makes it; other ranks need not.
+
+    It communicates nothing: groups of the same ranks are matched in the order that they were made.
+    """
+    members = tuple(checked_rank("new_group", each) for each in ranks)
+    if not members or len(set(members)) < len(members):
+        raise ValueError(f"new_group: expected one or more different ranks, not {list(members)}")
+    identity = digest(repr((members, next(_made[members]))))
+    return Group(members, identity, rank())
+
+
+def joined(caller: str, group: Group | None) -> Group:
+    if group is None:
+        return world()
+    if not isinstance(group, Group):
+        raise TypeError(f"{caller}: group must come from new_group, not be {type(group).__name__}")
+    if group.rank is None:
+        raise ValueError(f"{caller}: rank {rank()} is not in {group}")
+    return group
+
+
+def checked_rank(caller: str, value: Any) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{caller}: a rank is an integer, not {type(value).__name__}") from None
+    if not 0 <= number < world_size():
+        raise ValueError(f"{caller}: there is no rank {number} in a job of {world_size()}")
+    return number
+
+
+def digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=10).hexdigest()
+
+
+@functools.cache
+def pair(sender: int, receiver: int) -> Group:
+    """For the messages in one direction."""
+    ranks = (sender,) if sender == receiver else (sender, receiver)
+    return Group(ranks, f"{sender}>{receiver}", rank())

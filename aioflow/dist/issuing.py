@@ -1,0 +1,141 @@
+"""From a call's arguments to its instruction, and its place in an order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from aioflow.devices import CPU
+from aioflow.dist import arithmetic, groups, lifetime
+from aioflow.dist.call import Call
+from aioflow.dist.connection import KEYED, ORDERED, POINT_TO_POINT
+from aioflow.dist.orders import TRANSPORT_ORDER
+from aioflow.runtime import origin, scheduler
+from aioflow.runtime.instruction import Instruction, build
+from aioflow.runtime.issuing import issue
+from aioflow.runtime.ledger import locked
+from aioflow.runtime.states import COLLECTIVE
+from aioflow.tensor import dispatch
+from aioflow.tensor.spec import Spec, spec_of
+from aioflow.tensor.storage import Buffer, new_buffer
+from aioflow.tensor.tensor import Tensor
+
+Key = str | int | tuple["Key", ...]
+
+_LONGEST_LABEL = 120
+
+
+def collective(name: str, group: groups.Group, key: Key | None) -> Call:
+    if key is None:
+        return Call(name, group, ORDERED, TRANSPORT_ORDER, group._id)
+    return _keyed(name, group, KEYED, key)
+
+
+def message(name: str, sender: int, receiver: int, key: Key | None) -> Call:
+    call = _keyed(name, groups.pair(sender, receiver), POINT_TO_POINT, key)
+    call.order += name  # a rank may send to itself
+    return call
+
+
+def result_spec(call: Call, t: Tensor, out: Tensor | None) -> Spec:
+    """Raises if the shapes known now rule the call out."""
+    spec = t._latest_spec()
+    result = None
+    if spec.shape is not None and spec.dtype is not None:
+        result = arithmetic.result_of(call, spec.shape, spec.dtype)
+    if call.reduction in ("min", "max") and spec.dtype is not None and spec.dtype.kind == "c":
+        raise TypeError(f"{call.name}: complex numbers have no {call.reduction}")
+    if out is None:
+        return spec_of(*result or (None, None), spec.device)
+    if out.device is not spec.device:
+        raise ValueError(f"{call.name}: the tensor is on {spec.device}, but out on {out.device}")
+    known = out._latest_spec()
+    if result is not None and known.shape is not None and known.dtype is not None:
+        arithmetic.check_out(call, result, (known.shape, known.dtype))
+    return known
+
+
+def exchange(
+    call: Call, t: Tensor | None, result: Spec | Tensor, *, overlap: bool = True
+) -> Tensor:
+    """Issue `call`, which reads `t` and fills `result`, or a new tensor of that spec."""
+    out = result if isinstance(result, Tensor) else Tensor._on(new_buffer(result))
+    buffer = call.buffer = out._buffer
+    call.target, call.device = out._view or buffer, out.device
+    whole = out is not result or (out._view is None and buffer.spec.nbytes >= 0)
+    start(call, t, () if whole else (buffer,), (buffer,), overlap=overlap)
+    return out
+
+
+def start(
+    call: Call,
+    t: Tensor | None,
+    reads: Sequence[Buffer] = (),
+    writes: Sequence[Buffer] = (),
+    *,
+    overlap: bool = True,
+) -> Instruction[None]:
+    transport, where = lifetime.transport, origin.capture_outside(2)
+    if t is not None:
+        call.source, call.device, reads = t._view or t._buffer, t.device, (t._buffer, *reads)
+    new = build(
+        COLLECTIVE, call.name, partial(_begin, call), (), reads, writes, transport.lane, where
+    )
+    if not overlap and (lane := dispatch.lane_for(call.device)) is not CPU._lane:
+        call.entry = build(COLLECTIVE, call.name, _enter, (call,), (), (), lane, where)
+        issue(call.entry)
+        new._inputs = (call.entry,)
+    call.instruction = new
+    issue(new, partial(_take_place, call))
+    return new
+
+
+def refuse(call: Call, error: Exception) -> None:
+    """Fail `call` on the other ranks, whose tensors may have passed the check that this failed."""
+    if call.group.size > 1:
+        call.refusal = f"{type(error).__name__}: {error}"
+        start(call, None)
+
+
+def _take_place(call: Call, new: Instruction[Any]) -> None:
+    lifetime.transport.orders.add(call)
+    scheduler.link(new)
+
+
+def _begin(call: Call, spoilt: Any) -> None:
+    if not call.queued:  # a finalizer issued it
+        locked(partial(lifetime.transport.orders.add, call))
+    lifetime.transport.begin(call, spoilt)
+
+
+def _enter(call: Call) -> Any:
+    """The call's turn on the current stream. On a GPU it gives the CUDA stream for NCCL."""
+    if call.device is CPU:
+        return None
+    from aioflow.devices.cuda import nccl
+
+    return nccl.running_stream()
+
+
+def _keyed(name: str, group: groups.Group, traffic: int, key: Key | None) -> Call:
+    label = None if key is None else _label(name, key)
+    if label is not None and len(label) > _LONGEST_LABEL:
+        label = f"{label[:_LONGEST_LABEL]}... ({groups.digest(label)})"
+    channel = f"{group._id}/{label or ''}"
+    call = Call(name, group, traffic, channel, channel)
+    call.label = label
+    return call
+
+
+def _label(caller: str, key: Any) -> str:
+    """The same text on every rank for equal keys, whichever subclass each has."""
+    if isinstance(key, str):
+        return str.__repr__(key)
+    if isinstance(key, tuple):
+        return f"({', '.join(_label(caller, part) for part in key)})"
+    if hasattr(key, "__index__") and not isinstance(key, Tensor):
+        return str(int(key))
+    raise TypeError(
+        f"{caller}: a key is a string, an integer or a tuple of them, not {type(key).__name__}"
+    )

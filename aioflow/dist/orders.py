@@ -1,0 +1,53 @@
+"""The order in which this rank announces its calls: issue order, whenever their inputs are ready.
+
+All collectives without a key share one order. Each key, and each direction between two ranks, has
+its own. Guarded by the ledger's lock.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from aioflow.dist.call import Call
+from aioflow.runtime.instruction import Instruction
+from aioflow.runtime.states import NEW, RUNNING
+
+TRANSPORT_ORDER = ""
+
+
+class Orders:
+    def __init__(self) -> None:
+        self.waiting: dict[str, deque[Call]] = {}
+
+    def add(self, call: Call) -> None:
+        if not call.queued:
+            queue = self.waiting.setdefault(call.order, deque())
+            call.queued = True
+            queue += (call,)  # no call between the two lines, so an interrupt cannot part them
+
+    def take_due(self, order: str) -> list[Call]:
+        """The calls at the head of `order` whose inputs are ready."""
+        queue, due = self.waiting.get(order), []
+        while queue and (queue[0].ready or _is_void(queue[0])):
+            if (call := queue.popleft()).ready:
+                due.append(call)
+        if not queue:
+            self.waiting.pop(order, None)
+        return due
+
+    def ahead_of(self, instruction: Instruction[Any]) -> Iterator[Instruction[Any]]:
+        for queue in self.waiting.values():
+            earlier = None
+            for call in queue:
+                if call.instruction is instruction and earlier is not None:
+                    yield earlier
+                if not _is_void(call):
+                    earlier = call.instruction
+
+
+def _is_void(call: Call) -> bool:
+    """Whether it will never begin: its issue was refused, or it got no thread."""
+    instruction = call.instruction
+    return instruction is None or instruction._state == NEW or instruction._state > RUNNING

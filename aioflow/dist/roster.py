@@ -1,0 +1,44 @@
+"""Which ranks have gone and which groups are out of step, and the calls that this dooms."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from aioflow.dist.call import Call
+from aioflow.runtime.errors import CollectiveError
+
+
+class Departure(NamedTuple):
+    how: str
+    orderly: bool  # whether it first finished all that it had issued
+
+
+EXITED = Departure("exited without issuing it", orderly=True)
+FAILED = Departure("is exiting after a failure", orderly=False)
+DIED = Departure("was killed or crashed", orderly=False)
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.gone: dict[int, Departure] = {}
+        # By group: the reason, and the ranks at fault. Some ranks have given up a call that others
+        # may still begin, so none of its later calls can be trusted to meet the right one.
+        self.broken: dict[str, tuple[str, tuple[int, ...]]] = {}
+
+    def doom(self, call: Call, awaited: Collection[int]) -> CollectiveError | None:
+        """The error if `call` can never end. It has yet to hear from the `awaited` ranks."""
+        if call.group._id in self.broken:
+            reason, ranks = self.broken[call.group._id]
+            return CollectiveError(f"{call.title} failed: {reason}", ranks)
+        lost = {
+            rank: departure.how
+            for rank, departure in self.gone.items()
+            if rank in call.group._peers and (rank in awaited or not departure.orderly)
+        }
+        if not lost:
+            return None
+        # Others leave in an orderly way because of a rank that did not, so that is the cause.
+        causes = {rank: how for rank, how in lost.items() if not self.gone[rank].orderly} or lost
+        reasons = "; ".join(f"rank {rank} {how}" for rank, how in causes.items())
+        return CollectiveError(f"{call.title} failed: {reasons}", tuple(causes))
