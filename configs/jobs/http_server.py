@@ -33,7 +33,7 @@ def listen(port: int) -> socket.socket:
 
 async def serve(app: ASGIApp, listener: socket.socket) -> None:
     """Serve until cancelled, as by SIGTERM or Ctrl-C; then finish the requests in flight."""
-    grace = int(0.8 * af.session().options.shutdown_timeout)  # the runner gives up at the whole
+    grace = 0.7 * af.session().options.shutdown_timeout  # the runner gives up at the whole
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=grace)
     server = _Server(config)
     serving = asyncio.create_task(server.serve([listener]))

@@ -1,5 +1,6 @@
 """Classifies handwritten digits over HTTP. Requests that come together share one batch."""
 
+import asyncio
 import json
 import sys
 from collections.abc import Awaitable, Callable
@@ -58,6 +59,8 @@ def make_app(classify: Callable[[np.ndarray], Awaitable[Answer]]) -> Starlette:
             return JSONResponse(await http_server.while_connected(request, classify(image)))
         except (af.Overloaded, af.InstructionCancelled) as refusal:  # the second, after a reset
             raise HTTPException(503, str(refusal), {"Retry-After": "1"}) from None
+        except asyncio.CancelledError:  # uvicorn's way to say that it can wait no longer
+            raise HTTPException(503, "the server is stopping") from None
         except ClientDisconnect:
             return Response(status_code=499)  # nobody reads it
 

@@ -1,5 +1,6 @@
 """`aioflow inspect`, `top` and `session reset`, against other processes."""
 
+import io
 import json
 import os
 import pty
@@ -8,7 +9,9 @@ import signal
 import termios
 
 import pytest
+from rich.console import Console
 
+from aioflow_cli.views import activities
 from tests.support import LIMIT, REAL_GPU, SIMULATOR_PATH
 
 pytestmark = pytest.mark.usefixtures("runtime_dir")
@@ -131,6 +134,17 @@ def test_activities_of_every_kind_show_beside_sessions_and_streams(cli, start_jo
             f"{SHOWN} 1,234 2.5ms yes 1.0 MiB 2.5 - [b]x -",
             "other - - - - - - - 7",
         ]
+
+
+@pytest.mark.parametrize("most_rows", [None, 1])
+def test_activities_fit_a_narrow_terminal(most_rows):
+    record = {"name": "n" * 70} | {f"figure_{n}": 100_000 + n for n in range(10)}
+    console = Console(width=60, file=io.StringIO())
+    console.print(*activities.listings({"mills": [record]}, most_rows))
+    text = console.file.getvalue()
+    shown = [n for n in range(10) if f"100,00{n}" in text]
+    assert shown == list(range(3 if most_rows else 10))
+    assert not most_rows or len(text.splitlines()) == 2
 
 
 def test_with_no_session_and_with_an_unknown_pid(cli):

@@ -2,35 +2,72 @@
 
 from collections.abc import Iterator
 
-from rich.console import RenderableType
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.table import Table
 
 from aioflow.jobs.text import printable
 from aioflow.monitor.reports import activities_of
 from aioflow_cli.views.cells import Place, Record, count, duration, grid, literal, percent, size
 
-__all__ = ["lines", "tables"]
+__all__ = ["Listing", "listings"]
+
+Column = tuple[str, list[RenderableType]]  # a header and its cells
 
 
-def tables(session: Record, most_rows: int | None = None) -> Iterator[Table]:
-    for kind, records in activities_of(session).items():
-        if records:
-            yield _table(kind, records[:most_rows])
+def listings(session: Record, most_rows: int | None = None) -> list["Listing"]:
+    """With `most_rows` they are for a screen, where what does not fit is left out."""
+    return [
+        Listing(kind, records[:most_rows], clipped=most_rows is not None)
+        for kind, records in activities_of(session).items()
+        if records
+    ]
 
 
-def lines(session: Record, most_rows: int) -> int:
-    """The height of `tables`, each with a blank line above it."""
-    return sum(table.row_count + 2 for table in tables(session, most_rows))
+class Listing:
+    """The records of one kind. Columns beyond the terminal's width go on in a table below."""
 
+    def __init__(self, kind: str, records: list[Record], *, clipped: bool) -> None:
+        self.records = records
+        self._kind = printable(kind, one_line=True)
+        self._clipped = clipped
 
-def _table(kind: str, records: list[Record]) -> Table:
-    fields = list(dict.fromkeys(field for record in records for field in record if field != "name"))
-    headers = [_header(field, [record.get(field) for record in records]) for field in fields]
-    table = grid(printable(kind, one_line=True), *headers)
-    for record in records:
-        name = literal(str(record.get("name") or ""), "bold")
-        table.add_row(name, *[_cell(field, record.get(field)) for field in fields])
-    return table
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        def width(header: str, cells: list[RenderableType]) -> int:
+            widths = [console.measure(cell, options=options).minimum for cell in cells]
+            texts = [cell_len(str(cell)) for cell in cells if not isinstance(cell, Place)]
+            return max(cell_len(header.removeprefix(">")), *widths, *texts)
+
+        names: list[RenderableType] = [
+            literal(str(record.get("name") or ""), "bold") for record in self.records
+        ]
+        name_width = min(width(self._kind, names), options.max_width // 2)
+        shown, used = [(self._kind, names)], name_width
+        for header, cells in self._columns():
+            needed = width(header, cells) + 2
+            if used + needed > options.max_width and len(shown) > 1:
+                if self._clipped:
+                    break
+                yield from (self._table(shown, name_width), "")
+                shown, used = [(self._kind, names)], name_width
+            shown.append((header, cells))
+            used += needed
+        yield self._table(shown, name_width)
+
+    def _columns(self) -> Iterator[Column]:
+        for field in dict.fromkeys(field for record in self.records for field in record):
+            if field != "name":
+                values = [record.get(field) for record in self.records]
+                yield _header(field, values), [_cell(field, value) for value in values]
+
+    def _table(self, columns: list[Column], name_width: int) -> Table:
+        table = grid(*[header for header, _ in columns])
+        table.columns[0].width = name_width
+        if self._clipped:  # a folded row would push the rest off the screen
+            table.columns[0].no_wrap, table.columns[0].overflow = True, "ellipsis"
+        for row in zip(*[cells for _, cells in columns], strict=True):
+            table.add_row(*row)
+        return table
 
 
 def _header(field: str, values: list[object]) -> str:

@@ -79,9 +79,9 @@ def _streams(session: Record) -> Parts:
 
 
 def _activities(session: Record) -> Parts:
-    for table in activities.tables(session):
+    for listing in activities.listings(session):
         yield ""
-        yield table
+        yield listing
 
 
 def _instructions(session: Record) -> Parts:

@@ -48,7 +48,8 @@ def _parts(report: Record, history: History, height: int | None) -> Iterator[Ren
     for index, session in enumerate(detailed):
         if index:
             yield ""
-        fixed = _SESSION_LINES + activities.lines(session, _MOST_OF_A_KIND)
+        listings = activities.listings(session, _MOST_OF_A_KIND)
+        fixed = _SESSION_LINES + sum(len(each.records) + 2 for each in listings)
         rows = None if room is None else max((room // len(detailed) - fixed) // 3, 2)
         yield from _session(session, history, rows)
 
@@ -57,14 +58,14 @@ def _session(session: Record, history: History, rows: int | None) -> Iterator[Re
     age = f"up {duration(session['sessions']['age_seconds'])}"
     yield title(session, age, thread_counts(session))
     yield _trends(session, history)
-    lists = []
+    lists: list[Table | activities.Listing] = []
     if session["instructions"]:
         lists.append(tables.instructions(session["instructions"], session["pending"], rows))
     if session["streams"]:
         busiest = sorted(session["streams"], key=lambda each: -each["pending"])[:rows]
         past = partial(_busy_past, history, session["pid"])
         lists.append(tables.streams(sorted(busiest, key=lambda each: each["id"]), past))
-    lists += activities.tables(session, None if rows is None else _MOST_OF_A_KIND)
+    lists += activities.listings(session, None if rows is None else _MOST_OF_A_KIND)
     threads = sorted(
         session["threads"], key=lambda each: (not each["instruction"], -(each["cpu_percent"] or 0))
     )
@@ -73,7 +74,7 @@ def _session(session: Record, history: History, rows: int | None) -> Iterator[Re
         lists.append(tables.holders(session["memory"]["holders"][:_MOST_HOLDERS]))
     for table in lists:
         yield ""
-        yield table if rows is None else _unfolded(table)
+        yield _unfolded(table) if rows is not None and isinstance(table, Table) else table
 
 
 def _unfolded(table: Table) -> Table:
