@@ -182,8 +182,8 @@ def _check_writable(call: Call, out: Any) -> None:
 
 
 def _refuse_tracing(name: str) -> None:
-    if steps.tracer.get() is not None:
-        raise TypeError(f"{name} cannot be part of a graph; call it before or after the graph")
+    if (tracer := steps.tracer.get()) is not None:
+        tracer.refuse(f"call {name}")
 
 
 def _on_one_rank(call: Call, t: Tensor, spec: Spec, out: Tensor | None) -> Tensor:

@@ -23,6 +23,9 @@ def call(instruction: Instruction[Any]) -> tuple[Any, Failure | None]:
     if instruction._reads:
         for record in instruction._reads:
             if record.failure is not None:
+                # A function that stands for many ops spoils only the writes that are affected.
+                if (salvage := getattr(type(function), "_aioflow_salvage", None)) is not None:
+                    return _salvaged(instruction, salvage, function, *args)
                 return None, record.failure.passed_to(instruction)
     for source in inputs:
         if source._failure is not None:
@@ -76,6 +79,13 @@ class Unstarted:
     def __del__(self) -> None:
         for coroutine in self._carried:
             coroutine.close()
+
+
+def _salvaged(instruction: Instruction[Any], *call: Any) -> tuple[Any, Failure | None]:
+    try:
+        return instruction._context.run(*call), None
+    except BaseException as error:
+        return None, _failed(instruction, error)
 
 
 def _failed(instruction: Instruction[Any], error: BaseException | None) -> Failure:
