@@ -76,6 +76,25 @@ async def test_a_slow_or_spoilt_tensor_holds_up_only_its_own_caller(gate):
     assert await waits == 1
 
 
+async def test_padding_keeps_a_graph_to_a_few_traces():
+    traced = []
+
+    @af.graph
+    def model(x):
+        traced.append(x.shape[0])
+        return x * 2 + 1
+
+    call = af.batched(
+        lambda items: model(af.asarray(items)), max_size=8, max_wait=NEVER, pad_to=[1, 4]
+    )
+    for count in range(1, 9):
+        tasks = await started(*map(call, range(count)))
+        await af.drain()
+        assert await outcomes(tasks) == [2 * n + 1 for n in range(count)]
+    assert traced == [1, 4, 8]
+    model.close()
+
+
 @pytest.mark.parametrize("width", [2, 1 << 18])
 async def test_a_reused_buffer_changes_no_earlier_answer(width):
     buffer = np.empty((2, width))
