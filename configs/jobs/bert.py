@@ -25,17 +25,17 @@ class Encoder:
             return weight(f"{name}.weight"), weight(f"{name}.bias")
 
         def layer(name: str) -> Layer:
-            query, key, value = (
-                pair(f"{name}.attention.self.{each}") for each in ("query", "key", "value")
-            )
+            query, query_bias = pair(f"{name}.attention.self.query")
+            key = weight(f"{name}.attention.self.key.weight")
+            value, value_bias = pair(f"{name}.attention.self.value")
+            mix, mix_bias = pair(f"{name}.attention.output.dense")
             scale = (self.dimensions // self.heads) ** -0.5
-            # One wide product for all three, with the scores' scale already in the query's part.
-            attend = [
-                af.concat([q * scale, k, v]) for q, k, v in zip(query, key, value, strict=True)
-            ]
+            # One wide product serves all three, and only the query needs its bias. Softmax cancels
+            # the key's, and passes the value's on unchanged.
+            query_bias = af.reshape(query_bias * scale, (self.heads, 1, -1))
             return {
-                "attend": (attend[0], attend[1]),
-                "mix": pair(f"{name}.attention.output.dense"),
+                "attend": (af.concat([query * scale, key, value]), query_bias),
+                "mix": (mix, mix_bias + mix @ value_bias),
                 "mix_norm": pair(f"{name}.attention.output.LayerNorm"),
                 "widen": pair(f"{name}.intermediate.dense"),
                 "narrow": pair(f"{name}.output.dense"),
@@ -67,9 +67,10 @@ class Encoder:
     @af.graph
     def transform(self, x: af.Tensor, mask: af.Tensor, layer: Layer) -> af.Tensor:
         rows, length, _ = x.shape
-        projected = af.reshape(linear(x, layer["attend"]), (rows, length, 3, self.heads, -1))
+        attend, query_bias = layer["attend"]
+        projected = af.reshape(x @ attend.T, (rows, length, 3, self.heads, -1))
         query, key, value = af.permute_dims(projected, (2, 0, 3, 1, 4))
-        by_head = af.softmax(query @ key.mT + mask) @ value
+        by_head = af.softmax((query + query_bias) @ key.mT + mask) @ value
         attended = af.reshape(af.permute_dims(by_head, (0, 2, 1, 3)), x.shape)
         x = af.layer_norm(x + linear(attended, layer["mix"]), *layer["mix_norm"], eps=self.eps)
         wide = af.gelu(linear(x, layer["widen"]))

@@ -54,7 +54,7 @@ async def load_model(folder: Path) -> tuple[Tokenizer, Encoder]:
     except KeyError as error:
         raise BadModel(f"{folder}: the model lacks {error}") from None
     except (OSError, ValueError) as error:
-        raise BadModel(cause(error)) from None
+        raise BadModel(f"cannot load the model: {cause(error)}") from None
 
     try:
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))

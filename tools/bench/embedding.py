@@ -23,7 +23,8 @@ def embedding() -> Iterator[Figure]:
     folder = pretrained.find_model("sentence-transformers/all-MiniLM-L6-v2")
     tokenizer, encoder = asyncio.run(pretrained.load_model(folder))
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModel.from_pretrained(folder, add_pooling_layer=False).eval()
+    model = transformers.AutoModel.from_pretrained(folder).eval()
+    model.pooler = None
     sentences, random = embed.read_lines(embed.SAMPLE), np.random.default_rng(0)
 
     def aioflow(lines: list[str]) -> Any:
@@ -45,13 +46,13 @@ def embedding() -> Iterator[Figure]:
             vectors[rows] = torch.nn.functional.normalize(pooled).numpy()
         return vectors
 
-    for kind, count, joined in [("sentences", 256, (1, 3)), ("paragraphs", 64, (5, 10))]:
+    for kind, count, joined in [("short lines", 192, (1, 3)), ("paragraphs", 64, (4, 8))]:
         lines = [" ".join(random.choice(sentences, n)) for n in random.integers(*joined, count)]
         contenders = {
             "aioflow": lambda lines=lines: aioflow(lines),
             "PyTorch": lambda lines=lines: pytorch(lines),
         }
-        seconds = medians(contenders, rounds=5, tolerance=1e-4, settle=0.05)
+        seconds = medians(contenders, rounds=7, tolerance=1e-4, settle=0.05)
         yield against(f"all-MiniLM-L6-v2, {count} {kind}", seconds, 1.0, unit="ms")
 
 
