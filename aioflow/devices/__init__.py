@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 from aioflow.devices import cuda
 from aioflow.devices.cpu import CPU
 from aioflow.devices.interface import Device
+from aioflow.runtime import placement
+from aioflow.runtime.errors import DeviceUnavailable
 from aioflow.runtime.ledger import hooks, ledger
 
 __all__ = [
@@ -23,7 +26,10 @@ __all__ = [
 
 
 def find(device: Device | str | None) -> Device:
-    """The device called "cpu", "cuda", "cuda:N" or "auto"; for None, the default one."""
+    """The device called "cpu", "cuda", "cuda:N" or "auto"; for None, the default one.
+
+    For a rank of a job, "cuda" and "auto" mean its own GPU.
+    """
     if not ledger.started:
         ledger.start()
     if device is None:
@@ -35,10 +41,14 @@ def find(device: Device | str | None) -> Device:
     if device == "cpu":
         return CPU
     if device == "auto":
-        return cuda.find(0) if cuda.census().gpus else CPU
+        return CPU if _why_no_own_gpu() else cuda.find(_own_gpu()[0])
     if not (match := re.fullmatch(r"cuda(?::([0-9]+))?", device)):
         raise ValueError(f'unknown device {device!r}; use "cpu", "cuda", "cuda:N" or "auto"')
-    return cuda.find(int(match[1] or 0))
+    if match[1] is not None:
+        return cuda.find(int(match[1]))
+    if cuda.census().gpus and (problem := _why_no_own_gpu()):
+        raise DeviceUnavailable(f"cannot use cuda: {problem}")
+    return cuda.find(_own_gpu()[0])
 
 
 def present() -> list[Device]:
@@ -64,7 +74,24 @@ def default_device() -> Device:
 def auto_fallback_reason() -> str | None:
     """Why the default device is the CPU although "auto" was asked for."""
     ledger.start()
-    return cuda_problem() if ledger.options.device == "auto" else None
+    return _why_no_own_gpu() if ledger.options.device == "auto" else None
+
+
+@functools.cache  # every new tensor may ask
+def _own_gpu() -> tuple[int, int]:
+    """This rank's index among the ranks that see the same GPUs, and their number."""
+    here = placement.in_mpi_world()
+    return (0, 1) if placement.has_gpus_to_itself() else (here.local_rank, here.local_size)
+
+
+def _why_no_own_gpu() -> str | None:
+    gpus, problem = cuda.census()
+    if problem is None and (ranks := _own_gpu()[1]) > gpus:
+        return (
+            f"this machine has {ranks} ranks but {gpus} GPU{'s' * (gpus > 1)}, and NCCL needs one "
+            f"for each; run at most {gpus} here"
+        )
+    return problem
 
 
 hooks.find_device = find

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from aioflow.jobs import yaml_text, yaml_tree
+from aioflow.jobs import hosts, yaml_text, yaml_tree
 from aioflow.jobs.errors import ConfigError, Place, suggest
 from aioflow.jobs.nodes import Node
 from aioflow.jobs.overrides import override
@@ -25,12 +25,19 @@ class JobConfig:
     args: Mapping[str, Node] = field(default_factory=dict)
     device: str | None = None  # None keeps the library's default
     ranks: int = 1
+    hosts: Mapping[str, int] = field(default_factory=dict)  # ranks on each; none for this machine
+    log_dir: Path | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     timeout: float | None = None  # seconds
 
 
-def load_config(path: Path, overrides: Iterable[str] = (), ranks: int | None = None) -> JobConfig:
-    """Read and check a config, running none of its code. Raises `ConfigError`."""
+def load_config(
+    path: Path, overrides: Iterable[str] = (), *, placed: bool = False, **options: int | str | None
+) -> JobConfig:
+    """Read and check a config, running none of its code. Raises `ConfigError`.
+
+    `options` are keys that have an option of their own. A rank that is `placed` reads no hosts.
+    """
     root = yaml_tree.parse(yaml_text.read_text(path), str(path))
     if not isinstance(root.value, dict | None):
         cause = f"a config is a mapping, such as 'entry: job.py:main', not {root.describe()}"
@@ -38,8 +45,9 @@ def load_config(path: Path, overrides: Iterable[str] = (), ranks: int | None = N
     for assignment in overrides:
         root = override(root, assignment)
     nodes = _named_items("the config", root) if root.value else {}
-    if ranks is not None:
-        nodes["ranks"] = Node(ranks, Place("--ranks"), str(ranks))
+    for key, value in options.items():
+        if value is not None:
+            nodes[key] = Node(value, Place(f"--{key.replace('_', '-')}"), str(value))
 
     values: dict[str, Any] = {"name": path.stem}
     for key, node in nodes.items():
@@ -53,7 +61,25 @@ def load_config(path: Path, overrides: Iterable[str] = (), ranks: int | None = N
     if "entry" not in values:
         cause = "'entry' is missing; name the code to run, such as 'entry: job.py:main'"
         raise ConfigError(nodes.get("entry", root).place, cause)
-    return JobConfig(path=path, places={key: node.place for key, node in nodes.items()}, **values)
+    places = {key: node.place for key, node in nodes.items() if node.value is not None}
+    if placed:
+        values = {key: values[key] for key in values.keys() - {"hosts", "hostfile"}}
+    elif machines := _machines(values, places, path.parent):
+        place = places.get("ranks", Place(str(path)))
+        values["hosts"] = hosts.assign(machines, values.get("ranks"), place)
+        values["ranks"] = sum(values["hosts"].values())
+    return JobConfig(path=path, places=places, **values)
+
+
+def _machines(values: dict[str, Any], places: dict[str, Place], folder: Path) -> list[hosts.Host]:
+    """Takes `hosts` and `hostfile` out of `values`. One from the command line beats the file's."""
+    listed, file = values.pop("hosts", []), values.pop("hostfile", None)
+    in_config = {key for key in ("hosts", "hostfile") if key in places and places[key].line}
+    if listed and file and len(in_config) != 1:
+        raise ConfigError(places["hostfile"], "give either hosts or hostfile, not both")
+    if file and not (listed and "hostfile" in in_config):
+        return hosts.from_file(folder / file if "hostfile" in in_config else file)
+    return list(listed)
 
 
 def _wrong(key: str, expected: str, node: Node) -> ConfigError:
@@ -86,6 +112,13 @@ def _ranks(key: str, node: Node) -> int:
     if type(node.value) is not int or node.value < 1:
         raise _wrong(key, "a whole number, 1 or more", node)
     return node.value
+
+
+def _path(key: str, node: Node) -> Path:
+    text = _as_written(key, node).strip()
+    if not text or not text.isprintable():
+        raise _wrong(key, "a path", node)
+    return Path(os.path.expanduser(text.replace("\\", "/")))
 
 
 def _env(key: str, node: Node) -> dict[str, str]:
@@ -125,6 +158,9 @@ _READERS: dict[str, Callable[[str, Node], object]] = {
     "args": _named_items,
     "device": _text,
     "ranks": _ranks,
+    "hosts": hosts.from_node,
+    "hostfile": _path,
+    "log_dir": _path,
     "env": _env,
     "timeout": _duration,
 }

@@ -3,10 +3,12 @@
 import os
 import sys
 import time
+from collections.abc import Mapping
 
 from aioflow.jobs.config import JobConfig
+from aioflow.runtime import placement
 
-__all__ = ["apply_env"]
+__all__ = ["apply_env", "thread_variables"]
 
 # Python, the loader, NumPy and its BLAS have all read theirs before any config can be.
 _READ_AT_START = (
@@ -27,14 +29,27 @@ _READ_AT_START = (
 _RESTARTED = "_AIOFLOW_RESTARTED"
 
 
-def apply_env(config: JobConfig) -> None:
+def thread_variables(env: Mapping[str, str], local_size: int) -> dict[str, str]:
+    """A rank's share of this machine's cores, for those variables that the user has not set."""
+    cores = env.get("AIOFLOW_CORES", "").strip()
+    share = cores if cores.isdecimal() else str(placement.core_share(local_size))
+    return {name: share for name in ("OMP_NUM_THREADS", "AIOFLOW_CORES") if not env.get(name)}
+
+
+def apply_env(config: JobConfig, here: placement.Placement | None) -> None:
     """Set the variables. If one of them comes too late, run this command again in this process."""
     already_restarted = os.environ.pop(_RESTARTED, None) is not None
+    env = dict(config.env)
+    if here is not None:
+        names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+        env |= dict(zip(names, map(str, here), strict=True))
+        if here.world_size > 1:
+            env |= thread_variables({**os.environ, **env}, here.local_size)
     too_late = any(
         name.startswith(_READ_AT_START) and os.environ.get(name) != value
-        for name, value in config.env.items()
+        for name, value in env.items()
     )
-    os.environ.update(config.env)
+    os.environ.update(env)
     if too_late and not already_restarted and config.path.is_file():  # a pipe reads only once
         command = [sys.executable, *sys.orig_argv[1:]]
         os.execve(sys.executable, command, {**os.environ, _RESTARTED: "1"})

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from types import FrameType
 
+from aioflow.runtime.errors import CollectiveError
+
 __all__ = ["Failure", "user_stack"]
 
 _MACHINERY = (
@@ -25,6 +27,13 @@ class Failure:
     type: str
     message: str
     traceback: str | None = None  # the whole report, ending with the type, message and notes
+    rank: int | None = None  # in a job of several
+    blames: tuple[int, ...] = ()  # the ranks that made a collective fail, if that is the cause
+
+    def headline(self) -> str:
+        """One line. Without a traceback, the message is written to stand alone."""
+        line = self.message.partition("\n")[0]
+        return f"{self.type}: {line}".removesuffix(": ") if self.traceback else line
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -40,7 +49,19 @@ class Failure:
             link = chained.pop()
             link.stack = _user_frames(link.stack)
             chained += filter(None, [link.__cause__, link.__context__, *(link.exceptions or ())])
-        return cls(type(error).__name__, message, "".join(report.format()))
+        return cls(type(error).__name__, message, "".join(report.format()), blames=_blamed(error))
+
+
+def _blamed(error: BaseException) -> tuple[int, ...]:
+    chain = [error]
+    for link in chain:
+        if isinstance(link, CollectiveError) and link.ranks:
+            return tuple(map(int, link.ranks))
+        members = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+        for earlier in (link.__cause__, link.__context__, *members):
+            if earlier is not None and not any(earlier is each for each in chain):
+                chain.append(earlier)
+    return ()
 
 
 def user_stack(frame: FrameType) -> str:

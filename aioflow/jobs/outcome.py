@@ -3,17 +3,27 @@
 import contextlib
 import json
 import resource
+import signal
 import sys
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from aioflow.jobs.failure import Failure
 from aioflow.jobs.results import Json
 
-__all__ = ["EXIT_FAILED", "EXIT_INVALID", "EXIT_TIMEOUT", "Outcome", "Status"]
+__all__ = [
+    "EXIT_FAILED",
+    "EXIT_INVALID",
+    "EXIT_TIMEOUT",
+    "Outcome",
+    "Status",
+    "StopReason",
+    "stopped",
+]
 
 Status: TypeAlias = Literal["ok", "failed", "invalid", "timeout", "interrupted"]
+StopReason: TypeAlias = signal.Signals | Literal["timeout"]
 
 EXIT_FAILED = 1
 EXIT_INVALID = 2
@@ -39,6 +49,7 @@ class Outcome:
     exit_code: int
     error: Failure | None = None
     name: str | None = None
+    ranks: int = 1
     seconds: float = 0.0
     device: str | None = None
     device_fallback: str | None = None  # why "auto" chose the CPU
@@ -47,6 +58,26 @@ class Outcome:
 
     def to_json_line(self) -> str:
         """One line of strict JSON in ASCII, so that no locale or terminal can garble it."""
-        record = {item.name: getattr(self, item.name) for item in fields(self)}
-        record["error"] = self.error and vars(self.error)
+        record = self.to_record()
+        if self.error is not None:
+            del record["error"]["blames"]
         return json.dumps(record, allow_nan=False)
+
+    def to_record(self) -> dict[str, Any]:
+        record = {item.name: getattr(self, item.name) for item in fields(self)}
+        return record | {"error": self.error and dict(vars(self.error))}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        return cls(**record | {"error": record["error"] and Failure(**record["error"])})
+
+
+def stopped(
+    reason: StopReason, timeout: float | None, remark: str = "", traceback: str | None = None
+) -> Outcome:
+    if reason == "timeout":
+        message = f"the job ran past its timeout of {timeout:g}s{remark}"
+        failure = Failure("Timeout", message, traceback)
+        return Outcome(status="timeout", exit_code=EXIT_TIMEOUT, error=failure)
+    failure = Failure(reason.name, f"the job was interrupted by {reason.name}{remark}", traceback)
+    return Outcome(status="interrupted", exit_code=128 + reason, error=failure)

@@ -2,14 +2,15 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import inspect
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
+from typing import NamedTuple
 
 import aioflow as af
 from aioflow.devices import auto_fallback_reason
@@ -19,41 +20,58 @@ from aioflow.jobs.entry import load_entry
 from aioflow.jobs.environment import apply_env
 from aioflow.jobs.errors import ConfigError, Place
 from aioflow.jobs.failure import Failure, user_stack
-from aioflow.jobs.outcome import EXIT_FAILED, EXIT_INVALID, EXIT_TIMEOUT, Outcome, Status
+from aioflow.jobs.outcome import EXIT_FAILED, EXIT_INVALID, Outcome, StopReason, stopped
+from aioflow.jobs.ranks.plan import make_plan
+from aioflow.jobs.ranks.supervisor import Supervisor
+from aioflow.jobs.request import Request
 from aioflow.jobs.results import Json, to_json
-from aioflow.jobs.watchdog import StopReason, Watchdog, interrupt
+from aioflow.jobs.view import View
+from aioflow.jobs.watchdog import Watchdog, interrupt
 from aioflow.monitor import gpu_peak, identity
-from aioflow.runtime import shutdown
+from aioflow.runtime import placement, shutdown
+from aioflow.runtime.placement import Placement
 
-__all__ = ["run"]
+__all__ = ["Rank", "run", "run_rank"]
 
 _REPORT_SECONDS = 1.0  # what reporting may take once the process has to end
 _TRACE_SECONDS = 10.0  # and writing the trace
 
 
-def run(
-    path: Path,
-    *,
-    overrides: Sequence[str] = (),
-    ranks: int | None = None,
-    trace: Path | None = None,
-    report: Callable[[Outcome], None],
-) -> int:
-    """Run the job that `path` describes, and return the code that the process should exit with.
+class Rank(NamedTuple):
+    placement: Placement
+    launched_at: float  # by the wall clock, which machines share
+    connect: Callable[[], object]  # called once the session has its options
+    begin: Callable[[], None]  # and this just before the job is imported
 
-    This takes over the process: its main thread, signals, environment and session. `report` is
-    called exactly once. For a job that will not stop, that happens on another thread, and the
+
+def run(request: Request, view: View) -> int:
+    """Run the job that `request` describes, and return the code that the process should exit with.
+
+    This takes over the process: its main thread, signals, environment and session. `view.finish`
+    is called at most once. For a job that will not stop, that happens on another thread, and the
     process then ends without this function returning.
     """
-    return _Run(report, trace).execute(path, overrides, ranks)
+    return _Run(request, view.finish, view=view).execute()
+
+
+def run_rank(request: Request, rank: Rank, report: Callable[[Outcome], None]) -> int:
+    """`run` for one rank, whose supervisor keeps the time and shows the outcome."""
+    return _Run(request, report, rank=rank).execute()
 
 
 class _Run:
     """The main thread writes the attributes; the watchdog's reads them when it gives up."""
 
-    def __init__(self, report: Callable[[Outcome], None], trace: Path | None) -> None:
-        self._report = report
-        self._trace = None if trace is None else af.trace_to(trace)
+    def __init__(
+        self,
+        request: Request,
+        report: Callable[[Outcome], None],
+        *,
+        view: View | None = None,
+        rank: Rank | None = None,
+    ) -> None:
+        self._request, self._report, self._view, self._rank = request, report, view, rank
+        self._trace = None if request.trace is None else af.trace_to(request.trace)
         self._report_lock = threading.RLock()  # guards _reported
         self._reported: Outcome | None = None
         self._watchdog = Watchdog(self._give_up)
@@ -62,14 +80,18 @@ class _Run:
         self._device: str | None = None
         self._device_fallback: str | None = None
 
-    def execute(self, path: Path, overrides: Sequence[str], ranks: int | None) -> int:
-        pid = os.getpid()
+    def execute(self) -> int:
+        pid, request = os.getpid(), self._request
         self._watchdog.start()
         result: Json = None
         error: BaseException | None = None
         try:
             with self._watchdog.cancelling(interrupt):
-                config = self._config = load_config(path, overrides, ranks)
+                config = self._config = load_config(
+                    request.path, request.overrides, placed=self._is_placed(), **request.options
+                )
+                if self._view and (supervisor := self._supervisor(config, self._view)):
+                    return supervisor.run().exit_code
                 self._prepare(config)
                 result = self._work(config, pid)
         except BaseException as raised:
@@ -83,28 +105,43 @@ class _Run:
             reason = signal.SIGINT
         if error is not None or reason is not None:
             self._watchdog.postpone_giving_up(self._watchdog.patience() + _REPORT_SECONDS)
+            if self._rank is not None:  # at once: closing waits for the other ranks
+                self._report_once(self._judge(reason, error, result))
             shutdown.close(cancel=True)
-
-        if reason is not None:
-            outcome = self._stopped(reason, error)
-        elif isinstance(error, ConfigError):
-            outcome = self._outcome("invalid", EXIT_INVALID, Failure("ConfigError", str(error)))
-        elif error is not None:
-            outcome = self._outcome("failed", EXIT_FAILED, Failure.of(error))
-        else:
-            outcome = self._outcome("ok", 0, None, result)
+        outcome = self._judge(reason, error, result)
         self._save_trace()
         return self._report_once(outcome)
+
+    def _is_placed(self) -> bool:
+        return self._rank is not None or placement.in_mpi_world().world_size > 1
+
+    def _supervisor(self, config: JobConfig, view: View) -> Supervisor | None:
+        plan = make_plan(config, self._request, bars=view.draws_bars)
+        return plan and Supervisor(plan, config, self._request.trace, view)
+
+    def _judge(
+        self, reason: StopReason | None, error: BaseException | None, result: Json
+    ) -> Outcome:
+        if reason is not None:
+            expected = isinstance(error, KeyboardInterrupt | asyncio.CancelledError | SystemExit)
+            clean_up = None if error is None or expected else Failure.of(error).traceback
+            return self._stopped(reason, "", clean_up)
+        if isinstance(error, ConfigError):
+            failure = Failure("ConfigError", str(error))
+            return self._completed(Outcome(status="invalid", exit_code=EXIT_INVALID, error=failure))
+        if error is not None:
+            failure = Failure.of(error)
+            return self._completed(Outcome(status="failed", exit_code=EXIT_FAILED, error=failure))
+        return self._completed(Outcome(status="ok", exit_code=0, result=result))
 
     def _save_trace(self) -> None:
         if self._trace is not None:
             self._trace.save_or_complain()
 
     def _prepare(self, config: JobConfig) -> None:
-        if config.ranks > 1:
-            cause = f"{config.ranks} ranks were asked for, but only 1 is supported so far"
-            raise ConfigError(config.places["ranks"], cause)
-        apply_env(config)
+        # Unasked for, LOCAL_RANK would make other libraries look for a distributed job.
+        alone = Placement() if "ranks" in config.places else None
+        apply_env(config, self._rank.placement if self._rank else alone)
         identity.set_name(config.name)
         gpu_peak.watch()
         environment = Place("environment")
@@ -116,6 +153,8 @@ class _Run:
                 config.places["env"] if in_config else environment, str(error)
             ) from None
         self._watchdog.patience = lambda: session.options.shutdown_timeout
+        if self._rank is not None:
+            self._rank.connect()
         try:
             if config.device is not None:
                 af.configure(device=config.device)
@@ -130,10 +169,14 @@ class _Run:
             except OSError as error:
                 cause = f"cannot write {self._trace.path}: {error.strerror}"
                 raise ConfigError(Place("--trace"), cause) from None
+            if self._rank is not None:  # so that the ranks' times line up
+                self._trace._since -= max(time.time() - self._rank.launched_at, 0)
 
     def _work(self, config: JobConfig, pid: int) -> Json:
         self._started = time.monotonic()
-        if config.timeout is not None:
+        if self._rank is not None:
+            self._rank.begin()
+        elif config.timeout is not None:
             self._watchdog.set_timeout(config.timeout)
         value = None
         try:
@@ -151,29 +194,13 @@ class _Run:
         af.synchronize()
         return result
 
-    def _stopped(self, reason: StopReason, error: BaseException | None) -> Outcome:
-        expected = isinstance(error, KeyboardInterrupt | asyncio.CancelledError | SystemExit)
-        clean_up = None if error is None or expected else Failure.of(error).traceback
-        return self._stop_outcome(reason, "", clean_up)
+    def _stopped(self, reason: StopReason, remark: str, traceback: str | None) -> Outcome:
+        timeout = self._config.timeout if self._config else None
+        return self._completed(stopped(reason, timeout, remark, traceback))
 
-    def _stop_outcome(self, reason: StopReason, remark: str, traceback: str | None) -> Outcome:
-        if reason == "timeout":
-            limit = self._config and self._config.timeout
-            message = f"the job ran past its timeout of {limit:g}s{remark}"
-            return self._outcome("timeout", EXIT_TIMEOUT, Failure("Timeout", message, traceback))
-        failure = Failure(
-            reason.name, f"the job was interrupted by {reason.name}{remark}", traceback
-        )
-        return self._outcome("interrupted", 128 + reason, failure)
-
-    def _outcome(
-        self, status: Status, exit_code: int, error: Failure | None, result: Json = None
-    ) -> Outcome:
-        return Outcome(
-            status=status,
-            result=result,
-            exit_code=exit_code,
-            error=error,
+    def _completed(self, outcome: Outcome) -> Outcome:
+        return dataclasses.replace(
+            outcome,
             name=self._config.name if self._config else None,
             seconds=round(time.monotonic() - self._started, 3),
             device=self._device,
@@ -190,7 +217,7 @@ class _Run:
 
     def _give_up(self, why: str) -> None:
         stack = user_stack(sys._current_frames()[threading.main_thread().ident or 0])
-        outcome = self._stop_outcome(
+        outcome = self._stopped(
             self._watchdog.reason or signal.SIGINT,
             f"; {why}",
             f"The job was at (most recent call last):\n{stack}" if stack else None,

@@ -16,13 +16,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
+from aioflow.jobs.outcome import StopReason
 from aioflow.runtime import host
 
-__all__ = ["StopReason", "Watchdog", "interrupt"]
-
-StopReason: TypeAlias = signal.Signals | Literal["timeout"]
+__all__ = ["Watchdog", "interrupt"]
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Breaks the main thread out of a blocking call. Ignored by default, and jobs leave it alone.
@@ -67,6 +66,7 @@ class Watchdog:
         signal.set_wakeup_fd(self._write_end, warn_on_full_buffer=False)
         for number in (*_STOP_SIGNALS, _NUDGE):
             signal.signal(number, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)  # a rank starts with them held
         sys.unraisablehook = self._on_unraisable
         self._installed = True
         os.register_at_fork(

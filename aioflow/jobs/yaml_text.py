@@ -10,18 +10,18 @@ __all__ = ["MAX_SIZE", "read_text"]
 MAX_SIZE = 1 << 20
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, what: str = "config") -> str:
     place = Place(str(path))
     try:
         with path.open("rb") as file:
             data = file.read(MAX_SIZE + 1)
     except IsADirectoryError:
-        example = path / "config.yaml"
+        example = path / ("config.yaml" if what == "config" else what)
         raise ConfigError(place, f"this is a folder; name a file, such as {example}") from None
     except OSError as error:
-        raise ConfigError(place, f"cannot read the config: {error.strerror}") from None
+        raise ConfigError(place, f"cannot read the {what}: {error.strerror}") from None
     if len(data) > MAX_SIZE:
-        raise ConfigError(place, "the config is larger than 1 MiB; keep data in a file of its own")
+        raise ConfigError(place, f"the {what} is larger than 1 MiB; keep data in a file of its own")
 
     encoding = _encoding_of(data)
     try:

@@ -11,6 +11,7 @@ FIELDS = {
     "exit_code",
     "error",
     "name",
+    "ranks",
     "seconds",
     "device",
     "device_fallback",
@@ -192,7 +193,6 @@ def test_other_ways_to_fail_exit_1(cli, source, error, shown):
     [
         ("job.py:main", "args: [", "3: broken YAML"),
         ("job.py:main", "args:\n  rl: 1", r"3: main\(\) takes no argument 'rl'"),
-        ("job.py:main", "ranks: 2", "2: 2 ranks .* only 1 is supported"),
         ("job.py:main", "device: tpu", "2: .*tpu"),
         ("job.py:main", "device: cuda:99", "2: .*cuda"),
         ("job.py:main", "env: {AIOFLOW_SHUTDOWN_TIMEOUT: x}", "2: .*AIOFLOW_SHUTDOWN_TIMEOUT"),

@@ -18,7 +18,7 @@ def load(tmp_path):
     def load(content, *overrides, ranks=None):
         path = tmp_path / "train.yaml"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_config(path, overrides, ranks)
+        return load_config(path, overrides, ranks=ranks)
 
     return load
 

@@ -20,8 +20,16 @@ def run(
             help="Change a config value, as in args.lr=0.1. Repeatable.",
         ),
     ] = None,
-    ranks: Annotated[
-        int | None, typer.Option(metavar="N", help="Processes to run; only 1 is supported.")
+    ranks: Annotated[int | None, typer.Option(metavar="N", help="Processes to run.")] = None,
+    hosts: Annotated[
+        str | None,
+        typer.Option(metavar="LIST", help="Machines to run them on, as in node1:4,node2:4."),
+    ] = None,
+    hostfile: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A file that lists those machines.")
+    ] = None,
+    log_dir: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Also write each rank's output to a file.")
     ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="End stdout with one JSON object, not the summary.")
@@ -36,11 +44,12 @@ def run(
     Exits 0, 1 (the job failed), 2 (bad config or usage), 124 (timeout) or 128 + signal.
     """
     from aioflow.jobs import runner
+    from aioflow.jobs.request import Request
     from aioflow_cli.views.run import RunView
 
-    view = RunView(as_json=as_json)
-    code = runner.run(file, overrides=overrides or (), ranks=ranks, trace=trace, report=view.finish)
-    raise typer.Exit(code)
+    options = {"ranks": ranks, "hosts": hosts, "hostfile": hostfile, "log_dir": log_dir}
+    request = Request(path=file, overrides=overrides or (), options=options, trace=trace)
+    raise typer.Exit(runner.run(request, RunView(as_json=as_json)))
 
 
 class RunCommand(TyperCommand):

@@ -53,6 +53,14 @@ class Bars:
                 self.stop()
             self._open = tuple(other for other in self._open if other is not bar)
 
+    def print_above(self, lines: bytes) -> bool:
+        """Print another process's output above the bars; False if there are none."""
+        with self._lock:
+            if self._live is not None:
+                text = lines.decode(self._console.encoding, "replace").replace("\r\n", "\n")
+                self._console.print(Text.from_ansi(text.rstrip("\r\n")))
+            return self._live is not None
+
     def stop(self) -> None:
         """Leave the last picture on the screen, and give the terminal back."""
         with self._lock:

@@ -20,9 +20,12 @@ def summary(outcome: Outcome) -> Text:
     memory = f"{outcome.peak_host_memory / 2**20:,.0f} MiB host peak"
     if outcome.peak_gpu_memory is not None:
         memory += f", {outcome.peak_gpu_memory / 2**20:,.0f} MiB GPU peak"
+    if outcome.ranks > 1:
+        memory += " (the largest rank's)"
     rows = {
         "job": outcome.name,
         "status": outcome.status,
+        "ranks": _ranks(outcome) if outcome.ranks > 1 else None,
         "time": _duration(outcome.seconds),
         "device": device,
         "result": None if outcome.result is None else _result(outcome.result),
@@ -35,6 +38,12 @@ def summary(outcome: Outcome) -> Text:
             text.append(f"\n{label:<8}", style="dim")
             text.append(printable(value, one_line=True), style=style)
     return text
+
+
+def _ranks(outcome: Outcome) -> str:
+    if outcome.error is None or outcome.error.rank is None:
+        return str(outcome.ranks)
+    return f"{outcome.ranks}; rank {outcome.error.rank} failed: {outcome.error.headline()}"
 
 
 def _duration(seconds: float) -> str:

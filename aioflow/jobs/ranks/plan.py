@@ -1,0 +1,117 @@
+"""Whether a job needs a supervisor, and the command and variables that start its ranks."""
+
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+from aioflow.jobs import hosts
+from aioflow.jobs.config import JobConfig
+from aioflow.jobs.environment import thread_variables
+from aioflow.jobs.errors import ConfigError, Place
+from aioflow.jobs.ranks import keeper
+from aioflow.jobs.request import Request
+from aioflow.runtime import placement
+from aioflow.runtime.errors import AioflowError
+
+__all__ = ["Plan", "make_plan"]
+
+_INSTALL = "install aioflow with the `mpi` extra, or `pip install mpi4py mpich`"
+# What an outer launcher of one process has set would confuse the ranks of ours.
+_OF_OTHER_LAUNCHERS = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL", "TORCHELASTIC_")
+
+
+@dataclass(frozen=True)
+class Plan:
+    command: list[str]
+    env: dict[str, str]
+    ranks: range  # those that this process supervises
+    world_size: int
+    direct: bool  # the command is the keeper of the one rank, with no mpiexec between
+
+
+def make_plan(config: JobConfig, request: Request, *, bars: bool) -> Plan | None:
+    """None for a job that runs in this process. Raises `ConfigError`."""
+    try:
+        here = placement.find()
+    except AioflowError as error:
+        raise ConfigError(Place("environment"), str(error)) from None
+    place = config.places.get("ranks", Place(str(config.path)))
+    env = {"PYTHONUNBUFFERED": "1", **os.environ, **config.env}
+    if here.world_size > 1:
+        _check_fits_world(config, here.world_size)
+        env |= thread_variables(env, here.local_size)
+        mpiexec, ranks, size = [], range(here.rank, here.rank + 1), here.world_size
+    elif config.ranks > 1 or config.hosts:
+        env = {name: env[name] for name in env if not name.startswith(_OF_OTHER_LAUNCHERS)}
+        env[placement.GPUS_OF_ALL_RANKS] = env.get("CUDA_VISIBLE_DEVICES", "")
+        mpiexec = [_find_mpiexec(place), "-disable-auto-cleanup", "-n", str(config.ranks)]
+        if config.hosts:
+            mpiexec += ["-hosts", hosts.for_mpiexec(config.hosts)]
+        else:  # named, or a batch system's whole allocation would be used
+            mpiexec += ["-launcher", "fork", "-hosts", "localhost", "-localhost", "localhost"]
+            env |= thread_variables(env, config.ranks)  # saves each rank starting over for them
+        ranks, size = range(config.ranks), config.ranks
+    elif config.log_dir is not None:
+        mpiexec, ranks, size = [], range(1), 1
+    else:
+        return None
+    if size > 1 and importlib.util.find_spec("mpi4py") is None:
+        raise ConfigError(place, f"{size} ranks need mpi4py; {_INSTALL}")
+    _check_files(request)
+
+    orders = {
+        "path": str(request.path),
+        "overrides": list(request.overrides),
+        "trace": request.trace and str(request.trace),
+        "bars": bars,
+        "direct": not mpiexec,
+        "launched_at": time.time(),
+    }
+    mode = keeper.THROUGH_MPIEXEC if mpiexec else keeper.DIRECT
+    command = [*mpiexec, sys.executable, "-I", "-S", keeper.__file__, mode]
+    command += [sys.executable, "-P", "-m", "aioflow.jobs.ranks.rank", json.dumps(orders)]
+    return Plan(command, env, ranks, size, direct=not mpiexec)
+
+
+def _check_fits_world(config: JobConfig, size: int) -> None:
+    """The outer launcher has placed the ranks, so `hosts` and a file's `ranks: 1` give way."""
+    place = config.places.get("ranks")
+    if place is None or config.ranks == size or (config.ranks == 1 and place.line is not None):
+        return
+    raise ConfigError(
+        place,
+        f"ranks is {config.ranks}, but mpiexec or srun has started {size}; pass --ranks {size}",
+    )
+
+
+def _find_mpiexec(place: Place) -> str:
+    beside_python = os.path.dirname(sys.executable)
+    found = shutil.which("mpiexec", path=os.pathsep.join([beside_python, *os.get_exec_path()]))
+    if found is None:
+        raise ConfigError(place, f"ranks are started by mpiexec, and there is none; {_INSTALL}")
+    try:
+        version = subprocess.run([found, "--version"], capture_output=True, check=False).stdout
+    except OSError as error:
+        raise ConfigError(place, f"cannot run {found}: {error.strerror}") from None
+    if b"HYDRA" not in version:
+        cause = f"{found} is not MPICH's; use it as `mpiexec -n N aioflow run ...`, or {_INSTALL}"
+        raise ConfigError(place, cause)
+    return found
+
+
+def _check_files(request: Request) -> None:
+    if not _can_be_reopened(request.path):
+        cause = "each rank reads the config itself, so it must be a file and not a pipe"
+        raise ConfigError(Place(str(request.path)), cause)
+    if request.trace is not None and request.trace.exists() and not _can_be_reopened(request.trace):
+        raise ConfigError(Place("--trace"), f"for ranks, {request.trace} must be a regular file")
+
+
+def _can_be_reopened(path: os.PathLike[str]) -> bool:
+    of_this_process = os.path.abspath(path).startswith(("/dev/fd/", "/dev/std", "/proc/self/"))
+    return os.path.isfile(path) and not of_this_process

@@ -1,0 +1,104 @@
+"""Which of the ranks' outcomes is the job's. No I/O and no clock."""
+
+import dataclasses
+import signal
+
+from aioflow.jobs.failure import Failure
+from aioflow.jobs.outcome import EXIT_FAILED, Outcome
+from aioflow.jobs.ranks.output import tagged
+
+__all__ = ["Verdict", "name_ranks"]
+
+
+class Verdict:
+    def __init__(self) -> None:
+        self.outcomes: dict[int, Outcome] = {}  # failures are in the order of their arrival
+        self.stopping = False  # the supervisor has told the ranks to stop
+        self._stopped: set[int] = set()  # those that ended because of that
+
+    def reported(self, rank: int, outcome: Outcome) -> None:
+        if outcome.error is not None:
+            error = dataclasses.replace(outcome.error, rank=rank)
+            outcome = dataclasses.replace(outcome, error=error)
+        if self.stopping and outcome.status == "interrupted":
+            self._stopped.add(rank)
+        self.outcomes.pop(rank, None)
+        self.outcomes[rank] = outcome
+
+    def ended(self, rank: int, code: int) -> None:
+        """The rank's process has ended with `code`, which is negative for a signal."""
+        known = self.outcomes.get(rank)
+        if self.stopping or (known is not None and (known.error is not None or code == 0)):
+            return
+        when = "before its job had ended" if known is None else "after its job had returned"
+        if code < 0:
+            name = _signal_name(-code)
+            hint = "; did it run out of memory?" if code == -signal.SIGKILL else ""
+            failure = Failure(name, f"the process was killed by {name} {when}{hint}")
+        else:
+            failure = Failure("Exit", f"the process exited with status {code} {when}")
+        exit_code = 128 - code if code < 0 else EXIT_FAILED
+        self.reported(
+            rank, Outcome(status="failed", exit_code=exit_code, error=failure, peak_host_memory=0)
+        )
+
+    def failures(self) -> dict[int, Failure]:
+        """By rank, oldest first, less the ranks that merely did as they were told."""
+        errors = {rank: each.error for rank, each in self.outcomes.items() if each.error}
+        return {rank: error for rank, error in errors.items() if rank not in self._stopped}
+
+    def cause(self, *, final: bool) -> Outcome | None:
+        """The first failure, or that of the rank which it blames.
+
+        Unless `final`, None while a rank that is blamed may yet report a failure of its own.
+        """
+        failures = self.failures()
+        if not failures:
+            return None
+        first = next(iter(failures))
+        suspects, undecided = [first], False
+        for rank in suspects:
+            if rank not in failures:
+                undecided |= rank not in self.outcomes
+            elif not failures[rank].blames:
+                return self.outcomes[rank]
+            else:
+                suspects += [each for each in failures[rank].blames if each not in suspects]
+        return None if undecided and not final else self.outcomes[first]
+
+    def aftermath(self, cause: Outcome) -> str:
+        """What the other ranks had to say, each thing once. A mere consequence gets one line."""
+        shown = cause.error or Failure("", "")
+        alike: dict[tuple[str, str], list[int]] = {}
+        for rank, outcome in self.outcomes.items():
+            error = outcome.error
+            if error is None or rank == shown.rank:
+                continue
+            if rank in self._stopped:
+                if not error.traceback:
+                    continue
+                report = "while stopping:", error.traceback
+            elif (error.message, error.traceback) == (shown.message, shown.traceback):
+                if outcome.status == "invalid":
+                    continue
+                report = "failed in the same way", ""
+            elif error.traceback and not error.blames:
+                report = "also failed:", error.traceback
+            else:
+                report = f"then failed: {error.headline()}", ""
+            alike.setdefault(report, []).append(rank)
+        return "".join(
+            f"{name_ranks(sorted(ranks))} {words}\n{tagged(traceback, min(ranks))}"
+            for (words, traceback), ranks in alike.items()
+        )
+
+
+def name_ranks(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
