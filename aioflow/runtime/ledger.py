@@ -100,6 +100,9 @@ class Hooks:
     release_memory: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     forked: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     configured: list[Callable[[], None]] = dataclasses.field(default_factory=list)  # and started
+    # Speculative work is given up for a reset and as exit begins, and for good at its end.
+    pause_speculation: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    close_speculation: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     close_graphs: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     close_communicators: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     closed: list[Callable[[], None]] = dataclasses.field(default_factory=list)

@@ -7,7 +7,7 @@ import dataclasses
 import time
 from typing import Any
 
-from aioflow.runtime import nesting, options, scope, spawning, threads, waiting
+from aioflow.runtime import nesting, options, scope, spawning, speculation, threads, waiting
 from aioflow.runtime.context import enclosing_instruction
 from aioflow.runtime.errors import DeadlockError
 from aioflow.runtime.failure import raise_all
@@ -58,6 +58,8 @@ class Session:
     async def areset(self, cancel: bool = False) -> None:
         """`reset`, without blocking the loop. Cancelling it leaves the session usable."""
         await waiting.wait_for_all(pending_work(cancel=cancel))
+        speculation.pause()
+        await speculation.wait_for_ends()
         deadline = time.monotonic() + _JOIN_PATIENCE
         for worker in dismiss_unused_threads():
             while not worker.join(0) and time.monotonic() < deadline:
@@ -105,12 +107,16 @@ def pending_work(*, cancel: bool) -> waiting.Batch:
     if cancel:
         if (caller := nesting.unretired(enclosing_instruction())) is not None:
             raise DeadlockError(f"{caller.name} cannot reset the session that it is running in")
-        change(scope.cancel_unshielded, unfinished())
+        doomed = unfinished()
+        speculation.pause()  # first, so that it takes the loss of what it issued for no failure
+        change(scope.cancel_unshielded, doomed)
     return unfinished
 
 
 def finish_reset() -> None:
     """Free all that no pending work is using."""
+    speculation.pause()
+    speculation.block_for_ends()
     join(dismiss_unused_threads(), _JOIN_PATIENCE)
     release_memory()
     ledger.resets += 1

@@ -17,7 +17,7 @@ from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from aioflow.runtime import failure, interrupts, origin, scheduler, session, waiting
+from aioflow.runtime import failure, interrupts, origin, scheduler, session, speculation, waiting
 from aioflow.runtime.errors import ClosedError, InstructionCancelled
 from aioflow.runtime.ledger import change, hooks, ledger
 from aioflow.runtime.states import FETCH, RUNNING
@@ -53,6 +53,9 @@ def close(*, cancel: bool) -> None:
         return
     _exit.done = True
     _begin()
+    with contextlib.suppress(KeyboardInterrupt):
+        for hook in hooks.close_speculation:
+            hook()
     ledger.closed = True  # issuers check it under the lock, which listing their work takes
     if not ledger.started:
         return
@@ -60,6 +63,8 @@ def close(*, cancel: bool) -> None:
         _end_pending_work(cancel=cancel)
         if _exit.stuck:
             _abandon_stuck_work()
+        else:
+            _name_stuck(speculation.block_for_ends())
         for hook in (*hooks.close_graphs, *hooks.close_communicators):
             hook()
         patience = 0 if _exit.stuck else ledger.options.shutdown_timeout
@@ -136,6 +141,7 @@ def _first_phase() -> None:
     _exit.interrupted = cancel and type(getattr(sys, "last_value", None)) is KeyboardInterrupt
     _begin()
     if ledger.started and not _exit.done:
+        speculation.pause()
         _end_pending_work(cancel=cancel)
     if _exit.stuck:  # later work could wait behind it for ever, and Python for that work's thread
         close(cancel=True)
@@ -188,7 +194,11 @@ def _end_pending_work(*, cancel: bool) -> None:
 
 def _abandon_stuck_work() -> None:
     left = waiting.issued_so_far()()
-    stuck = [each for each in left if each._kind != FETCH]
+    _name_stuck([each for each in left if each._kind != FETCH])
+    change(_release_waiters, left)
+
+
+def _name_stuck(stuck: list[Instruction[Any]]) -> None:
     stuck.sort(key=lambda each: each._state < RUNNING)
     lines = [
         f"  {each.name!r} ({'running' if each._state >= RUNNING else 'waiting'} on stream "
@@ -197,7 +207,6 @@ def _abandon_stuck_work() -> None:
     ]
     if stuck:
         _say(f"exiting with {len(stuck)} instruction(s) stuck:\n" + "\n".join(lines))
-    change(_release_waiters, left)
 
 
 def _release_waiters(abandoned: list[Instruction[Any]]) -> None:

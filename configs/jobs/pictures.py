@@ -35,9 +35,12 @@ def sample_photograph() -> Path:
     return Path(package.origin).parent / "datasets" / "images" / "china.jpg"
 
 
-def read_picture(path: Path) -> Picture:
+def read_picture(path: Path, at_least: int | None = None) -> Picture:
+    """A JPEG is decoded at a smaller scale, which is faster, if its sides stay `at_least` long."""
     try:
         with Image.open(path) as file:
+            if at_least is not None:
+                file.draft(None, (at_least, at_least))
             image = ImageOps.exif_transpose(file)  # phones store portraits on their side
     except Image.UnidentifiedImageError:
         raise BadPicture(f"{path}: not a picture in a format that Pillow reads") from None

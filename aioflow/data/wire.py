@@ -1,0 +1,162 @@
+"""What passes between a loader and its worker processes.
+
+Pickles go through a socket, and the arrays in them through a file in memory that has no name, so
+that it is gone with the last process however that ends.
+"""
+
+from __future__ import annotations
+
+import io
+import mmap
+import os
+import pickle
+import tempfile
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import cloudpickle  # type: ignore[import-untyped]
+
+_ALIGNMENT = 64
+_SHARED_BYTES = 4096  # a smaller array stays in its pickle
+
+Span = tuple[int, int]  # offset and size
+
+
+class Parcel(NamedTuple):
+    pickled: bytes
+    spans: list[Span]
+
+
+class SharedFile:
+    """One process writes it and another maps it, in turns."""
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        if descriptor is None and hasattr(os, "memfd_create"):
+            descriptor = os.memfd_create("aioflow-loader")
+        elif descriptor is None:
+            with tempfile.TemporaryFile() as file:
+                descriptor = os.dup(file.fileno())
+        self.descriptor = descriptor
+        self._end = 0
+        self._mapped = memoryview(b"")
+
+    def rewind(self) -> None:
+        self._end = 0
+
+    def append(self, data: bytes | memoryview) -> Span:
+        span = self._end, len(data)
+        rest, offset = memoryview(data), self._end
+        while rest:
+            written = os.pwrite(self.descriptor, rest, offset)
+            rest, offset = rest[written:], offset + written
+        self._end = -(-offset // _ALIGNMENT) * _ALIGNMENT
+        return span
+
+    def views(self, spans: Iterable[Span], access: int = mmap.ACCESS_READ) -> list[memoryview]:
+        views = []
+        for offset, size in spans:
+            if offset + size > len(self._mapped):
+                self._mapped = memoryview(mmap.mmap(self.descriptor, 0, access=access))
+            views.append(self._mapped[offset : offset + size])
+        return views
+
+    def close(self) -> None:
+        self._mapped = memoryview(b"")
+        descriptor, self.descriptor = getattr(self, "descriptor", -1), -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    __del__ = close
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends what the other side cannot import, such as a class of `__main__`, by value."""
+
+    def __init__(self, shared: SharedFile | None) -> None:
+        self._output = io.BytesIO()
+        spans = self._spans = list[Span]()
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            data = buffer.raw()
+            if shared is None or len(data) < _SHARED_BYTES:
+                return True
+            spans.append(shared.append(data))
+            return False
+
+        super().__init__(self._output, protocol=5, buffer_callback=stays_inside)
+
+    def parcel(self) -> Parcel:
+        return Parcel(self._output.getvalue(), self._spans)
+
+
+class ParentSide:
+    """Knows the classes that it has sent, and they come back as themselves.
+
+    Unpickling a copy would write the copy's methods into the user's class.
+    """
+
+    def __init__(self) -> None:
+        self._classes: dict[int, type] = {}
+
+    def pack(self, value: Any, shared: SharedFile | None = None) -> Parcel:
+        pickler = _Noting(shared)
+        pickler.dump(value)
+        classes = pickler.classes.copy()
+        pickler.dump(classes)
+        self._classes.update(classes)
+        return pickler.parcel()
+
+    def unpack(self, pickled: bytes, buffers: Iterable[Any] = ()) -> Any:
+        unpickler = _Recalling(io.BytesIO(pickled), buffers=buffers)
+        unpickler.classes = self._classes
+        return unpickler.load()
+
+
+class ChildSide:
+    def __init__(self) -> None:
+        self._numbers: dict[type, int] = {}
+
+    def pack(self, value: Any, shared: SharedFile | None = None) -> Parcel:
+        pickler = _Referring(shared)
+        pickler.numbers = self._numbers
+        pickler.dump(value)
+        return pickler.parcel()
+
+    def unpack(self, pickled: bytes | memoryview, buffers: Iterable[Any] = ()) -> Any:
+        unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=buffers)
+        value = unpickler.load()
+        self._numbers.update({kind: number for number, kind in unpickler.load().items()})
+        return value
+
+
+class _Noting(_Pickler):
+    def __init__(self, shared: SharedFile | None) -> None:
+        super().__init__(shared)
+        self.classes: dict[int, type] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, type):
+            self.classes[id(value)] = value
+        return reduced
+
+
+class _Referring(_Pickler):
+    numbers: dict[type, int]
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value in self.numbers:
+            return _parents_class, (self.numbers[value],)
+        return super().reducer_override(value)
+
+
+class _Recalling(pickle.Unpickler):
+    classes: dict[int, type]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.classes.__getitem__ if found is _parents_class else found
+
+
+def _parents_class(number: int) -> type:
+    raise pickle.UnpicklingError("only the loader that sent this class can look it up")
