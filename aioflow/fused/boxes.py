@@ -41,14 +41,13 @@ def ciou_with_grad(
     operands = common.as_tensors(name, operands)
     inputs = dispatch.Inputs(name, operands)
     packed, tiny = _PACKED.plan(inputs.device, inputs.operands, options)
-    # Only an op can run in the caller or leave its shape to the data, and it has one result.
-    if tiny or packed.shape is None:
+    if packed.shape is None:  # only an op can leave its shape to the data, and it has one result
         columns = dispatch.apply(_PACKED, operands, options)
         return columns[:, 0], columns[:, 1:5], columns[:, 5:]
     rows = packed.shape[0]
     specs = [spec_of(shape, packed.dtype, inputs.device) for shape in ((rows,), *[(rows, 4)] * 2)]
     step = functools.partial(_step, **options)
-    value, grad1, grad2 = issue_step(name, step, reads=operands, results=specs)
+    value, grad1, grad2 = issue_step(name, step, reads=operands, results=specs, tiny=tiny)
     return value, grad1, grad2
 
 

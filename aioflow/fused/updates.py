@@ -48,10 +48,10 @@ class Update:
         for each in updates:
             if each.dtype not in common.WORKING:
                 raise TypeError(f"{self.rule.name}: not defined for {each.dtype}")
-        for label, each in zip(self._varying, reads[::-1], strict=False):
+        for label, each in zip(self._varying, reads, strict=False):
             if each.dtype.kind not in "iuf":
                 raise TypeError(f"{self.rule.name}: {label} must be real, not {each.dtype}")
-        if updates:
+        if updates:  # never in the caller, where Ctrl-C could leave half a step
             issue_step(self.rule.name, self.compute, updates=updates, reads=reads)
 
     def take_tensors(
@@ -70,7 +70,7 @@ class Update:
         places = [place(each) for each in updates if 0 not in each.shape]
         if len(set(places)) < len(places):
             raise ValueError(f"{self.rule.name}: a tensor is twice among {' and '.join(lists)}")
-        return updates, [*grads, *reversed(varying.values())]
+        return updates, [*varying.values(), *grads]
 
     @common.quietly
     def compute(
@@ -78,8 +78,8 @@ class Update:
     ) -> None:
         count = len(reads) - len(self._varying)
         lists = [updates[start : start + count] for start in range(0, len(updates), count)]
-        lists.insert(_GRADS, reads[:count])
-        varying = dict(zip(self._varying, reads[::-1], strict=False))
+        lists.insert(_GRADS, reads[-count:])
+        varying = dict(zip(self._varying, reads, strict=False))
         if device is CPU:
             varying = {label: self._number(label, each.item()) for label, each in varying.items()}
         run = _run_on_cpu if device is CPU else updates_cuda.run

@@ -103,6 +103,18 @@ def test_a_failed_gradient_spoils_the_params():
         param.numpy()
 
 
+def test_tensors_on_two_devices_are_refused():
+    with pytest.raises(ValueError, match="sgd_step: operands are on cpu and cuda:0"):
+        af.fused.sgd_step([af.ones(3, device="cpu")], [af.ones(3, device="cuda")], lr=0.1)
+
+
+def test_a_step_count_that_was_never_advanced_fails_on_the_cpu():
+    param, *others = ([af.ones(3, device="cpu")] for _ in range(4))
+    af.fused.adamw_step(param, *others, step=af.asarray(0, device="cpu"))
+    with pytest.raises(ValueError, match="step must be at least 1"):
+        param[0].numpy()
+
+
 def test_no_params_is_no_work():
     issued = af.session().stats().issued
     af.fused.adamw_step([], [], [], [], step=1)
