@@ -229,11 +229,12 @@ newaxis = None
 if _typing.TYPE_CHECKING:
     from aioflow import data, dist, fft, fused, linalg
     from aioflow.checkpoints import load, save
-    from aioflow.graphs import Graph, graph
+    from aioflow.graphs import Graph, TraceError, graph
     from aioflow.serving import batched
 else:
     _PACKAGE_OF = {
         "Graph": "graphs",
+        "TraceError": "graphs",
         "batched": "serving",
         "data": "data",
         "dist": "dist",
@@ -278,6 +279,7 @@ __all__ = [
     "Stream",
     "Tensor",
     "ThreadLimitError",
+    "TraceError",
     "__array_api_version__",
     "__array_namespace_info__",
     "abs",

@@ -10,7 +10,7 @@ from functools import partial
 from types import coroutine
 from typing import TYPE_CHECKING, Any
 
-from aioflow.runtime import deadlock, scheduler
+from aioflow.runtime import advice, deadlock, scheduler
 from aioflow.runtime.context import running, this_thread
 from aioflow.runtime.errors import DeadlockError
 from aioflow.runtime.ledger import effects, flush, holding_lock, ledger, lock, locked
@@ -51,6 +51,7 @@ def block(
             f"cannot wait for {target.name} here: this finalizer or signal handler interrupted "
             "aioflow itself. Issue the work without waiting for it"
         )
+    advice.warn_if_on_a_debugged_loop()
     wakeup = wakeup or ThreadWakeup()
     try:
         _subscribe(target, wakeup)

@@ -78,6 +78,8 @@ def full(
 
 def empty_like(x: Tensor, /, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
     """`empty` with the shape, dtype and device of `x`."""
+    if isinstance(x, Tensor) and x._latest_spec().nbytes < 0:  # asking for its shape would block
+        return zeros_like(x, dtype, device=device)
     return empty(x.shape, **_like(x, dtype, device))
 
 
@@ -96,7 +98,7 @@ def full_like(
 ) -> Tensor:
     """`full` with the shape, dtype and device of `x`."""
     if isinstance(x, Tensor) and x._latest_spec().nbytes < 0:  # asking for its shape would block
-        like = x if dtype is None else astype(x, dtype)
+        like = x if dtype is None else astype(x != x, dtype)  # any dtype can take booleans
         filled = dispatch.apply(OPS["full_like"], (like, _fill_value(fill_value, dtype).item()))
         return filled if device is None else filled.to_device(device)
     return full(x.shape, fill_value, **_like(x, dtype, device))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aioflow.devices import CPU, Device
-from aioflow.devices.interface import Array, Shape
+from aioflow.devices.interface import Array, Shape, assign
 from aioflow.runtime.ledger import ledger
 from aioflow.tensor import dispatch, importing, layout, shapes, views
 from aioflow.tensor.ops import Op, blaming
@@ -61,6 +61,12 @@ def put(x: Tensor, key: Any, value: Any) -> None:
         value = _fitted("assign", value, target._spec.shape)
         inputs = dispatch.Inputs("assign", (value,), x.device)
         dispatch.write_into("assign", OPS["copy"].compute, target, inputs, whole=True)
+
+
+def replace(name: str, x: Tensor, result: Tensor) -> None:
+    """Store an in-place op's result, which unlike an assigned value may not broadcast."""
+    dispatch.check_result_fits(name, result._spec, x._spec)
+    dispatch.write_into(name, _replace, x, dispatch.Inputs(name, (result,), x.device), whole=True)
 
 
 def add_at(x: Tensor, key: Any, value: Any, caller: str = "add.at") -> None:
@@ -231,6 +237,12 @@ def _scatter(
 
 def _store(pattern: Pattern, device: Device, out: Array, value: Any, *arrays: Array) -> None:
     device._scatter(out, _key(pattern, arrays), value)
+
+
+def _replace(device: Device, out: Array, result: Array) -> None:
+    if result.shape != out.shape:
+        raise ValueError(f"a result of shape {result.shape} cannot go into {out.shape}")
+    device._map(assign, (result,), out)
 
 
 def _accumulate(pattern: Pattern, device: Device, out: Array, value: Array, *arrays: Array) -> None:

@@ -17,12 +17,11 @@ from aioflow.tensor.ops import Op
 from aioflow.tensor.table import OPS, costing
 from aioflow.tensor.tensor import Tensor
 
-# The normal distribution function is (1 + tanh(x P(x²))) / 2. These are P's terms, lowest first.
-_ROUGH_TERMS = (math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi))
-_FLOAT32_TERMS = (  # a minimax fit, within 7e-8 of GELU everywhere
-    *(0.797884492663326, 0.0363339113333887, -3.295475407218e-05, -5.527794336634e-05),
-    *(3.973113431321e-06, -1.336468819983e-07, 1.809363596066e-09),
-)
+# The normal distribution function is (1 + tanh(x f(x²))) / 2, where f(s) = scale (s + offset + r).
+# The usual approximation has r = 0. A minimax fit of r as a continued fraction is good to 1.3e-7.
+_ROUGH = 0.044715 * math.sqrt(2 / math.pi), 1 / 0.044715
+_FITTED = 0.01745677551, 70.43075968
+_FRACTIONS = ((655.7502226, 33.455287), (-234.1741975, -10.1294061))  # innermost first
 _FARTHEST_TAIL = 26.5  # erfc underflows beyond it
 
 
@@ -138,13 +137,14 @@ def _gelu(device: Device, x: Array, out: Array, *, rough: bool) -> None:
         tail = _erfc(xp, abs(x) * math.sqrt(0.5)) / 2
         xp.multiply(x, xp.where(x > 0, 1 - tail, tail), out=out)
         return
-    constant, *middle, highest = _ROUGH_TERMS if rough else _FLOAT32_TERMS
-    squares, share = device._empty(x.shape, x.dtype), device._empty(x.shape, x.dtype)
-    xp.multiply(xp.square(x, out=squares), highest, out=share)
-    for term in reversed(middle):
-        share += term
-        share *= squares
-    share += constant
+    scale, offset = _ROUGH if rough else _FITTED
+    share = device._empty(x.shape, x.dtype)
+    level = squares = xp.square(x, out=device._empty(x.shape, x.dtype))
+    for numerator, shift in () if rough else _FRACTIONS:
+        xp.divide(numerator, xp.add(level, shift, out=share), out=share)
+        level = xp.add(share, squares, out=share)
+    xp.add(level, offset, out=share)
+    share *= scale
     share *= x
     xp.tanh(share, out=share)
     share *= 0.5

@@ -140,6 +140,17 @@ def _sequence(name: str) -> Op:
     return generated(name, compute, fills=False)
 
 
+def _linspace(
+    device: Device, _: None, start: Any, stop: Any, *args: Any, shape: Shape, dtype: DType
+) -> Array:
+    between = device._xp.linspace
+    if device._xp is np or complex not in (type(start), type(stop)):
+        return between(start, stop, *args, dtype=dtype)
+    # CuPy takes only real ends.
+    values = between(start.real, stop.real, *args) + 1j * between(start.imag, stop.imag, *args)
+    return values.astype(dtype, copy=False)
+
+
 _ROWS = [
     *[_ufunc(name, ufunc) for name, ufunc in UFUNCS.items()],
     _expression("where", lambda xp, condition, x1, x2: xp.where(condition, x1, x2)),
@@ -167,6 +178,7 @@ _ROWS = [
     Op("stack", shapes.stacked, promoted, partial(_join, stacking=True)),
     generated("full", _assign),
     generated("empty", lambda device, out, **_: None),
-    *[_sequence(name) for name in ("arange", "eye", "linspace")],
+    *[_sequence(name) for name in ("arange", "eye")],
+    generated("linspace", _linspace, fills=False),
 ]
 OPS = {op.name: op for op in _ROWS}

@@ -224,9 +224,7 @@ class Tensor(Methods, Operand):
     __hash__ = object.__hash__
 
     def __imatmul__(self, other: Any) -> Self:
-        product = self @ other
-        dispatch.check_result_fits("matmul", product._spec, self._spec)
-        self[...] = product
+        indexing.replace("matmul", self, self @ other)
         return self
 
     def __getitem__(self, key: Any) -> Tensor:

@@ -40,7 +40,7 @@ ACTIVATIONS = {
 def test_activations_keep_the_dtype_and_match_double_precision(name):
     ours, theirs = ACTIVATIONS[name]
     cases = [((2, 3, 5), dtype) for dtype in FLOATS]
-    for shape, dtype in [*cases, ((3, 301, 130), "float32"), ((2, 50_000), "float64")]:
+    for shape, dtype in [*cases, ((2, 2101, 130), "float32"), ((2, 70_000), "float64")]:
         x = normal(shape, dtype)
         limit = TOLERANCE[dtype] * (1 if x.size < 100 else 4)
         for view in (np.s_[...], np.s_[::-1, ..., ::2]):
@@ -125,7 +125,7 @@ def test_einsum(subscripts, shapes):
 def test_topk_prefers_the_earlier_of_equals_and_ranks_nan_highest(largest):
     distinct = normal((40, 3, 30))
     with_nan = np.where(distinct > 6, np.nan, distinct)
-    for x in (distinct, distinct.round(), with_nan, normal((2, 60_000), "float32")):
+    for x in (distinct, distinct.round(), with_nan, normal((30, 4500))):
         for k, axis in [(2, -1), (0, 1), (2, 0), (x.shape[1], 1)]:
             keys = np.nan_to_num(x, nan=99) * (-1 if largest else 1)
             expected = np.argsort(keys, axis, kind="stable").take(range(k), axis)

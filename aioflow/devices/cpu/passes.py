@@ -12,7 +12,8 @@ import numpy as np
 from aioflow.devices.interface import Array, DType, Shape
 from aioflow.runtime import teamwork
 
-_BLOCK_BYTES = 320 << 10  # three fit in a second-level cache
+# Every pass must win the GIL back, so smaller blocks lose more than a nearer cache gains.
+_BLOCK_BYTES = 1 << 20
 _LONGEST_SHORT_ROW = 4096  # beyond it, pairwise summation rounds better
 
 
