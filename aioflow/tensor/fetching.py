@@ -30,8 +30,8 @@ def is_settled(buffer: Buffer) -> bool:
     """Whether all writes issued so far have ended. Raises the failure if it is spoilt."""
     if buffer.writer is not None or ledger.deferred:
         return False
-    if buffer.failure is not None:
-        raise buffer.failure.see()
+    if (failure := buffer.failure) is not None:
+        raise failure.see()
     return True
 
 
@@ -57,13 +57,10 @@ def value(tensor: Tensor, *, last_reference: bool) -> Array | Instruction[Array]
 
 
 def barrier(tensor: Tensor) -> Instruction[None] | None:
-    """An instruction that ends when the tensor is ready, or None if it is."""
+    """An instruction that ends when the tensor is ready, or None if it is. Raises if spoilt."""
     if (trace := tracer.get()) is not None:
         trace.refuse("wait for a tensor, or ask for a shape or dtype that depends on data")
-    buffer = tensor._buffer
-    if buffer.writer is None and buffer.failure is None and not ledger.deferred:
-        return None
-    return _fetch(buffer, lambda: None)
+    return None if is_settled(tensor._buffer) else _fetch(tensor._buffer, lambda: None)
 
 
 @coroutine

@@ -67,7 +67,7 @@ def from_gpu_array(source: Any) -> Tensor | None:
         return from_dlpack(source)
     if not hasattr(source, "__cuda_array_interface__"):
         return None
-    devices.find("cuda")
+    devices.find("cuda:0")
     from aioflow.devices.cuda import foreign
 
     return _adopt(*foreign.take_by_interface(source))

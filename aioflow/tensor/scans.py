@@ -56,7 +56,7 @@ def diff(
     if n == 0:
         return x.__copy__()
     if prepend is not None or append is not None:
-        x = combining.concat([*_end(prepend, x, axis), x, *_end(append, x, axis)], axis)
+        x = _extended(x, axis, prepend, append)
     difference = OPS["not_equal" if x._spec.dtype == dtypes.bool else "subtract"]
     for _ in range(n):
         later, earlier = (views.sliced("diff", x, axis, part) for part in np.s_[1:, :-1])
@@ -64,14 +64,16 @@ def diff(
     return x
 
 
-def _end(given: TensorLike | None, x: Tensor, axis: int) -> list[Tensor]:
-    if given is None:
-        return []
-    _, end = as_tensors("diff", (x, given))
-    if end._spec.ndim != 0:
-        return [end]
-    layer = reductions.any(views.sliced("diff", x, axis, slice(0)), axis, keepdims=True)
-    return [views.broadcast_arrays(end, layer)[0]]
+def _extended(x: Tensor, axis: int, before: TensorLike | None, after: TensorLike | None) -> Tensor:
+    """A single number stands for one layer of `x`."""
+    parts = as_tensors("diff", [each for each in (before, x, after) if each is not None])
+    if any(each._spec.ndim == 0 for each in parts):
+        layer = reductions.any(views.sliced("diff", x, axis, slice(0)), axis, keepdims=True)
+        parts = [
+            views.broadcast_arrays(each, layer)[0] if each._spec.ndim == 0 else each
+            for each in parts
+        ]
+    return combining.concat(parts, axis)
 
 
 def _scan(op: Op, x: Tensor, axis: int | None, dtype: Any, initial: bool) -> Tensor:

@@ -35,7 +35,8 @@ def _ufunc(name: str, ufunc: np.ufunc) -> Op:
     def compute(device: Device, out: Array, *inputs: Any) -> None:
         device._map(getattr(device._xp, own_name), inputs, out)
 
-    return Op(name, shapes.broadcast, lambda *ones: ufunc(*ones).dtype, compute, elementwise=True)
+    chosen = _remainder if name == "remainder" else compute
+    return Op(name, shapes.broadcast, lambda *ones: ufunc(*ones).dtype, chosen, elementwise=True)
 
 
 def _expression(name: str, expression: Callable[..., Array]) -> Op:
@@ -140,6 +141,23 @@ def _sequence(name: str) -> Op:
     return generated(name, compute, fills=False)
 
 
+def _clip(xp: Any, x: Array, low: Any, high: Any) -> Array:
+    if xp is np:
+        return np.clip(x, low, high)
+    return xp.minimum(xp.maximum(x, low), high)  # CuPy's own ignores a bound that is NaN
+
+
+def _remainder(device: Device, out: Array, x: Any, y: Any) -> None:
+    xp = device._xp
+    if xp is np or out.dtype.kind != "f":
+        device._map(xp.remainder, (x, y), out)
+        return
+    # CuPy's `x - floor(x / y) * y` is NaN for an infinite `y`, and loses the sign of a zero.
+    left = xp.remainder(x, y)
+    left = xp.where(xp.isinf(y) & xp.isfinite(x), xp.where(xp.multiply(x, y) < 0, y, x), left)
+    out[...] = xp.where(left == 0, xp.copysign(left, y), left)
+
+
 def _linspace(
     device: Device, _: None, start: Any, stop: Any, *args: Any, shape: Shape, dtype: DType
 ) -> Array:
@@ -154,7 +172,7 @@ def _linspace(
 _ROWS = [
     *[_ufunc(name, ufunc) for name, ufunc in UFUNCS.items()],
     _expression("where", lambda xp, condition, x1, x2: xp.where(condition, x1, x2)),
-    _expression("clip", lambda xp, x, low, high: xp.clip(x, low, high)),
+    _expression("clip", _clip),
     _expression("spread", lambda xp, x, *others: x),
     _expression("floating", lambda xp, x: x.astype(np.result_type(x.dtype, 1.0), copy=False)),
     _expression("full_like", lambda xp, x, value: xp.full_like(x, value)),

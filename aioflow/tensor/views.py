@@ -166,7 +166,9 @@ def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
     tensors = as_tensors("broadcast_arrays", arrays)
     known = [shape for each in tensors if (shape := each._latest_spec().shape) is not None]
     if len(known) < len(tensors):
-        return tuple(read_only(dispatch.apply(OPS["spread"], (x, *tensors))) for x in tensors)
+        first = dispatch.apply(OPS["spread"], tensors)
+        others = [dispatch.apply(OPS["spread"], (x, first)) for x in tensors[1:]]
+        return tuple(map(read_only, (first, *others)))
     with blaming("broadcast_arrays"):
         return tuple(broadcast_to(x, shapes.broadcast(*known)) for x in tensors)
 

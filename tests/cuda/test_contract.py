@@ -14,9 +14,7 @@ from aioflow.tensor.table import UFUNCS
 from tests.cuda import kernels
 from tests.support import run_python
 
-SOURCES = [
-    path for path in Path(aioflow.__file__).parent.rglob("*.py") if "cupy" in path.read_text()
-]
+SOURCES = [path.read_text() for path in Path(aioflow.__file__).parent.rglob("*.py")]
 
 # What the variables of these names hold, for the methods that are called on them.
 RECEIVERS = {
@@ -32,14 +30,16 @@ RECEIVERS = {
     "nvtx": "cupy.cuda.nvtx",
     "cupy": "cupy",
 }
-# Calls that reach CuPy through the op table's namespace: name, positional count, keywords.
+# Calls that reach CuPy in ways that `uses` cannot see: name, positional count, keywords.
 TABLE_CALLS = [
-    ["cupy.matmul", 2, ["out"]],
-    ["cupy.where", 3, []],
-    ["cupy.clip", 3, []],
-    ["cupy.full_like", 2, []],
+    *[[f"cupy.fft.{name}fftn", 1, ["s", "axes", "norm"]] for name in ("", "i", "r", "ir")],
+    *[[f"cupy.ndarray.{name}", 0, ["axis", "dtype"]] for name in ("cumsum", "cumprod")],
+    *[[f"cupy.ndarray.{name}", 2, []] for name in ("swapaxes", "take")],
+    ["cupy.ndarray.diagonal", 3, []],
+    ["cupy.ndarray.squeeze", 1, []],
+    ["cupy.isclose", 2, ["rtol", "atol", "equal_nan"]],
+    ["cupy.add.at", 3, []],
     ["cupy.broadcast_to", 2, []],
-    ["cupy.asarray", 1, ["order"]],
     ["cupy.arange", 3, ["dtype"]],
     ["cupy.eye", 3, ["dtype"]],
     ["cupy.linspace", 4, ["dtype"]],
@@ -87,23 +87,26 @@ for name, positional, keywords in json.loads(sys.argv[1]):
 """
 
 
-def real_name(node):
+def real_name(node, receivers):
     """The dotted name in CuPy of an attribute, if it is one of CuPy's."""
     inner = node.value.func if isinstance(node.value, ast.Call) else node.value
     own = getattr(inner, "id", None) or getattr(inner, "attr", "")
-    if receiver := RECEIVERS.get(own.lstrip("_")):
+    if receiver := receivers.get(own.lstrip("_")):
         return f"{receiver}.{node.attr}"
-    if isinstance(node.value, ast.Attribute) and (outer := real_name(node.value)):
+    if isinstance(node.value, ast.Attribute) and (outer := real_name(node.value, receivers)):
         return f"{outer}.{node.attr}" if outer.islower() and ".ndarray." not in outer else None
     return None
 
 
 def uses():
-    for path in SOURCES:
-        nodes = list(ast.walk(ast.parse(path.read_text())))
+    for source in SOURCES:
+        if "cupy" not in source and "xp." not in source:
+            continue
+        receivers = {"xp": "cupy"} | (RECEIVERS if "cupy" in source else {})
+        nodes = list(ast.walk(ast.parse(source)))
         calls = {node.func: node for node in nodes if isinstance(node, ast.Call)}
         for node in nodes:
-            if isinstance(node, ast.Attribute) and (name := real_name(node)):
+            if isinstance(node, ast.Attribute) and (name := real_name(node, receivers)):
                 call = calls.get(node)
                 keywords = [each.arg for each in call.keywords if each.arg] if call else []
                 yield [name, len(call.args) if call else 0, keywords]
@@ -119,6 +122,7 @@ def test_every_name_and_argument_exists_in_real_cupy():
     found = list(uses())
     assert ["cupy.cuda.Event", 0, ["block", "disable_timing"]] in found
     assert ["cupy.cuda.MemoryPointer.copy_to_host_async", 2, []] in found
+    assert ["cupy.linalg.svd", 1, ["compute_uv"]] in found
     names = [ufunc.__name__ for ufunc in UFUNCS.values()] + ["rint"]
     ufuncs = [[f"cupy.{name}", 0, ["out", "casting"]] for name in names]
     missing = missing_from_real_cupy(found + TABLE_CALLS + ufuncs)

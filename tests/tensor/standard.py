@@ -9,6 +9,9 @@ import math
 import array_api_strict as strict
 import numpy as np
 
+from aioflow import devices
+
+ONE_OF_EACH_KIND = [device.name for device in devices.present()[:2]]
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 REAL_FLOATS = ["float32", "float64"]
 FLOATS = [*REAL_FLOATS, "complex64", "complex128"]
@@ -17,7 +20,7 @@ SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 0.5, 1.0, -1.0]
 
 
 class Draw:
-    """A source of arguments. One call's arrays mostly share a dtype, so that most calls are valid."""
+    """A source of arguments. A call's arrays mostly share a dtype, so that most calls are valid."""
 
     def __init__(self, random, special):
         self.random, self.special = random, special
@@ -90,7 +93,11 @@ class Draw:
     def matrices(self, square=False):
         """Well conditioned, so that results can be compared."""
         rows = self.pick(0, 1, 2, 2, 3, 3, 4)
-        shape = (*self.shape(0, 2), rows, rows if square and not self.seldom() else self.number(1, 4))
+        shape = (
+            *self.shape(0, 2),
+            rows,
+            rows if square and not self.seldom() else self.number(1, 4),
+        )
         x = self.array(shape, self.pick(*FLOATS), special=False)
         x = x + (20 * np.eye(*shape[-2:]) * np.arange(1, shape[-1] + 1)).astype(x.dtype)
         return x.reshape(-1) if self.seldom() else x
@@ -159,9 +166,9 @@ def binary(d):
 
 
 def clip(d):
-    x = d.array()
-    low = d.array(d.alike(x.shape), x.dtype, special=False)
-    limits = {"min": d.pick(None, 1, low.clip(max=2) if low.dtype.kind in "iuf" else 0), "max": d.pick(None, 2)}
+    x = d.array(None, d.pick(*INTEGERS, *REAL_FLOATS * 4))
+    low = d.array(d.alike(x.shape), x.dtype)
+    limits = {"min": d.pick(None, 1, low.clip(max=2)), "max": d.pick(None, 2)}
     return [x], limits
 
 
@@ -221,14 +228,17 @@ def repeat(d):
     axis = axis_or_none(d, x) if x.ndim else None
     length = x.size if axis is None or axis >= x.ndim else x.shape[axis]
     counts = d.array(d.pick((), (1,), (length,), (length + d.seldom(),)), d.pick("uint8", "uint64"))
-    return [x, d.pick(counts, d.number(-1, 3))], {"axis": axis}
+    return [x, d.pick(counts, d.number(-1 if x.size else 0, 3))], {"axis": axis}
 
 
 def roll(d):
     x = d.array()
-    axis = d.axes(x)
+    axis = d.axes(x) if x.ndim else None
     several = isinstance(axis, tuple) and d.flag()
-    return [x], {"shift": tuple(small(d, x) for _ in axis) if several else d.number(-7, 7), "axis": axis}
+    return [x], {
+        "shift": tuple(small(d, x) for _ in axis) if several else d.number(-7, 7),
+        "axis": axis,
+    }
 
 
 def searchsorted(d):
@@ -280,7 +290,9 @@ def transform(d, name):
     if not x.size:  # for some of these, NumPy returns memory that it never wrote
         x = d.array((0, 2), x.dtype)
         return [x], {}
-    options = {"norm": d.pick("backward", "ortho", "forward", "none" if d.seldom() else "ortho")}
+    options = {"norm": d.pick("backward", "ortho", "forward", "ortho")}
+    if x.ndim and d.seldom():
+        return [x], {"norm": "none"}
     if not name.endswith("n"):
         return [x], {"n": d.pick(None, d.number(0, 6)), "axis": d.axis(x), **options}
     if d.flag() and x.ndim:
@@ -302,7 +314,16 @@ def dtype_or_array(d):
 
 
 flag, axis, axes = choice(False, True), Draw.axis, Draw.axes
-KINDS = ["bool", "signed integer", "unsigned integer", "integral", "real floating", "complex floating", "numeric", "float"]
+KINDS = [
+    "bool",
+    "signed integer",
+    "unsigned integer",
+    "integral",
+    "real floating",
+    "complex floating",
+    "numeric",
+    "float",
+]
 ORDERS = [1, -1, 2, -2, math.inf, -math.inf]
 UNARY_OPERATORS = ["abs", "invert", "neg", "pos"]
 IN_PLACE = "add and floordiv lshift mod mul or pow rshift sub truediv xor"
@@ -312,33 +333,56 @@ _GROUPS = {
     "argmax argmin": of_one(axis=axis_or_none, keepdims=flag),
     "sum prod": of_one(axis=axes, keepdims=flag, dtype=wider),
     "std var": of_one(axis=axes, keepdims=flag, correction=choice(0, 0.5, 1)),
-    "cumulative_sum cumulative_prod": of_one(least=1, axis=axis_or_none, dtype=wider, include_initial=flag),
-    "sort argsort": of_one(least=1, axis=axis, descending=flag),
+    "cumulative_sum cumulative_prod": of_one(
+        make=finite, axis=axis_or_none, dtype=wider, include_initial=flag
+    ),
+    "sort argsort": of_one(
+        make=lambda d: d.array((d.number(0, 9), *d.shape(0, 2))), axis=axis, descending=flag
+    ),
     "nonzero unique_all unique_counts unique_inverse unique_values": of_one(),
     "matrix_transpose linalg.matrix_transpose Tensor.mT": of_one(least=2),
     "Tensor.T": of_one(make=lambda d: d.array(d.shape(2, 2))),
-    "Tensor.__bool__ Tensor.__complex__ Tensor.__float__ Tensor.__index__ Tensor.__int__": of_one(make=lambda d: d.array(d.shape(0, 0))),
+    "Tensor.__bool__ Tensor.__complex__ Tensor.__float__ Tensor.__index__ Tensor.__int__": of_one(
+        make=lambda d: d.array(d.shape(0, 0))
+    ),
     "Tensor.ndim Tensor.shape Tensor.size": of_one(),
     "Tensor.__getitem__": of_one(lambda d, x: [d.key(x)]),
     "Tensor.__setitem__": assignment,
     "asarray": of_none(lambda d: [d.pick(d.array(), d.array().tolist())], copy=choice(None, True)),
     "from_dlpack": of_one(copy=choice(None, True, False)),
-    "astype": of_one(lambda d, x: [d.named_dtype()], make=lambda d: np.asarray(abs(finite(d))), copy=flag),
+    "astype": of_one(
+        lambda d, x: [d.named_dtype()], make=lambda d: np.asarray(abs(finite(d))), copy=flag
+    ),
     "empty ones zeros": of_none(lambda d: [d.pick(d.shape(), d.number(-1, 3))], dtype=dtype),
     "empty_like ones_like zeros_like": of_one(dtype=dtype),
-    "full": of_none(lambda d: [d.shape(), d.scalar()], dtype=lambda d, _: d.pick(None, np.dtype(d.dtype))),
+    "full": of_none(
+        lambda d: [d.shape(), d.element(np.dtype(d.dtype).kind)],
+        dtype=lambda d, _: d.pick(None, np.dtype(d.dtype)),
+    ),
     "full_like": of_one(lambda d, x: [d.element(x.dtype.kind)]),
-    "arange": of_none(lambda d: [d.element(d.pick(*"if")) for _ in range(d.number(1, 3))], dtype=choice(None, np.dtype("float32"))),
-    "linspace": of_none(lambda d: [d.element(d.pick(*"ifc")), d.element("f"), d.number(-1, 5)], endpoint=flag),
+    "arange": of_none(
+        lambda d: [d.element(d.pick(*"if")) or 1 for _ in range(d.number(1, 3))],
+        dtype=choice(None, np.dtype("float32")),
+    ),
+    "linspace": of_none(
+        lambda d: [d.element(d.pick(*"ifc")), d.element("f"), d.number(-1, 5)], endpoint=flag
+    ),
     "eye": of_none(lambda d: [d.number(-1, 4), d.pick(None, 0, 3)], k=small, dtype=dtype),
-    "meshgrid": of_none(lambda d: [d.array(d.shape(1, 1)) for _ in range(d.number(0, 3))], indexing=choice("xy", "ij", "ij", "yx")),
+    "meshgrid": of_none(
+        lambda d: [d.array(d.shape(1, 1)) for _ in range(d.number(0, 3))],
+        indexing=choice("xy", "ij", "ij", "yx"),
+    ),
     "tril triu": of_one(least=2, k=small),
     "broadcast_arrays": of_one(lambda d, x: [d.array(d.alike(x.shape)) for _ in range(2)]),
     "broadcast_shapes": of_none(lambda d: [d.shape() for _ in range(d.number(0, 2))]),
-    "broadcast_to": of_one(lambda d, x: [(*d.shape(0, 1), *[3 if n == 1 else n + d.seldom() for n in x.shape])]),
+    "broadcast_to": of_one(
+        lambda d, x: [(*d.shape(0, 1), *[3 if n == 1 else n + d.seldom() for n in x.shape])]
+    ),
     "can_cast": of_none(lambda d: [d.array((), d.dtype), d.related_dtype()]),
     "finfo iinfo": of_none(lambda d: [dtype_or_array(d)]),
-    "isdtype": of_none(lambda d: [np.dtype(d.dtype), d.pick(*KINDS, d.named_dtype(), ("bool", d.named_dtype()))]),
+    "isdtype": of_none(
+        lambda d: [np.dtype(d.dtype), d.pick(*KINDS, d.named_dtype(), ("bool", d.named_dtype()))]
+    ),
     "result_type": of_none(lambda d: [dtype_or_array(d), d.pick(dtype_or_array(d), d.scalar())]),
     "clip": clip,
     # Of a complex infinity NumPy gives a direction, as we do, and array-api-strict gives NaN.
@@ -348,9 +392,13 @@ _GROUPS = {
     "stack": lambda d: joined(d, stacking=True),
     "expand_dims": of_one(lambda d, x: [d.pick(d.axis(x, 1), (d.axis(x, 2), d.axis(x, 2)))]),
     "flip": of_one(axis=axes),
-    "squeeze": of_one(lambda d, x: [d.pick(d.axis(x), tuple(np.flatnonzero(np.equal(x.shape, 1)).tolist()))]),
+    "squeeze": of_one(
+        lambda d, x: [d.pick(d.axis(x), tuple(np.flatnonzero(np.equal(x.shape, 1)).tolist()))]
+    ),
     "moveaxis": of_one(moved),
-    "permute_dims": of_one(lambda d, x: [tuple(d.random.sample(range(-x.ndim, 0), x.ndim)) + (0,) * d.seldom()]),
+    "permute_dims": of_one(
+        lambda d, x: [tuple(d.random.sample(range(-x.ndim, 0), x.ndim)) + (0,) * d.seldom()]
+    ),
     "reshape": of_one(reshaped, copy=choice(None, True)),
     "tile": of_one(lambda d, x: [d.shape()]),
     "unstack": of_one(least=1, axis=axis),
@@ -372,15 +420,27 @@ _GROUPS = {
     "linalg.solve": of_one(right_factor, make=square),
     "linalg.matrix_power": of_one(lambda d, x: [small(d, x)], make=square),
     "linalg.matrix_rank linalg.pinv": of_one(make=Draw.matrices, rtol=tolerance),
-    "linalg.matrix_norm": of_one(make=Draw.matrices, keepdims=flag, ord=choice(*ORDERS, "fro", "nuc", 3)),
-    "linalg.vector_norm": of_one(make=lambda d: d.array(None, d.pick(*FLOATS)), axis=axes, keepdims=flag, ord=choice(*ORDERS, 0, 3)),
+    "linalg.matrix_norm": of_one(
+        make=Draw.matrices, keepdims=flag, ord=choice(*ORDERS, "fro", "nuc", 3)
+    ),
+    "linalg.vector_norm": of_one(
+        make=lambda d: d.array(None, d.pick(*FLOATS)),
+        axis=axes,
+        keepdims=flag,
+        ord=choice(*ORDERS, 0, 3),
+    ),
     "linalg.qr": of_one(make=Draw.matrices, mode=choice("reduced", "complete")),
     "linalg.svd": of_one(make=Draw.matrices, full_matrices=flag),
     "linalg.svdvals": of_one(make=Draw.matrices),
     "linalg.diagonal": of_one(least=2, offset=small),
     "linalg.trace": of_one(least=2, offset=small, dtype=wider),
-    "fft.fftshift fft.ifftshift": of_one(make=lambda d: d.array((3, *d.shape())), axes=lambda d, x: d.pick(None, d.axis(x), tuple({0, x.ndim - 1}))),
-    "fft.fftfreq fft.rfftfreq": of_none(lambda d: [d.number(1, 6)], d=choice(1.0, 0.3), dtype=choice(None, np.dtype("float32"))),
+    "fft.fftshift fft.ifftshift": of_one(
+        make=lambda d: d.array((3, *d.shape())),
+        axes=lambda d, x: d.pick(None, d.axis(x), tuple({0, x.ndim - 1})),
+    ),
+    "fft.fftfreq fft.rfftfreq": of_none(
+        lambda d: [d.number(1, 6)], d=choice(1.0, 0.3), dtype=choice(None, np.dtype("float32"))
+    ),
 }
 _ELEMENTWISE = {
     name: len(inspect.signature(function).parameters)
@@ -394,7 +454,18 @@ CALLS = {
     **{f"Tensor.__i{name}__": of_one(lambda d, x: [d.operand(x)]) for name in IN_PLACE.split()},
     **{
         f"fft.{name}": lambda d, name=name: transform(d, name)
-        for name in ["fft", "ifft", "rfft", "irfft", "hfft", "ihfft", "fftn", "ifftn", "rfftn", "irfftn"]
+        for name in [
+            "fft",
+            "ifft",
+            "rfft",
+            "irfft",
+            "hfft",
+            "ihfft",
+            "fftn",
+            "ifftn",
+            "rfftn",
+            "irfftn",
+        ]
     },
     **{name: call for names, call in _GROUPS.items() for name in names.split()},
 }

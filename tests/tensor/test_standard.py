@@ -5,6 +5,7 @@ we must too. What only NumPy accepts is ours to accept. AIOFLOW_TEST_CALLS sets 
 """
 
 import dataclasses
+import functools
 import inspect
 import itertools
 import operator
@@ -18,7 +19,7 @@ import pytest
 
 import aioflow as af
 from tests.support import Gate
-from tests.tensor.standard import CALLS, Draw
+from tests.tensor.standard import CALLS, ONE_OF_EACH_KIND, Draw
 
 COMPARED = int(os.environ.get("AIOFLOW_TEST_CALLS", "6"))
 REFUSALS = (ArithmeticError, IndexError, TypeError, ValueError)
@@ -26,8 +27,8 @@ REFUSALS = (ArithmeticError, IndexError, TypeError, ValueError)
 SHAPED_BY_DATA = ("nonzero", "unique", "repeat", "Tensor.__getitem__")
 BLOCKING = tuple(f"Tensor.__{name}__" for name in ("bool", "complex", "float", "index", "int"))
 NEEDING_A_SHAPE = ("unstack", "Tensor.shape", "Tensor.size")
-# CuPy's kernels treat NaN, infinity or signed zero otherwise here; docs/tensors.md lists them.
-UNLIKE_ON_A_GPU = ("floor_divide", "remainder", "floordiv__", "mod__", "std", "var")
+# On a GPU it is `floor(x / y)`, whose special values the standard allows as well as NumPy's.
+FLOORED = ("floor_divide", "floordiv__")
 
 
 def find(library, name):
@@ -61,10 +62,10 @@ def outcome(library, name, call, *conversions):
             return refusal
 
 
-def cases(name, device):
+@functools.cache
+def cases(name, special):
     """Calls with what array-api-strict makes of them, until enough have given a result."""
     source, found, results = random.Random(name), [], 0
-    special = device == "cpu" or not name.endswith(UNLIKE_ON_A_GPU)
     for _ in range(60 * COMPARED):
         call = CALLS[name](Draw(source, special))
         expected = outcome(strict, name, call, strict.asarray, lambda x: getattr(strict, x.name))
@@ -98,6 +99,8 @@ def check_known_at_issue(name, result, expected):
 
 def check_values(name, result, expected):
     assert getattr(result, "_fields", None) == getattr(expected, "_fields", None)
+    if name == "unique_inverse":  # which NaN stands for which is not specified
+        result, expected = ((x[0], x[0][x[1]]) for x in (result, expected))
     for ours, theirs in zip(parts(result), parts(expected), strict=True):
         if isinstance(ours, np.dtype):
             assert getattr(strict, ours.name) == theirs
@@ -120,9 +123,10 @@ def check_array(name, ours, theirs):
     limit = 30 * np.finfo(ours.dtype).eps
     scale = abs(theirs[np.isfinite(theirs)]).max(initial=1) if rounds else 0
     np.testing.assert_allclose(ours, theirs, rtol=limit, atol=limit * scale)
-    signed = af.default_device() == "cpu" or not name.endswith(UNLIKE_ON_A_GPU)
-    if signed and not rounds and not name.startswith("unique") and ours.dtype.kind == "f":
-        np.testing.assert_array_equal(np.signbit(ours[theirs == 0]), np.signbit(theirs[theirs == 0]))
+    if not rounds and not name.startswith("unique") and ours.dtype.kind == "f":
+        np.testing.assert_array_equal(
+            np.signbit(ours[theirs == 0]), np.signbit(theirs[theirs == 0])
+        )
 
 
 def check_refused(name, result, refusals, device):
@@ -171,8 +175,10 @@ def hide_lengths(value):
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("aioflow_device", ONE_OF_EACH_KIND, indirect=True)
 def test_agrees_with_array_api_strict(name, aioflow_device):
-    drawn, function = cases(name, aioflow_device), find(af, name)
+    drawn = cases(name, special=aioflow_device == "cpu" or not name.endswith(FLOORED))
+    function = find(af, name)
     states = ["ready", "pending", "unsized"]
     for state in states[: 1 if name in BLOCKING else 2 if name in NEEDING_A_SHAPE else 3]:
         inputs, results = Inputs(state), []
@@ -226,7 +232,9 @@ def test_every_function_is_tried_and_takes_the_standards_arguments():
                 assert list(ours)[place] == each.name, name
     members = {name for name in dir(strict.ones(1)) if name[0] != "_" or name.endswith("__")}
     assert members - set(dir(af.Tensor)) <= {"__buffer__", "__dict__"}
-    assert {name.removeprefix("linalg.") for name in functions if "linalg." in name} <= {*af.linalg.__all__}
+    assert {name.removeprefix("linalg.") for name in functions if "linalg." in name} <= {
+        *af.linalg.__all__
+    }
     assert {name for name in functions if "." not in name} <= {*af.__all__}
 
 
