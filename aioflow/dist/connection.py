@@ -15,9 +15,10 @@ from typing import Any
 from aioflow.dist import startup
 from aioflow.runtime import placement, spawning
 from aioflow.runtime.errors import AioflowError, ForkError
-from aioflow.runtime.ledger import hooks
+from aioflow.runtime.ledger import hooks, ledger
 
 ORDERED, KEYED, POINT_TO_POINT = range(3)  # kinds of traffic, each with a communicator
+ARRIVED, MESSAGE, PROPOSAL, BROKEN, LEAVING = range(5)  # kinds of note
 
 _LONGEST_NOTE = 16 << 10
 _CREATION_TAG = 0x0AF1
@@ -106,6 +107,7 @@ def connect() -> Future[Connection] | None:
     """Join the other ranks in the background, once. None if there are none."""
     global _attempt
     if _attempt is None and (place := placement.find()).world_size > 1:
+        ledger.start()  # so that exit tells the others
         with _starting:
             if _attempt is None:
                 _attempt = _start(place)
@@ -123,6 +125,9 @@ def _start(place: placement.Placement) -> Future[Connection]:
         _OWNER_VARIABLE, pid
     ) != pid:
         return _refusal()
+    # Or MPICH would spin until the last rank starts. Set here, so that it holds on every rank
+    # whichever thread initialises MPI.
+    os.environ.setdefault("MPIR_CVAR_INIT_SKIP_PMI_BARRIER", "0")
     return spawning.Aside(lambda: Connection(place), "aioflow-connect").outcome
 
 

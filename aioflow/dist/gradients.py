@@ -17,7 +17,7 @@ BUCKET_BYTES = 25 << 20
 
 
 @overload
-def average_gradients(
+def average_gradients(  # type: ignore[overload-overlap]
     gradients: Mapping[Name, Tensor],
     *,
     bucket_bytes: int = ...,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import CodeType
 
 from aioflow.devices import CPU
+from aioflow.devices.interface import Array
 from aioflow.dist import arithmetic, host, verdicts
 from aioflow.dist.call import Call, Header
 from aioflow.runtime import origin
@@ -19,7 +20,8 @@ def header_for(call: Call, serial: int, prepare_gpu: Callable[[Call], bytes | No
     """If it tells of trouble, the call has its `failure` too."""
     assert call.instruction is not None
     line = _line(call.instruction._origin)
-    signature, payload = (call.name, "", (), "", False), None
+    signature: tuple[object, ...] = call.name, "", (), "", False
+    payload = None
     trouble = call.refusal
     if call.failure is not None:
         trouble = f"its input is spoilt, as {call.failure.summary()}"
@@ -28,7 +30,7 @@ def header_for(call: Call, serial: int, prepare_gpu: Callable[[Call], bytes | No
             source = call.source.array
             detail = f"root={call.group.ranks[call.root]}" if call.name == "broadcast" else ""
             detail = f"{call.reduction}, as bfloat16" if call.bfloat16 else call.reduction or detail
-            signature = call.name, detail, source.shape, source.dtype.str, call.device is not CPU  # type: ignore[assignment]
+            signature = call.name, detail, source.shape, source.dtype.str, call.device is not CPU
             payload = _prepare(call, source, prepare_gpu)
         except Exception as error:
             call.failure = Failure(call.instruction, error)
@@ -38,7 +40,7 @@ def header_for(call: Call, serial: int, prepare_gpu: Callable[[Call], bytes | No
 
 
 def _prepare(
-    call: Call, source: host.Array, prepare_gpu: Callable[[Call], bytes | None]
+    call: Call, source: Array, prepare_gpu: Callable[[Call], bytes | None]
 ) -> bytes | None:
     if call.group.size == 1:  # a message to this rank itself, which its issuer has copied
         return source  # type: ignore[no-any-return]

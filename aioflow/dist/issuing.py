@@ -47,7 +47,8 @@ def result_spec(call: Call, t: Tensor, out: Tensor | None) -> Spec:
     if call.reduction in ("min", "max") and spec.dtype is not None and spec.dtype.kind == "c":
         raise TypeError(f"{call.name}: complex numbers have no {call.reduction}")
     if out is None:
-        return spec_of(*result or (None, None), spec.device)
+        shape, dtype = result or (None, None)
+        return spec_of(shape, dtype, spec.device)
     if out.device is not spec.device:
         raise ValueError(f"{call.name}: the tensor is on {spec.device}, but out on {out.device}")
     known = out._latest_spec()

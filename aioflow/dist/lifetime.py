@@ -66,7 +66,8 @@ def _place_in_order() -> list[dict[str, Any]]:
     waits = [(call, "its data") for call in list(transport.moving)]
     for channel in list(transport.channels.values()):
         waits += [(call, verdicts.named(missing)) for call, missing in channel.unmet() if missing]
-    waits += [(call, verdicts.named(call.group.ranks[:1])) for call in transport.mailbox.waiting()]
+    receivers = transport.messages.mailbox.waiting()
+    waits += [(call, verdicts.named(call.group.ranks[:1])) for call in receivers]
     waits += [(call, "MPI to start" if call.ready else "its input") for call in unannounced[:1]]
     call, awaited = min(waits, key=lambda wait: bool(wait[0].order), default=(None, None))
     instruction = call and call.instruction

@@ -69,7 +69,8 @@ class Outcome:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
-        return cls(**record | {"error": record["error"] and Failure(**record["error"])})
+        error: Any = record["error"] and Failure(**record["error"])
+        return cls(**record | {"error": error})
 
 
 def stopped(

@@ -117,7 +117,7 @@ class _Run:
 
     def _supervisor(self, config: JobConfig, view: View) -> Supervisor | None:
         plan = make_plan(config, self._request, bars=view.draws_bars)
-        return plan and Supervisor(plan, config, self._request.trace, view)
+        return Supervisor(plan, config, self._request.trace, view) if plan else None
 
     def _judge(
         self, reason: StopReason | None, error: BaseException | None, result: Json

@@ -1,1 +1,25 @@
-"""torch modules and tensors on aioflow."""
+"""torch modules and tensors on aioflow. Autograd and layers stay torch's."""
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as _missing:
+    _missing.add_note("aioflow.torch needs PyTorch; install aioflow with the `torch` extra")
+    raise
+
+from aioflow.torch import fused
+from aioflow.torch.fused import adamw_step, ciou, sgd_step, target_offsets
+from aioflow.torch.parallel import DistributedDataParallel
+from aioflow.torch.tensors import from_torch, to_torch
+from aioflow.torch.work import submit
+
+__all__ = [
+    "DistributedDataParallel",
+    "adamw_step",
+    "ciou",
+    "from_torch",
+    "fused",
+    "sgd_step",
+    "submit",
+    "target_offsets",
+    "to_torch",
+]

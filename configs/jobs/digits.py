@@ -1,4 +1,7 @@
-"""Trains a two-layer perceptron with Adam and scores it on rows that it has never seen."""
+"""Trains a two-layer perceptron with Adam and scores it on rows that it has never seen.
+
+On several ranks, each takes its share of every batch, so the result is that of one rank.
+"""
 
 import sys
 from pathlib import Path
@@ -48,23 +51,31 @@ async def main(
     model = Perceptron(columns, hidden, len(table.classes), random)
     optimizer = Adam(model.parameters, lr)
     train_rows = rows - test_rows
+    rank, ranks = af.dist.rank(), af.dist.world_size()
+
+    @af.graph
+    def step(batch: af.Tensor) -> af.Tensor:
+        own = batch[rank::ranks]
+        loss, gradients = model.loss_and_gradients(features[own], targets[own], len(batch) / ranks)
+        optimizer.step(af.dist.average_gradients(gradients))
+        return loss
+
     with af.progress(total=epochs, label="train") as bar:
         for _ in range(epochs):
             # Nothing in an epoch waits: its calls are queued, and one `await` ends it.
             shuffled = train[random.permutation(train_rows)]
             total_loss = af.zeros((), dtype=af.float32)
             for start in range(0, train_rows, batch_size):
-                batch = shuffled[start : min(start + batch_size, train_rows)]
-                loss, gradients = model.loss_and_gradients(features[batch], targets[batch])
-                optimizer.step(gradients)
-                total_loss += loss
+                total_loss += step(shuffled[start : start + batch_size])
                 await af.throttle()
-            bar.advance(loss=await (total_loss / train_rows))
+            loss = float(await af.dist.all_reduce(total_loss)) / train_rows
+            bar.advance(loss=loss)
 
     predicted = af.argmax(model.forward(features[test])[1], axis=1)
     correct = await af.sum(af.astype(predicted == labels[test], af.int64))
     return {
         "accuracy": int(correct) / test_rows,
+        "loss": loss,
         "train_rows": train_rows,
         "test_rows": test_rows,
         "features": columns,
@@ -108,12 +119,12 @@ class Perceptron:
         return hidden, logits - af.log(af.sum(af.exp(logits), axis=1, keepdims=True))
 
     def loss_and_gradients(
-        self, x: af.Tensor, targets: af.Tensor
+        self, x: af.Tensor, targets: af.Tensor, rows: float | None = None
     ) -> tuple[af.Tensor, list[af.Tensor]]:
-        """The batch's summed cross-entropy, and the gradients of its mean."""
+        """The summed cross-entropy, and the gradients of that over `rows`, by default `len(x)`."""
         _, _, w2, _ = self.parameters
         hidden, log_probabilities = self.forward(x)
-        d_logits = (af.exp(log_probabilities) - targets) / x.shape[0]
+        d_logits = (af.exp(log_probabilities) - targets) / (rows or len(x))
         d_hidden = (d_logits @ w2.T) * af.astype(hidden > 0, af.float32)
         return -af.sum(targets * log_probabilities), [
             x.T @ d_hidden,
@@ -127,17 +138,14 @@ class Adam:
     def __init__(self, parameters: list[af.Tensor], lr: float) -> None:
         self.parameters = parameters
         self.lr = lr
-        self.steps = 0
+        self.steps = af.asarray(0)  # a tensor, which a graph reads at each call
         self.means = [af.zeros(p.shape, dtype=p.dtype) for p in parameters]
         self.squares = [af.zeros(p.shape, dtype=p.dtype) for p in parameters]
 
     def step(self, gradients: list[af.Tensor]) -> None:
         """In-place updates are safe: each waits for the earlier calls that read its tensor."""
         self.steps += 1
-        rate = self.lr * (1 - 0.999**self.steps) ** 0.5 / (1 - 0.9**self.steps)
-        for parameter, gradient, mean, square in zip(
-            self.parameters, gradients, self.means, self.squares, strict=True
-        ):
-            mean += 0.1 * (gradient - mean)
-            square += 0.001 * (gradient * gradient - square)
-            parameter -= rate * mean / (af.sqrt(square) + 1e-8)
+        state = self.means, self.squares
+        af.fused.adamw_step(
+            self.parameters, gradients, *state, step=self.steps, lr=self.lr, weight_decay=0
+        )

@@ -10,9 +10,11 @@ DIGITS = Path(__file__).parents[2] / "configs/digits.yaml"
 KMEANS = DIGITS.with_name("kmeans.yaml")
 
 
-def test_digits_reaches_95_percent_on_held_out_rows(cli):
+def test_digits_reaches_95_percent_on_held_out_rows_and_two_ranks_match_one(cli):
     result = cli("run", DIGITS, "--json").json["result"]
-    assert result.pop("accuracy") >= 0.95
+    shared = cli("run", DIGITS, "--json", "--ranks", 2).json["result"]
+    assert shared == pytest.approx(result, rel=1e-3)
+    assert result.pop("accuracy") >= 0.95 and result.pop("loss") < 0.05
     assert result == {"train_rows": 1438, "test_rows": 359, "features": 64, "classes": 10}
 
 

@@ -108,7 +108,8 @@ class Supervisor:
 
     def _step(self) -> None:
         for alarm, due in list(self._alarms.items()):
-            if due <= time.monotonic() and self._alarms.pop(alarm, None):
+            if due <= time.monotonic() and alarm in self._alarms:
+                del self._alarms[alarm]
                 alarm()
         wait = min(self._alarms.values(), default=math.inf) - time.monotonic()
         with contextlib.suppress(queue.Empty):
@@ -225,8 +226,8 @@ class Supervisor:
             name=self._config.name,
             ranks=size,
             seconds=round(time.monotonic() - self._began, 3) if self._began else 0.0,
-            device=placed and placed.device,
-            device_fallback=placed and placed.device_fallback,
+            device=placed.device if placed else None,
+            device_fallback=placed.device_fallback if placed else None,
             peak_host_memory=max((each.peak_host_memory for each in known), default=0),
             peak_gpu_memory=max((each.peak_gpu_memory or 0 for each in known), default=0) or None,
         )

@@ -1,0 +1,47 @@
+"""Messages that wait for their `recv`, and `recv` calls that wait for their message."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+
+from aioflow.dist.call import Call
+
+
+class Mailbox:
+    """By channel, which names the sender and the key. No queue is empty."""
+
+    def __init__(self) -> None:
+        self.messages: dict[str, deque[Call]] = {}
+        self.receivers: dict[str, deque[Call]] = {}
+
+    def add_message(self, message: Call) -> Call | None:
+        """Returns the `recv` that was waiting for it."""
+        return _meet(message, self.receivers, self.messages)
+
+    def add_receiver(self, receiver: Call) -> Call | None:
+        """Returns the message that was waiting for it."""
+        return _meet(receiver, self.messages, self.receivers)
+
+    def unfetched(self) -> Iterator[Call]:
+        for messages in self.messages.values():
+            yield from (each for each in messages if each.steps is None and not each.ended)
+
+    def waiting(self) -> list[Call]:
+        return [each for receivers in list(self.receivers.values()) for each in list(receivers)]
+
+    def remove(self, receiver: Call) -> None:
+        if receiver in (queue := self.receivers.get(receiver.channel, deque())):
+            queue.remove(receiver)
+            if not queue:
+                del self.receivers[receiver.channel]
+
+
+def _meet(call: Call, theirs: dict[str, deque[Call]], ours: dict[str, deque[Call]]) -> Call | None:
+    if call.channel not in theirs:
+        ours.setdefault(call.channel, deque()).append(call)
+        return None
+    queue = theirs[call.channel]
+    if len(queue) == 1:
+        del theirs[call.channel]
+    return queue.popleft()

@@ -1,0 +1,68 @@
+"""The transport's regular look for calls that would never end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from aioflow.dist import roster, verdicts
+from aioflow.dist.call import Call
+from aioflow.runtime import shutdown
+from aioflow.runtime.errors import CollectiveError
+from aioflow.runtime.failure import Failure
+from aioflow.runtime.ledger import ledger
+
+if TYPE_CHECKING:
+    from aioflow.dist.transport import Transport
+
+
+class _Wait(NamedTuple):
+    call: Call
+    awaited: Sequence[int]  # the ranks that it has not heard from
+    timed: bool = True  # a call behind another on its channel is not late yet
+
+
+def end_the_doomed(transport: Transport, now: float) -> None:
+    transport.note_deaths()
+    if shutdown.is_hurried():
+        transport.leave(roster.FAILED)
+        for call in [*transport.live, *transport.moving]:
+            transport.end(call, call.failure or Failure(call.instruction, None))
+        transport.unsent.clear()
+        return
+    for call, awaited, timed in _waits(transport):
+        late = timed and now - call.since > ledger.options.collective_timeout
+        if late and transport.roster.doom(call, awaited) is None:
+            _time_out(transport, call, awaited)
+        if (error := transport.roster.doom(call, awaited)) is not None:
+            transport.end(call, call.failure or error)
+    transport.gpu.launch_due()
+
+
+def _waits(transport: Transport) -> list[_Wait]:
+    if transport.link is None:
+        return [_Wait(call, call.group._peers) for call in transport.live]
+    waits = []
+    for channel in transport.channels.values():
+        for index, (call, missing) in enumerate(channel.unmet()):
+            first = call.steps is None and not index
+            if first and (error := verdicts.trouble(call, channel.arrived_for(call))):
+                transport.fail(call, error)
+            waits.append(_Wait(call, missing, timed=not index))
+    waits += [_Wait(call, call.group._peers) for call in transport.messages.mailbox.waiting()]
+    for call in transport.moving:
+        waits.append(_Wait(call, call.group._peers if call.name == "send" else ()))
+    return waits
+
+
+def _time_out(transport: Transport, call: Call, awaited: Sequence[int]) -> None:
+    ranks = tuple(awaited or call.group._peers or call.group.ranks)
+    reason = verdicts.overdue(call, ranks, "arrive" if awaited else "carry on")
+    if transport.link is None and len(ranks) > 1:  # MPI cannot say who has yet to start it
+        reason = f"one or more of {reason}"
+    if call.name == "recv" and call.steps is None:  # nothing is out of step
+        transport.end(call, CollectiveError(reason, ranks))
+        return
+    if transport.link is None:
+        transport.roster.unreachable = reason, ranks
+    transport.break_group(call, reason, ranks)

@@ -1,0 +1,56 @@
+"""Flat torch tensors that hold many others, so that one collective serves them all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from aioflow.dist import collectives, gradients, issuing
+from aioflow.dist.groups import Group
+from aioflow.tensor import fetching
+from aioflow.tensor.interchange import from_dlpack
+from aioflow.tensor.tensor import Tensor
+
+
+class Bucket:
+    def __init__(self, members: Sequence[torch.Tensor]) -> None:
+        self.members = members
+        self.flat = members[0].new_zeros(sum(each.numel() for each in members))
+        parts = torch.split(self.flat, [each.numel() for each in members])
+        # Autograd would copy a gradient whose strides are not its parameter's.
+        self.views = [
+            part.as_strided(each.shape, torch.empty_like(each, device="meta").stride())
+            for part, each in zip(parts, members, strict=True)
+        ]
+
+    def average(self, group: Group, key: issuing.Key) -> Tensor:
+        """Start replacing the contents by their mean over the ranks."""
+        call = issuing.collective("all_reduce", group, key)
+        call.reduction, call.bfloat16 = "mean", self.flat.dtype == torch.bfloat16
+        shared = from_dlpack(self.flat.view(torch.int16) if call.bfloat16 else self.flat)
+        return collectives.run(call, shared, shared, True)
+
+    def copy_from_first_rank(self, group: Group, key: issuing.Key) -> None:
+        """Give every rank's members the values of the first rank's. Blocks."""
+        # By way of `data`, or autograd would refuse a backward pass that still needs a buffer.
+        members = [each.data for each in self.members]
+        if group.rank == 0:
+            torch._foreach_copy_(self.views, members)
+        shared = from_dlpack(self.flat.view(torch.uint8))
+        collectives.broadcast(shared, group.ranks[0], out=shared, key=key, group=group)
+        block_until_ready(shared)
+        if group.rank != 0:
+            torch._foreach_copy_(members, self.views)
+
+
+def block_until_ready(tensor: Tensor) -> None:
+    if (barrier := fetching.barrier(tensor)) is not None:
+        barrier.result()
+
+
+def fill_buckets(tensors: Sequence[torch.Tensor], limit: int) -> Iterator[Bucket]:
+    kinds = [(each.dtype, each.device) for each in tensors]
+    sizes = [each.numel() * each.element_size() for each in tensors]
+    for indices in gradients.buckets(kinds, sizes, limit):
+        yield Bucket([tensors[index] for index in indices])

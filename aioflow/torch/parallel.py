@@ -1,0 +1,122 @@
+"""Data-parallel training of a torch module."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+
+from aioflow.dist import collectives, groups
+from aioflow.dist.gradients import BUCKET_BYTES
+from aioflow.runtime.errors import CollectiveMismatch
+from aioflow.tensor.creation import asarray
+from aioflow.torch.buckets import Bucket, fill_buckets
+from aioflow.torch.reducer import Reducer
+
+_wrapped: defaultdict[groups.Group, Iterator[int]] = defaultdict(itertools.count)
+
+
+class DistributedDataParallel(torch.nn.Module):
+    """Keeps the ranks' copies of `module` equal: after `backward`, gradients are their mean.
+
+    Making one blocks until every rank has the first rank's parameters and buffers. All ranks must
+    wrap their modules in the same order. Parameters that a pass does not use need no option.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        *,
+        group: groups.Group | None = None,
+        broadcast_buffers: bool = True,
+        bucket_bytes: int = BUCKET_BYTES,
+    ) -> None:
+        super().__init__()
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(f"DistributedDataParallel wraps a module, not {type(module).__name__}")
+        self.module = module
+        self._group = groups.joined("DistributedDataParallel", group)
+        # Under a key, its collectives cannot fall out of order with those that other threads issue.
+        self._key = "DistributedDataParallel", next(_wrapped[self._group])
+        self._limit = bucket_bytes
+        self._broadcast_buffers = broadcast_buffers
+        self._syncing = True
+        self._buffers_due = False
+        self._buffer_buckets: list[Bucket] = []
+        self._bucketed_buffers: list[torch.Tensor] = []
+        self._reducer: Reducer | None = None
+        if self._group.size > 1:
+            self._refuse_different_modules()
+            for bucket in fill_buckets([*module.parameters(), *module.buffers()], bucket_bytes):
+                bucket.copy_from_first_rank(self._group, self._key)
+            trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
+            self._reducer = Reducer(trained, bucket_bytes, self._group, self._key)
+
+    def forward(self, *args: Any, **keywords: Any) -> Any:
+        """In training, it first copies the first rank's buffers. Evaluation needs no other rank."""
+        reducer = self._reducer
+        if reducer is None:
+            return self.module(*args, **keywords)
+        reducer.give_up_pass()
+        if not torch.is_grad_enabled():
+            return self.module(*args, **keywords)
+        if self._buffers_due and self.module.training:
+            self._copy_buffers()
+        reducer.enabled = self._syncing
+        self._buffers_due = self._syncing and self._broadcast_buffers
+        output = self.module(*args, **keywords)
+        # A pass that reaches no parameter on this rank must still take part.
+        for leaf in _pytree.tree_leaves(output) if self._syncing else ():
+            if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
+                leaf.register_hook(reducer.begin_pass)  # type: ignore[no-untyped-call]
+        return output
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Forward passes made inside only accumulate gradients; the next outside averages all."""
+        before, self._syncing = self._syncing, False
+        try:
+            yield
+        finally:
+            self._syncing = before
+
+    def __getstate__(self) -> Any:
+        raise TypeError("DistributedDataParallel cannot be copied or pickled; use its .module")
+
+    def _copy_buffers(self) -> None:
+        buffers = list(self.module.buffers())
+        if list(map(id, buffers)) != list(map(id, self._bucketed_buffers)):  # one was replaced
+            self._buffer_buckets = list(fill_buckets(buffers, self._limit))
+            self._bucketed_buffers = buffers
+        for bucket in self._buffer_buckets:
+            bucket.copy_from_first_rank(self._group, self._key)
+
+    def _refuse_different_modules(self) -> None:
+        tensors = [*self.module.named_parameters(), *self.module.named_buffers()]
+        lazy = [name for name, each in tensors if torch.nn.parameter.is_lazy(each)]
+        if lazy:
+            raise ValueError(f"{lazy[0]} has no shape yet; run the module once before wrapping it")
+        own = [
+            f"{name} {tuple(each.shape)} {each.dtype}, strides {each.stride()}"
+            + " (trained)" * each.requires_grad
+            for name, each in tensors
+        ]
+        texts = self._gather("\n".join(own))
+        for entries in itertools.zip_longest(*map(str.splitlines, texts), fillvalue="nothing"):
+            if len(set(entries)) > 1:
+                ranks = self._group.ranks
+                lines = [f"\n  rank {r}: {each}" for r, each in zip(ranks, entries, strict=True)]
+                raise CollectiveMismatch("the ranks' modules differ:" + "".join(lines), ranks)
+
+    def _gather(self, text: str) -> list[str]:
+        options: dict[str, Any] = {"key": self._key, "group": self._group}
+        raw = text.encode()
+        longest = collectives.all_reduce(asarray(len(raw), device="cpu"), "max", **options).item()
+        padded = asarray(memoryview(raw.ljust(longest + 1)), device="cpu")
+        gathered = collectives.all_gather(padded, **options).numpy()
+        return [row.tobytes().decode().rstrip() for row in gathered]

@@ -1,0 +1,126 @@
+"""Averages a module's gradients, bucket by bucket, while its backward pass is still running."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from aioflow.dist import collectives, issuing
+from aioflow.dist.groups import Group
+from aioflow.runtime.errors import AioflowError, CollectiveError
+from aioflow.tensor.creation import asarray
+from aioflow.tensor.tensor import Tensor
+from aioflow.torch.buckets import block_until_ready, fill_buckets
+
+
+class Reducer:
+    """Every pass makes the same collectives under one key: each bucket's, then one more."""
+
+    def __init__(
+        self, named: Mapping[str, torch.Tensor], limit: int, group: Group, key: issuing.Key
+    ) -> None:
+        self.enabled = False
+        self._group, self._key = group, key
+        # Backward tends to reach the last parameters first.
+        self._buckets = list(fill_buckets(list(named.values())[::-1], limit))
+        names = {parameter: name for name, parameter in named.items()}
+        self._slots = [
+            (parameter, view, number, names[parameter])
+            for number, bucket in enumerate(self._buckets)
+            for parameter, view in zip(bucket.members, bucket.views, strict=True)
+        ]
+        self._used = np.zeros(len(self._slots), bool)  # since the last average
+        self._under_way = False
+        self._arrived: set[int] = set()
+        self._missing: list[int] = []  # by bucket
+        self._started: list[Tensor] = []
+        # Weakly, so that the module goes back to plain gradients once its wrapper is dropped.
+        arrive = weakref.WeakMethod(self._arrive)
+        for index, (parameter, *_) in enumerate(self._slots):
+            hook = parameter.register_post_accumulate_grad_hook(partial(_if_alive, arrive, index))  # type: ignore[no-untyped-call]
+            weakref.finalize(self, hook.remove)
+
+    def begin_pass(self, *_: object) -> None:
+        """Called inside backward, as early as can be."""
+        if self.enabled and not self._under_way:
+            self._under_way, self._arrived, self._started = True, set(), []
+            self._missing = [len(bucket.members) for bucket in self._buckets]
+            torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)
+
+    def give_up_pass(self) -> None:
+        """If a backward pass raised here, fail it on the other ranks too, and so keep in step."""
+        if self._under_way:
+            self._under_way = False
+            for _ in range(len(self._started), len(self._buckets) + 1):
+                call = issuing.collective("all_reduce", self._group, self._key)
+                issuing.refuse(call, RuntimeError("its backward pass raised an exception"))
+            with contextlib.suppress(CollectiveError):  # the others may have given up too
+                _wait_for_all(self._started)
+
+    def _arrive(self, index: int) -> None:
+        self._used[index] = True
+        if not self.enabled:
+            return
+        self.begin_pass()
+        parameter, view, number, name = self._slots[index]
+        if index in self._arrived:
+            raise AioflowError(
+                f"{name} got a gradient twice in one backward pass, as shared weights do under "
+                "reentrant checkpointing; pass use_reentrant=False to torch's checkpoint"
+            )
+        self._arrived.add(index)
+        _move_in(parameter, view)
+        self._missing[number] -= 1
+        self._start_full_buckets()
+
+    def _start_full_buckets(self) -> None:
+        while (number := len(self._started)) < len(self._buckets) and not self._missing[number]:
+            self._started.append(self._buckets[number].average(self._group, self._key))
+
+    def _end_pass(self) -> None:
+        skipped = [index for index in range(len(self._slots)) if index not in self._arrived]
+        for index in skipped:
+            parameter, view, number, _ = self._slots[index]
+            view.zero_() if parameter.grad is None else _move_in(parameter, view)
+            self._missing[number] -= 1
+        self._start_full_buckets()
+        own = asarray(self._used, device="cpu")
+        used = collectives.all_reduce(own, "max", key=self._key, group=self._group)
+        self._under_way, self._used[:] = False, False
+        _wait_for_all([*self._started, used])
+        anywhere = used.numpy()
+        for index in skipped:
+            if anywhere[index]:  # otherwise the optimizer must go on ignoring it
+                self._slots[index][0].grad = self._slots[index][1]
+
+
+def _move_in(parameter: torch.Tensor, view: torch.Tensor) -> None:
+    gradient = parameter.grad
+    if gradient is not None and gradient is not view:
+        if gradient.requires_grad:
+            raise AioflowError("DistributedDataParallel cannot average with create_graph=True")
+        view.copy_(gradient if gradient.layout is torch.strided else gradient.to_dense())
+        parameter.grad = view
+
+
+def _wait_for_all(tensors: list[Tensor]) -> None:
+    """Raises the first failure, but only once none is still being written."""
+    errors = []
+    for tensor in reversed(tensors):  # the rest tend to be done by then, so this wakes once
+        try:
+            block_until_ready(tensor)
+        except AioflowError as error:
+            errors.append(error)
+    if errors:
+        raise errors[-1]
+
+
+def _if_alive(method: Callable[[], Any], index: int, _: torch.Tensor) -> None:
+    if (bound := method()) is not None:
+        bound(index)

@@ -1,0 +1,49 @@
+"""Tensors that pass between torch and aioflow on the same memory."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch.utils import dlpack
+
+from aioflow.devices.interface import Array
+from aioflow.tensor.interchange import from_dlpack
+from aioflow.tensor.storage import View
+from aioflow.tensor.tensor import Tensor
+
+
+def from_torch(t: torch.Tensor) -> Tensor:
+    """An aioflow tensor on the memory of `t`. Autograd does not follow it.
+
+    On a GPU, our ops wait for the work on torch's current stream.
+    """
+    if not isinstance(t, torch.Tensor):
+        raise TypeError(f"from_torch: expected a torch tensor, not {type(t).__name__}")
+    if t.dtype == torch.bfloat16:
+        raise TypeError("from_torch: aioflow tensors have no bfloat16; convert it with t.float()")
+    return from_dlpack(t.detach().resolve_conj().resolve_neg())
+
+
+def to_torch(t: Tensor) -> torch.Tensor:
+    """A torch tensor on the memory of `t`, or on a copy if an axis of `t` runs backwards.
+
+    Blocks until earlier work on it is done or, on a GPU, launched.
+    """
+    if not isinstance(t, Tensor):
+        raise TypeError(f"to_torch: expected an aioflow tensor, not {type(t).__name__}")
+    view = t._view
+    forwards = view is None or (isinstance(view, View) and min((0, *view.layout.strides)) == 0)
+    return dlpack.from_dlpack(t if forwards else t.__copy__())
+
+
+def wrapped(array: Array) -> torch.Tensor:
+    """A device's array, inside an instruction."""
+    if min(array.strides, default=0) < 0:
+        array = array.copy()
+    if not isinstance(array, np.ndarray):
+        return dlpack.from_dlpack(array)
+    try:
+        array.flags.writeable = True  # torch has no read-only tensors
+    except ValueError:
+        array = array.copy()
+    return torch.from_numpy(array)

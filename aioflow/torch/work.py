@@ -1,0 +1,145 @@
+"""Awaitable torch work: a forward pass or a training step as an instruction."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.utils import _pytree
+from torch.utils.weak import WeakIdKeyDictionary
+
+from aioflow.devices import CPU
+from aioflow.runtime import submit as runtime
+from aioflow.runtime.context import entered_stream
+from aioflow.runtime.instruction import Instruction
+from aioflow.runtime.resource import Resource
+from aioflow.runtime.stream import Stream
+from aioflow.tensor.tensor import Tensor
+from aioflow.torch.tensors import wrapped
+
+Result = TypeVar("Result")
+
+_ALL_TORCH_WORK = Resource("torch")
+_TORCH_THINGS = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
+_resources: Any = WeakIdKeyDictionary()
+
+
+class _Modes(NamedTuple):
+    """What torch keeps for each thread, and the caller expects to hold for the call."""
+
+    inference: bool
+    gradients: bool
+    autocast: list[tuple[str, torch.dtype]]
+
+    @staticmethod
+    def of_this_thread() -> _Modes:
+        casting = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+        autocast = [(kind, torch.get_autocast_dtype(kind)) for kind in casting]
+        return _Modes(torch.is_inference_mode_enabled(), torch.is_grad_enabled(), autocast)
+
+    def enter(self, stack: contextlib.ExitStack) -> None:
+        if self.inference:
+            stack.enter_context(torch.inference_mode())
+        stack.enter_context(torch.set_grad_enabled(self.gradients))
+        for kind, dtype in self.autocast:
+            stack.enter_context(torch.autocast(kind, dtype))
+
+
+def submit(
+    fn: Callable[..., Result],
+    *args: Any,
+    reads: Any = None,
+    writes: Any = None,
+    stream: Stream | None = None,
+    name: str | None = None,
+) -> Instruction[Result]:
+    """`af.submit` for a torch module, or a function that uses torch.
+
+    It runs under the caller's grad mode and autocast, and aioflow tensors arrive as torch tensors.
+    With neither `reads` nor `writes`, such calls run one at a time, in issue order. Those two also
+    take modules, optimizers and torch tensors. On a GPU, torch launches on the stream's CUDA
+    stream, and the instruction ends when the device has finished.
+    """
+    keywords: dict[str, Any] = {}
+    while isinstance(fn, functools.partial):
+        args, keywords = (*fn.args, *args), fn.keywords | keywords
+        fn = fn.func
+    if not callable(fn) or inspect.iscoroutinefunction(fn):
+        raise TypeError("submit: torch's modes hold for a thread, so fn must be a plain function")
+    call = args, keywords
+    leaves, structure = _pytree.tree_flatten(call)
+    ours = frozenset(index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor))
+    if stream is None:
+        stream = _choose_stream([getattr(fn, "__self__", fn), *leaves])
+    caller: Any = None  # the CUDA stream that torch has current here
+    if isinstance(stream, Stream) and stream.device is not CPU:
+        caller = torch.cuda.current_stream(torch.device(str(stream.device)))
+    modes, ready = _Modes.of_this_thread(), caller and caller.record_event()
+    # With nothing to load, a list is passed on as it is, so the function can fill it.
+    unchanged = None if any(isinstance(leaf, (Tensor, Instruction)) for leaf in leaves) else call
+
+    def run(*loaded: Any) -> Result:
+        with contextlib.ExitStack() as stack:
+            if caller is not None:
+                stack.enter_context(_on_running_stream(caller.device, ready))
+            modes.enter(stack)
+            values = [wrapped(leaf) if i in ours else leaf for i, leaf in enumerate(loaded)]
+            positional, named = unchanged or _pytree.tree_unflatten(values, structure)
+            result = fn(*positional, **named)
+        for leaf in _pytree.tree_leaves(result) if caller is not None else ():
+            if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
+                leaf.record_stream(caller)  # or torch would reuse its memory while that reads it
+        return result
+
+    undeclared = reads is None and writes is None
+    return runtime.submit(
+        run,
+        *leaves,
+        reads=_declared(reads),
+        writes=[_ALL_TORCH_WORK] if undeclared else _declared(writes),
+        stream=stream,
+        name=getattr(fn, "__name__", type(fn).__name__) if name is None else name,
+    )
+
+
+def _declared(things: Any) -> list[Any]:
+    if things is None:
+        return []
+    if isinstance(things, (Tensor, str, *_TORCH_THINGS)) or not isinstance(things, Iterable):
+        things = [things]
+    return [
+        _resources.setdefault(each, Resource(type(each).__name__))
+        if isinstance(each, _TORCH_THINGS)
+        else each
+        for each in things
+    ]
+
+
+def _choose_stream(things: list[Any]) -> Stream | None:
+    """The current one, unless the module or a tensor is on another GPU."""
+    entered = entered_stream.get()
+    current = entered and entered.stream
+    for thing in things:
+        if isinstance(thing, torch.nn.Module):
+            thing = next(thing.parameters(), None)
+        if isinstance(thing, (Tensor, torch.Tensor)) and str(thing.device).startswith("cuda"):
+            device = str(thing.device)
+            return current if current and current.device == device else _default_stream(device)
+    return current
+
+
+@functools.cache
+def _default_stream(device: str) -> Stream:
+    return Stream(device, name=f"torch-{device}")
+
+
+def _on_running_stream(device: torch.device, ready: Any) -> contextlib.AbstractContextManager[Any]:
+    from aioflow.devices.cuda import foreign
+    from aioflow.devices.cuda.launcher import running_launcher
+
+    foreign.wait_on_running_stream(ready)
+    return torch.cuda.stream(torch.cuda.ExternalStream(running_launcher().stream.ptr, device))  # type: ignore[no-untyped-call]

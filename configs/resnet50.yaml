@@ -1,0 +1,16 @@
+# Trains a ResNet-50 on two ranks; needs the `torch` and `mpi` extras. For pictures of your own, in a
+# folder for each class:
+#   aioflow run configs/resnet50.yaml --set args.data=pets --set args.checkpoint=pets.safetensors
+name: resnet50
+entry: jobs/resnet50.py:main
+args:
+  data: null # relative to the working folder; null for generated pictures
+  checkpoint: null # a file to save to, and to resume from if it exists
+  steps: 20
+  batch_size: 4 # of each rank
+  size: 224
+  lr: 2e-3
+  bfloat16: false
+  seed: 0
+device: auto
+ranks: 2

@@ -1,0 +1,168 @@
+"""Ranks that go, stay away or are watched, in real processes."""
+
+import pytest
+
+from tests.dist.ranks import assert_all_pass, on_ranks
+from tests.support import REAL_GPU, run_python
+
+REPORT = """
+def report(call):
+    try:
+        call().numpy()
+    except af.CollectiveError as error:
+        print(rank, error.ranks, error, flush=True)
+"""
+
+
+def reports(count, source, **options):
+    done = on_ranks(count, REPORT + "if True:" + source, **options)
+    return done, sorted(line for line in done.stdout.splitlines() if line[:1].isdigit())
+
+
+def test_a_rank_that_exits_is_named_and_the_rest_go_on():
+    done, lines = reports(
+        3,
+        """
+        if af.dist.rank() != 1:
+            report(lambda: af.dist.all_reduce(af.ones(5000)))
+            report(lambda: af.dist.recv(1))
+            assert af.dist.all_reduce(1, group=af.dist.new_group([0, 2])).item() == 2
+        """,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert lines == [
+        f"{rank} (1,) {name} failed: rank 1 exited without issuing it"
+        for rank in (0, 2)
+        for name in ("all_reduce", "recv")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("end", "how"),
+    [
+        ("os.kill(os.getpid(), signal.SIGKILL)", "was killed or crashed"),
+        ("af.dist.barrier(key='never met'); 1 / 0", "is exiting after a failure"),
+    ],
+)
+def test_a_rank_that_dies_is_named(end, how):
+    done, lines = reports(
+        3,
+        f"""
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # how MPICH tells survivors
+        af.dist.barrier().result()
+        if rank == 2:
+            af.dist.recv(0).numpy(), af.dist.recv(1).numpy()
+            {end}
+        af.dist.send(1, 2)
+        report(lambda: af.dist.all_reduce(af.ones(5000)))
+        """,
+        survivors=True,
+    )
+    assert done.returncode != 0 and "stuck" not in done.stderr
+    assert lines == [f"{rank} (2,) all_reduce failed: rank 2 {how}" for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_late_rank_is_named_and_fails_too(device):
+    if REAL_GPU and device == "cuda":
+        pytest.skip("counts on three GPUs")
+    done, lines = reports(
+        3,
+        f"""
+        t = af.ones(5000, device="cpu" if {device == "cpu"} else f"cuda:{{rank}}")
+        others = af.dist.new_group(range(3))
+        af.dist.all_reduce(t).numpy()
+        if rank == 1:
+            af.dist.barrier(group=others).result()
+        af.configure(collective_timeout=0.3 if rank == 0 else 30)
+        report(lambda: af.dist.all_reduce(t))
+        af.configure(collective_timeout=30)
+        if rank != 1:
+            af.dist.barrier(group=others).result()
+        assert af.dist.all_reduce(t, group=others).numpy()[0] == 3
+        """,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert len(lines) == 3
+    for line in lines:
+        assert "did not arrive within 0.3 s (AIOFLOW_COLLECTIVE_TIMEOUT) at all_reduce" in line
+        assert line.split("failed: ")[1].startswith(("rank 1 ", "ranks 1, 2 "))
+
+
+def test_a_rank_that_never_starts_mpi_is_named():
+    done, lines = reports(
+        2,
+        """
+        if rank == 1:
+            time.sleep(60)
+        report(lambda: af.dist.all_reduce(1))
+        sys.exit(3)
+        """,
+        env={"AIOFLOW_COLLECTIVE_TIMEOUT": "0.3"},
+        timeout=30,
+    )
+    assert done.returncode != 0
+    assert lines[0].startswith("0 (1,) all_reduce failed: rank 1 did not arrive within 0.3 s")
+
+
+def test_waiting_is_idle_and_shows_in_inspect():
+    output = assert_all_pass(
+        2,
+        """
+        import json, subprocess
+        af.dist.barrier().result()
+        if rank == 1:
+            command = [sys.executable, "-m", "aioflow_cli", "inspect", "sessions", "--json"]
+            command += ["--pid", str(af.dist.recv(0).item())]
+            time.sleep(0.5)
+            print(json.loads(subprocess.check_output(command))["sessions"][0]["collectives"])
+            af.dist.all_reduce(1).item()
+        else:
+            total = af.dist.all_reduce(1)
+            af.dist.send(os.getpid(), 1)
+            began, used = time.monotonic(), time.process_time()
+            total.item()
+            assert time.process_time() - used < (time.monotonic() - began) / 4
+        """,
+    )
+    assert "'issued': 2, 'launched': 2, 'completed': 1" in output
+    assert "'next': 'all_reduce', 'waiting_for': 'rank 1', 'issued_at': '<string>:" in output
+
+
+@pytest.mark.parametrize("first", ["af.dist.rank()", "from mpi4py import MPI"])
+def test_beside_mpi4py_children_and_blocking_mode(first):
+    assert_all_pass(
+        2,
+        f"""
+        import warnings
+        {first}
+        af.dist.rank()
+        from mpi4py import MPI
+        assert MPI.COMM_WORLD.allreduce(1) == 2
+        totals = [af.dist.all_reduce(1, key=key) for key in (rank, 1 - rank)]
+        assert [total.item() for total in totals] == [2, 2]
+        warnings.simplefilter("ignore", DeprecationWarning)
+        if not os.fork():
+            try:
+                af.dist.all_reduce(1).item()
+            except af.ForkError:
+                os._exit(af.dist.rank() - rank)
+            os._exit(1)
+        assert os.wait()[1] == 0
+        af.dist.all_reduce(af.ones(9000))  # exit finishes it
+        """,
+        env={"AIOFLOW_BLOCKING": "1"},
+    )
+
+
+def test_torchrun_is_refused():
+    done = run_python("af.dist.all_reduce(1)", env={"RANK": "0", "WORLD_SIZE": "2"})
+    assert done.returncode == 1 and "torchrun" in done.stderr and "aioflow run" in done.stderr
+
+
+def test_missing_mpi_names_the_extra():
+    done = run_python(
+        "sys.modules['mpi4py'] = None; af.dist.all_reduce(1).item()",
+        env={"PMI_RANK": "0", "PMI_SIZE": "2"},
+    )
+    assert done.returncode == 1 and "the `mpi` extra" in done.stderr

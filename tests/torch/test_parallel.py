@@ -1,0 +1,30 @@
+import copy
+
+import pytest
+import torch
+
+from aioflow.torch import DistributedDataParallel
+from tests.dist.ranks import play
+from tests.torch import training
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_beside_torchs_own(count):
+    play(count, training)
+
+
+def test_in_a_single_process_it_changes_nothing():
+    module, x = training.Branches(), training.batch()
+    plain, model = copy.deepcopy(module), DistributedDataParallel(module)
+    with model.no_sync():
+        training.backward(model, x)
+    training.backward(plain, x)
+    training.assert_same(model.module, plain, rtol=0, atol=0)
+    assert all(name.startswith("module.") for name in model.state_dict())
+
+
+def test_bad_input():
+    with pytest.raises(TypeError, match="wraps a module, not function"):
+        DistributedDataParallel(lambda x: x)
+    with pytest.raises(TypeError, match=r"use its \.module"):
+        copy.deepcopy(DistributedDataParallel(torch.nn.Linear(1, 1)))
