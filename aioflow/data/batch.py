@@ -62,10 +62,12 @@ class Batch:
             Listed(plan.collate, plan.device) if plan.collate else Rows(len(self._own), plan.device)
         )
 
-    def work(self, source: Source, stop: Stop) -> None:
-        """Load rows until none is unclaimed."""
+    def work(self, source: Source, stop: Stop, may_claim: Callable[[], bool]) -> None:
+        """Load rows until none is unclaimed. `may_claim` can wait, so finishing does not ask it."""
         key, own, portion = self._plan.key, self._own, source.portion(len(self._own))
-        while not stop() and (rows := self._claim(portion)):
+        while (not self._countdown or may_claim()) and not stop():
+            if not (rows := self._claim(portion)):
+                return
             try:
                 if rows[0] == _FINISH:
                     self._finish(source, stop)

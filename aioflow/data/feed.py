@@ -21,9 +21,10 @@ from aioflow.data.order import Cursor
 from aioflow.data.posts import Job, Leaver, Post
 from aioflow.data.readers import Reader
 from aioflow.data.recipe import Stop
+from aioflow.data.standby import Standby
 from aioflow.runtime import origin, speculation
 from aioflow.runtime.errors import ClosedError, ForkError
-from aioflow.runtime.ledger import hooks
+from aioflow.runtime.ledger import hooks, ledger
 
 NOT_YET = object()
 END = object()
@@ -59,6 +60,7 @@ class Feed:
         self.waited_seconds = 0.0
         self.added = 0
         self._crew = workers
+        self._standby = Standby(len(workers.posts) if workers.processes else ledger.options.cores)
         self._prefetch = prefetch
         self._on_error = on_error
         self._keep_crew = keep_crew
@@ -147,8 +149,12 @@ class Feed:
 
     def staff_workers(self) -> None:
         rows = sum(len(batch.unclaimed) for batch in self._batches())
-        for number, post in sorted(enumerate(self._crew.posts), key=lambda at: at[1].busy)[:rows]:
-            self.staff(post, f"load {self.plan.name}", partial(self._work, number))
+        posts, regulars = self._crew.posts, self._standby.regulars
+        numbers = sorted(range(len(posts)), key=lambda number: posts[number].busy)[:rows]
+        if max(numbers, default=0) >= regulars:  # one that seems busy may be about to return
+            numbers = sorted({*numbers, *range(regulars)})
+        for number in numbers:
+            self.staff(posts[number], f"load {self.plan.name}", partial(self._work, number))
 
     def staff(self, post: Post, name: str, job: Job) -> None:
         if self.inline:
@@ -159,10 +165,14 @@ class Feed:
                 post.pause()
 
     def _work(self, number: int, stop: Stop) -> None:
+        def has_work() -> bool:
+            return not stop() and self._oldest_unclaimed() is not None
+
         try:
+            may_claim = self._standby.turnstile(number, has_work)
             source = self._crew.source(number, stop)
             while not stop() and (batch := self._oldest_unclaimed()) is not None:
-                batch.work(source, stop)
+                batch.work(source, stop, may_claim)
                 if batch.ready:
                     self._ring()
         except Interrupted:
@@ -213,6 +223,7 @@ class Feed:
         for batch in self._batches():
             batch.release()
         self._window.clear()
+        self._standby.dismissed.set()
         reader, self._reader = self._reader, None
         if reader is not None:
             self.leaving += reader.close()

@@ -43,13 +43,6 @@ def test_prefetch_goes_as_far_as_it_may_and_no_further(kind):
         next(batches)
 
 
-@pytest.mark.parametrize("batch_size", [1, 4])
-def test_all_workers_work_at_once(batch_size):
-    barrier = threading.Barrier(4, timeout=LIMIT)
-    loader = Loader(Mapped(40, lambda _: barrier.wait()), batch_size, workers=4)
-    assert len(lists(loader)) == 40 // batch_size
-
-
 def test_no_workers_means_the_callers_thread():
     here = threading.get_ident()
     assert lists(Loader(Counting(1), workers=0, transform=lambda _: threading.get_ident())) == [

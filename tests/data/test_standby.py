@@ -1,0 +1,75 @@
+"""More threads than cores: the extra ones keep out of the way, but never when they are needed."""
+
+import random
+import threading
+import time
+
+import pytest
+
+import aioflow as af
+from aioflow.data import Loader, standby
+from tests.data.helpers import Mapped, leftovers, lists, plain
+from tests.support import LIMIT
+
+
+@pytest.fixture
+def cores_seem_busy(monkeypatch):
+    """Returns a semaphore that counts the looks at the regulars."""
+    looks, measure = threading.Semaphore(0), standby.Standby._busy_share
+
+    def busy(self):
+        measure(self)
+        looks.release()
+        return 1.0
+
+    monkeypatch.setattr(standby.Standby, "_busy_share", busy)
+    return looks
+
+
+def meeting(threads, rounds):
+    barrier = threading.Barrier(threads, timeout=LIMIT)
+    return Mapped(threads * rounds, lambda index: (barrier.wait(), index)[1])
+
+
+@pytest.mark.parametrize("calls_lapse_at_once", [False, True])
+@pytest.mark.parametrize("batch_size", [1, 4, 30])
+def test_samples_that_wait_get_every_worker(batch_size, calls_lapse_at_once, monkeypatch):
+    monkeypatch.setattr(standby, "_PATIENCE", 2 * LIMIT)
+    if calls_lapse_at_once:
+        monkeypatch.setattr(standby, "_SHORTEST_CALL", 0)
+    batches = lists(Loader(meeting(6, 5), batch_size, workers=6))
+    assert [index for batch in batches for index in batch] == list(range(30))
+
+
+def test_samples_that_spin_until_others_load_get_every_worker(cores_seem_busy):
+    assert lists(Loader(meeting(5, 2), 10, workers=5)) == [list(range(10))]
+
+
+def test_all_work_where_threads_have_no_clocks(monkeypatch):
+    monkeypatch.delattr(time, "pthread_getcpuclockid")
+    monkeypatch.setattr(standby, "_PATIENCE", 2 * LIMIT)
+    assert lists(Loader(meeting(4, 1), 4, workers=4)) == [[0, 1, 2, 3]]
+
+
+def test_samples_that_compute_get_a_thread_for_each_core(cores_seem_busy, monkeypatch):
+    def load(index):
+        assert index >= 4 or cores_seem_busy.acquire(timeout=LIMIT)
+        return threading.get_ident()
+
+    monkeypatch.setattr(standby, "_PATIENCE", 2 * LIMIT)
+    (threads,) = lists(Loader(Mapped(12, load), 12, workers=6))
+    assert len(set(threads)) <= 2
+    assert not leftovers()
+
+
+def test_reserves_that_wait_heed_a_reset_and_come_back(cores_seem_busy, monkeypatch):
+    def load(index):
+        return af.submit(int, index).result()
+
+    monkeypatch.setattr(standby, "_LOOK", 0.001)
+    rng, seen = random.Random(0), []
+    for batch in Loader(Mapped(60, load), 3, workers=6):
+        af.session().reset(cancel=rng.random() < 0.5)
+        assert not leftovers()
+        seen += plain(batch)
+    assert seen == list(range(60))
