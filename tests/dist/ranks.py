@@ -33,6 +33,7 @@ def on_ranks(count, source, *args, env=None, survivors=False, timeout=80):
             "PYTHONPATH": os.pathsep.join(paths),
             "PYTHONUNBUFFERED": "",  # so that the ranks' lines are not torn
             "OMP_NUM_THREADS": "1",
+            "TORCH_CPP_LOG_LEVEL": "ERROR",
             "TMPDIR": scratch,
             "SIMULATED_GPUS": str(count),
             "AIOFLOW_COLLECTIVE_TIMEOUT": str(LIMIT),

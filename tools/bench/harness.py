@@ -42,16 +42,22 @@ class Figure:
 Benchmark = Callable[[], Iterator[Figure]]
 
 
+class NotRun(Exception):
+    """This machine lacks something that the benchmark needs."""
+
+
 def medians(
     contenders: Mapping[str, Callable[[], Any]],
     *,
     rounds: int = ROUNDS,
     tolerance: float = 0.0,
     settle: float = 0.0,
+    before: Callable[[], object] = tuple,
 ) -> dict[str, float]:
     """Each contender's median seconds, taking turns. Their results must agree in every round.
 
-    `settle` is a pause before each turn, for thread pools that spin after their last job.
+    `settle` is a pause before each turn, for thread pools that spin after their last job, and
+    `before` is called last before it.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     names = list(contenders)
@@ -60,6 +66,7 @@ def medians(
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             gc.collect()
             time.sleep(settle)
+            before()
             start = time.perf_counter()
             results.append(contenders[name]())
             if turn >= 0:
@@ -73,7 +80,17 @@ def against(
     work: str, seconds: dict[str, float], target: float, *, per: int = 1, unit: str = "µs"
 ) -> Figure:
     """aioflow's time as a share of its fastest peer's."""
-    scale = {"µs": 1e6, "ms": 1e3}[unit] / per
-    detail = ", ".join(f"{name} {value * scale:.1f} {unit}" for name, value in seconds.items())
     best_peer = min(value for name, value in seconds.items() if name != "aioflow")
+    detail = describe(seconds, per=per, unit=unit)
     return Figure(work, detail, seconds["aioflow"] / best_peer, "x", target)
+
+
+def speed_up(work: str, seconds: dict[str, float], target: float, **scale: Any) -> Figure:
+    """How many times as fast as its fastest peer aioflow is."""
+    share = against(work, seconds, target, **scale)
+    return dataclasses.replace(share, value=1 / share.value, at_least=True)
+
+
+def describe(seconds: dict[str, float], *, per: int = 1, unit: str = "µs") -> str:
+    scale = {"µs": 1e6, "ms": 1e3}[unit] / per
+    return ", ".join(f"{name} {value * scale:.1f} {unit}" for name, value in seconds.items())

@@ -1,0 +1,76 @@
+"""Running a benchmark on two ranks, with aioflow and torch.distributed in the same processes."""
+
+import contextlib
+import functools
+import importlib
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from harness import NotRun
+
+import aioflow as af
+
+RANKS = 2
+
+
+def on_ranks(generate: Callable[..., Iterator[Any]], *args: str) -> list[Any]:
+    """What `generate(*args)` yields on rank 0. Each rank has its share of the cores."""
+    mpiexec = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or "mpiexec"
+    share = str(max(af.session().options.cores // RANKS, 1))
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [sys.executable, __file__, generate.__module__, generate.__name__, *args]
+        env = {"OMP_NUM_THREADS": share, "AIOFLOW_CORES": share, "AIOFLOW_BENCH_SCRATCH": scratch}
+        subprocess.run([mpiexec, "-n", str(RANKS), *command], env=os.environ | env, check=True)
+        return pickle.loads(Path(scratch, "yielded").read_bytes())
+
+
+def require_gpus(count: int) -> None:
+    import torch
+
+    if torch.cuda.device_count() < count:
+        raise NotRun(f"needs {count} GPU{'s' * (count > 1)} and a CUDA build of torch")
+
+
+def own_device(kind: str) -> str:
+    return f"cuda:{os.environ.get('MPI_LOCALRANKID', 0)}" if kind == "cuda" else kind
+
+
+@contextlib.contextmanager
+def torch_world(kind: str) -> Iterator[None]:
+    import torch.distributed
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    if kind == "cuda":
+        torch.cuda.set_device(own_device(kind))
+    store = f"file://{os.environ['AIOFLOW_BENCH_SCRATCH']}/store"
+    backend, rank = "nccl" if kind == "cuda" else "gloo", int(os.environ["PMI_RANK"])
+    torch.distributed.init_process_group(backend, store, rank=rank, world_size=RANKS)
+    try:
+        yield
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@functools.cache
+def mpi_world() -> Any:
+    af.dist.barrier().result()
+    return importlib.import_module("mpi4py.MPI").COMM_WORLD.Dup()
+
+
+def line_up() -> None:
+    """Before each timed turn, so that none pays for the other rank's lateness."""
+    mpi_world().Barrier()
+
+
+if __name__ == "__main__":
+    module, name, *arguments = sys.argv[1:]
+    yielded = list(getattr(importlib.import_module(module), name)(*arguments))
+    if os.environ["PMI_RANK"] == "0":
+        Path(os.environ["AIOFLOW_BENCH_SCRATCH"], "yielded").write_bytes(pickle.dumps(yielded))
