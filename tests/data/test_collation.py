@@ -78,6 +78,10 @@ def test_torch_datasets_and_pictures():
     assert (a.dtype, b.dtype, c.dtype) == (af.float32, af.int64, af.float32)
     assert plain((a, b, c)) == [x.tolist(), [0, 1, 2], x.tolist()]
 
+    backwards = torch.utils.data.Subset(dataset, [2, 1, 0])
+    sampler = torch.utils.data.SubsetRandomSampler([2])
+    assert lists(Loader(sampler, transform=backwards.__getitem__)) == [[[[0, 1]], [0], [[0, 1]]]]
+
     class Stream(torch.utils.data.IterableDataset):
         def __len__(self):
             return 2

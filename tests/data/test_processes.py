@@ -111,6 +111,29 @@ def test_a_worker_that_dies_is_an_error_even_when_skipping(end, message):
     assert not leftovers()
 
 
+def test_a_kept_worker_that_is_killed_between_epochs_is_an_error_and_then_replaced():
+    dataset = Mapped(1, lambda _: os.getpid())
+    loader = Loader(dataset, workers=1, processes=True, keep_workers=True)
+    ((pid,),) = lists(loader)
+    os.kill(pid, signal.SIGKILL)
+    with pytest.raises(WorkerError, match=f"process {pid} was killed by SIGKILL"):
+        lists(loader)
+    assert lists(loader) == [worker_processes()] != [[pid]]
+    loader.close()
+
+
+def test_a_torch_dataset_travels_and_torchs_generator_is_seeded_for_each_sample():
+    torch = pytest.importorskip("torch")
+    dataset = torch.utils.data.TensorDataset(torch.arange(4))
+    options = {"workers": 1, "processes": True, "keep_workers": True}
+    loader = Loader(dataset, 4, transform=lambda row: (*row, torch.rand(())), **options)
+    ((indices, first),), ((_, second),) = lists(loader), lists(loader)
+    loader.set_epoch(0)
+    assert lists(loader) == [[[0, 1, 2, 3], first]] == [[indices, first]]
+    assert len({*first, *second}) == 8
+    loader.close()
+
+
 def test_leaving_early_lets_a_worker_clean_up_and_ends_one_that_will_not(tmp_path):
     def load(index):
         try:

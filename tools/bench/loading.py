@@ -1,6 +1,7 @@
 """`af.data.Loader` against torch's DataLoader, with one dataset: the usual ImageNet transforms."""
 
 import contextlib
+import dataclasses
 import math
 import statistics
 import subprocess
@@ -111,14 +112,20 @@ def loader_speed() -> Iterator[Figure]:
 
 
 def loader_first_batch() -> Iterator[Figure]:
+    """One worker cannot beat a plain loop over the batch's samples, so that is shown too."""
     _quieten_torch()
     with _jpegs() as folder:
+        dataset = Photographs(folder, 16)
         for workers in WORKERS:
             times: dict[str, list[float]] = {"aioflow": [], "DataLoader": []}
-            for _ in range(6):
+            in_turn = []
+            for _ in range(8):
                 seen = []
+                start = time.perf_counter()
+                np.stack([planes for planes, _ in map(dataset.__getitem__, range(BATCH))])
+                in_turn.append(time.perf_counter() - start)
                 for name, samples in times.items():
-                    loader = _loader(name, Photographs(folder, 16), workers)
+                    loader = _loader(name, dataset, workers)
                     start = time.perf_counter()
                     batches = iter(loader)
                     batch = next(batches)
@@ -127,7 +134,9 @@ def loader_first_batch() -> Iterator[Figure]:
                     del batches, batch  # ending the workers is not timed
                 np.testing.assert_array_equal(*seen)
             seconds = {name: statistics.median(samples[1:]) for name, samples in times.items()}
-            yield against(f"first batch of JPEGs, {workers} worker(s)", seconds, 0.5, unit="ms")
+            figure = against(f"first batch of JPEGs, {workers} worker(s)", seconds, 0.5, unit="ms")
+            plain = f"a plain loop {statistics.median(in_turn[1:]) * 1e3:.1f} ms"
+            yield dataclasses.replace(figure, detail=f"{figure.detail}, {plain}")
 
 
 def loader_memory() -> Iterator[Figure]:
