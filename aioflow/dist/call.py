@@ -10,6 +10,7 @@ import numpy as np
 
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array, DType, Shape
+from aioflow.tensor.fetching import COLLECTIVE_SNAPSHOT
 
 if TYPE_CHECKING:
     from aioflow.dist.groups import Group
@@ -103,6 +104,13 @@ class Call:
         twin = copy.copy(self)
         twin.requests = []
         return twin
+
+    def snapshot(self) -> Array:
+        """A copy of a small result, for those who await it; otherwise None."""
+        buffer = self.buffer
+        if buffer is None or self.device is not CPU or buffer.array.nbytes > COLLECTIVE_SNAPSHOT:
+            return None
+        return buffer.array.copy()
 
     def let_go(self) -> None:
         """Drop its arrays, as it may stay on its channel until the other ranks' headers come."""

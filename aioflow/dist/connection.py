@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import marshal
 import os
-import select
 import sys
 import threading
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
 from aioflow.dist import startup
+from aioflow.dist.neighbours import Neighbours
 from aioflow.runtime import placement, spawning
 from aioflow.runtime.errors import AioflowError, ForkError
 from aioflow.runtime.ledger import hooks, ledger
@@ -42,7 +40,7 @@ class Connection:
         self.data = [self._notes.Dup() for _ in (ORDERED, KEYED, POINT_TO_POINT)]
         self.tags: int = world.Get_attr(mpi.TAG_UB)
         self.all_complete = mpi.Request.Testall
-        self._watch_neighbours()
+        self.neighbours = Neighbours(world.rank, self._notes.allgather)
         self._received = bytearray(_LONGEST_NOTE)
         self._status = mpi.Status()
         self._listening = self._notes.Recv_init(self._received, mpi.ANY_SOURCE, 0)
@@ -59,10 +57,6 @@ class Connection:
         received = self._status.source, marshal.loads(self._received)
         self._listening.Start()
         return received
-
-    def dead_neighbours(self) -> list[int]:
-        """Ranks on this machine whose process has ended. MPI itself would wait for them."""
-        return [self._neighbours[descriptor] for descriptor, _ in self._endings.poll(0)]
 
     def finalise(self) -> None:
         """Once every rank has said that it will."""
@@ -83,20 +77,6 @@ class Connection:
 
     def is_finalised(self) -> bool:
         return bool(self._mpi.Is_finalized())
-
-    def _watch_neighbours(self) -> None:
-        here = None
-        with contextlib.suppress(OSError):
-            boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-            here = boot, os.readlink("/proc/self/ns/pid")
-        self._neighbours: dict[int, int] = {}
-        self._endings = select.poll()
-        for rank, (there, pid) in enumerate(self._notes.allgather((here, os.getpid()))):
-            if here is not None and there == here and pid != os.getpid():
-                with contextlib.suppress(AttributeError, OSError):  # the timeout then names it
-                    descriptor = os.pidfd_open(pid)
-                    self._neighbours[descriptor] = rank
-                    self._endings.register(descriptor, select.POLLIN)
 
 
 _attempt: Future[Connection] | None = None

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from aioflow.devices import CPU
-from aioflow.dist import arithmetic, groups, lifetime
+from aioflow.dist import arithmetic, groups, host, lifetime
 from aioflow.dist.call import Call
 from aioflow.dist.connection import KEYED, ORDERED, POINT_TO_POINT
 from aioflow.dist.orders import TRANSPORT_ORDER
@@ -88,7 +88,11 @@ def start(
         issue(call.entry)
         new._inputs = (call.entry,)
     call.instruction = new
-    issue(new, partial(_take_place, call))
+    place = partial(_take_place, call)
+    if _is_brief(call, t) and new._parent is None and transport.is_idle():
+        transport.lane.issue_and_poll_here(new, place)
+    else:
+        issue(new, place)
     return new
 
 
@@ -97,6 +101,13 @@ def refuse(call: Call, error: Exception) -> None:
     if call.group.size > 1:
         call.refusal = f"{type(error).__name__}: {error}"
         start(call, None)
+
+
+def _is_brief(call: Call, t: Tensor | None) -> bool:
+    """Whether it is all in its header, and likely to be awaited at once."""
+    if call.device is not CPU or call.traffic == POINT_TO_POINT or call.entry is not None:
+        return False
+    return t is None or 0 <= t._spec.nbytes <= host.INLINE_BYTES
 
 
 def _take_place(call: Call, new: Instruction[Any]) -> None:

@@ -7,6 +7,7 @@ a rank holds up no other, and a rank that has nothing to give still says so.
 
 from __future__ import annotations
 
+import contextvars
 import itertools
 import threading
 from collections.abc import Iterable
@@ -36,6 +37,7 @@ _SPIN, _SPIN_WHILE_MOVING = 150e-6, 400e-6
 _SLEEP_SHARE, _SLEEP_SHARE_WHILE_MOVING = 1 / 8, 1 / 32
 _LONGEST_SLEEP = 0.004
 _SWEEP_PERIOD = 0.02
+_LONG_TRANSFER_BYTES = 2 << 20
 
 
 class Transport:
@@ -58,6 +60,8 @@ class Transport:
         self.unsent: list[Any] = []  # requests for notes that no call waits for
         self._abandoned: list[object] = []  # MPI or NCCL may still touch their memory
         self._serials = itertools.count()
+        self._quiet = contextvars.Context()  # costs a tenth of `np.errstate`
+        self._quiet.run(np.seterr, all="ignore")
         self._stirred = False
         self._stirred_at = self._sweep_at = 0.0
 
@@ -92,6 +96,18 @@ class Transport:
                 return 0
             share = _SLEEP_SHARE_WHILE_MOVING if self.moving else _SLEEP_SHARE
             return min(waited * share, _LONGEST_SLEEP)
+
+    def is_idle(self) -> bool:
+        busy = self.live or self.moving or self.unsent or self.orders.waiting
+        return self.link is not None and not busy
+
+    def give_up(self, reason: str) -> None:
+        """Fail every call from now on, here and on the other ranks."""
+        with self.mutex:
+            self.roster.unreachable = reason, (groups.rank(),)
+            self.leave(roster.FAILED)
+            for call in [*self.live, *self.moving]:
+                self.end(call, self.roster.doom(call, ()))
 
     def leave(self, departure: roster.Departure) -> None:
         """Tell every rank that this one will issue no more."""
@@ -194,6 +210,8 @@ class Transport:
                 self.fail(call, verdicts.trouble(call, by_rank) or verdicts.mismatch(call, by_rank))
                 return
         assert self.link is not None
+        if call.input is not None and call.input.nbytes >= _LONG_TRANSFER_BYTES:
+            self.link.neighbours.move_apart()
         if call.device is CPU:
             self.move(call, host.exchange(call, self.link.data[call.traffic]))
         else:
@@ -223,8 +241,7 @@ class Transport:
         assert call.steps is not None
         try:
             while not call.requests or self.link.all_complete(call.requests):  # type: ignore[union-attr]
-                with np.errstate(all="ignore"):
-                    awaited = next(call.steps, call)
+                awaited = self._quiet.run(next, call.steps, call)
                 if awaited is None:
                     call.requests = []
                     return
@@ -250,7 +267,7 @@ class Transport:
             self.unsent += self.link.post(call.group._peers, note)
 
     def note_deaths(self) -> None:
-        for rank in self.link.dead_neighbours() if self.link else ():
+        for rank in self.link.neighbours.dead() if self.link else ():
             self.roster.gone.setdefault(rank, roster.DIED)
 
     def failure(self, call: Call, error: BaseException) -> Failure:
@@ -277,6 +294,6 @@ class Transport:
             self.messages.mailbox.remove(call)
         self.completed += not call.order
         failure = self.failure(call, outcome) if isinstance(outcome, BaseException) else outcome
-        instruction = call.instruction
+        instruction, snapshot = call.instruction, None if failure else call.snapshot()
         call.let_go()
-        polling.end(instruction, failure)
+        polling.end(instruction, snapshot, failure)

@@ -20,6 +20,7 @@ class EnteredStream(NamedTuple):
 
 class _ThisThread(threading.local):
     worker: Worker | None = None
+    polling = False  # whether it is standing in for the thread of a polled lane
 
 
 entered_stream: ContextVar[EnteredStream | None] = ContextVar("aioflow.stream", default=None)

@@ -46,7 +46,7 @@ def block(
     target: Instruction[Any], timeout: float | None, wakeup: ThreadWakeup | None = None
 ) -> bool:
     """Block until `target` is done; False if `timeout` or a call of `wakeup` comes first."""
-    if holding_lock():
+    if holding_lock() or this_thread.polling:
         raise DeadlockError(
             f"cannot wait for {target.name} here: this finalizer or signal handler interrupted "
             "aioflow itself. Issue the work without waiting for it"

@@ -16,12 +16,13 @@ from aioflow.runtime.context import enclosing_instruction
 from aioflow.runtime.instruction import Instruction, build
 from aioflow.runtime.issuing import issue
 from aioflow.runtime.ledger import effects, flush, ledger, lock
-from aioflow.runtime.states import FETCH
+from aioflow.runtime.states import COLLECTIVE, FETCH
 from aioflow.tensor import moving
 from aioflow.tensor.storage import Buffer, Source
 from aioflow.tensor.tensor import Tensor
 from aioflow.tensor.tracing import tracer
 
+COLLECTIVE_SNAPSHOT = 4096  # bytes up to which a collective ends with a copy of what it wrote
 _COPIED_IN_CALLER = 256 << 10  # bytes; about 20 µs
 _HELD_BY_ONE_TENSOR = 2  # and by the argument of `getrefcount`
 
@@ -52,23 +53,40 @@ def value(tensor: Tensor, *, last_reference: bool) -> Array | Instruction[Array]
         finally:
             if effects:
                 flush()
+    small = tensor._view is None and 0 <= buffer.spec.nbytes <= COLLECTIVE_SNAPSHOT
+    if small and (collective := _last_collective(buffer)) is not None:
+        return collective
     no_views = tensor._view is None and sys.getrefcount(tensor._claim) == _HELD_BY_ONE_TENSOR
     return _fetch(buffer, _give_away if last_reference and no_views else _copy, source)
 
 
-def barrier(tensor: Tensor) -> Instruction[None] | None:
+def barrier(tensor: Tensor) -> Instruction[Any] | None:
     """An instruction that ends when the tensor is ready, or None if it is. Raises if spoilt."""
     if (trace := tracer.get()) is not None:
         trace.refuse("wait for a tensor, or ask for a shape or dtype that depends on data")
-    return None if is_settled(tensor._buffer) else _fetch(tensor._buffer, lambda: None)
+    buffer = tensor._buffer
+    return None if is_settled(buffer) else _last_collective(buffer) or _fetch(buffer, lambda: None)
 
 
 @coroutine
 def await_fetch(fetch: Instruction[Any]) -> Generator[Any, None, Any]:
     try:
-        return (yield from fetch.__await__())
+        return own(fetch, (yield from fetch.__await__()))
     finally:
-        fetch.cancel()  # nobody else can want it
+        fetch.cancel()  # nobody else can want it, and a collective ignores this
+
+
+def own(fetch: Instruction[Any], result: Array) -> Array:
+    """Several may be waiting for one collective's snapshot."""
+    return result.copy() if fetch._kind == COLLECTIVE and result is not None else result
+
+
+def _last_collective(buffer: Buffer) -> Instruction[Array] | None:
+    """Waiting for that itself, and not for a fetch behind it, saves 30 µs."""
+    writer = buffer.writer
+    if writer is None or writer._kind != COLLECTIVE or ledger.deferred or enclosing_instruction():
+        return None
+    return writer
 
 
 def _fetch(buffer: Buffer, function: Callable[..., Any], *args: Any) -> Instruction[Any]:

@@ -190,7 +190,9 @@ class Tensor(Methods, Operand):
         """Block for the value, as a NumPy array that is the caller's own."""
         last = sys.getrefcount(self) == _UNSHARED
         value = fetching.value(self, last_reference=last)
-        return value.result() if isinstance(value, Instruction) else value  # type: ignore[no-any-return]
+        if isinstance(value, Instruction):
+            value = fetching.own(value, value.result())
+        return value  # type: ignore[no-any-return]
 
     async def ready(self) -> None:
         """Wait for the value without copying it; raises if it is spoilt."""

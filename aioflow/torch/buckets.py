@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from aioflow.devices.cpu import memory
 from aioflow.dist import collectives, gradients, issuing
 from aioflow.dist.groups import Group
 from aioflow.tensor import fetching
@@ -16,7 +17,7 @@ from aioflow.tensor.tensor import Tensor
 class Bucket:
     def __init__(self, members: Sequence[torch.Tensor]) -> None:
         self.members = members
-        self.flat = members[0].new_zeros(sum(each.numel() for each in members))
+        self.flat = _empty(sum(each.numel() for each in members), members[0])
         parts = torch.split(self.flat, [each.numel() for each in members])
         # Autograd would copy a gradient whose strides are not its parameter's.
         self.views = [
@@ -42,6 +43,14 @@ class Bucket:
         block_until_ready(shared)
         if group.rank != 0:
             torch._foreach_copy_(members, self.views)
+
+
+def _empty(length: int, like: torch.Tensor) -> torch.Tensor:
+    if not like.is_cpu or not length:
+        return like.new_empty(length)
+    # Ours is in huge pages, which another rank reads nearly twice as fast.
+    raw = memory.unpooled(length * like.element_size())
+    return torch.from_numpy(raw).view(like.dtype)
 
 
 def block_until_ready(tensor: Tensor) -> None:

@@ -105,6 +105,36 @@ def test_a_rank_that_never_starts_mpi_is_named():
     assert lines[0].startswith("0 (1,) all_reduce failed: rank 1 did not arrive within 0.3 s")
 
 
+@pytest.mark.parametrize("where", ["headers.header_for", "transport.polling.end"])
+def test_an_interrupt_inside_a_brief_call_is_loud_on_both_ranks(where):
+    done, lines = reports(
+        2,
+        f"""
+        from aioflow.dist import headers, lifetime, transport
+        real = {where}
+        def interrupt(*_):
+            {where} = real
+            raise KeyboardInterrupt
+        async def main():
+            transport.polling._CALLERS_PATIENCE = 30
+            await af.dist.barrier()
+            if rank == 0:
+                {where} = interrupt
+            try:
+                await af.dist.all_reduce(1)
+            except (KeyboardInterrupt, af.CollectiveError):
+                pass
+        asyncio.run(main())
+        report(lambda: af.dist.all_reduce(1))
+        """,
+    )
+    assert "stuck" not in done.stderr
+    assert lines == [
+        "0 (0,) all_reduce failed: KeyboardInterrupt interrupted all_reduce",
+        "1 (0,) all_reduce failed: rank 0 is exiting after a failure",
+    ]
+
+
 def test_waiting_is_idle_and_shows_in_inspect():
     output = assert_all_pass(
         2,

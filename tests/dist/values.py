@@ -1,5 +1,6 @@
 """Scenarios: every collective gives NumPy's result. Each runs on every rank."""
 
+import asyncio
 import copy
 import itertools
 
@@ -186,3 +187,17 @@ async def across_a_reset(rank, ranks):
     await af.session().areset(cancel=True)
     assert af.session().stats().threads == 0
     assert (await dist.all_reduce(pending) == ranks**2).all()
+
+
+async def each_awaiter_gets_its_own_value_as_of_the_await(rank, ranks):
+    async def value():
+        return await total
+
+    total = dist.all_reduce(np.ones(3))
+    waiters = [asyncio.create_task(value()) for _ in range(2)]
+    await asyncio.sleep(0)
+    total += 1
+    first, second = await asyncio.gather(*waiters)
+    first += 5
+    same(second, [float(ranks)] * 3)
+    same(await total, [ranks + 1.0] * 3)

@@ -38,6 +38,11 @@ def empty(shape: Shape, dtype: DType) -> Array:
     return cache.lease(block, size, block[1], shape, dtype)
 
 
+def unpooled(nbytes: int) -> Array:
+    """Bytes that go back to the system when they are dropped."""
+    return np.frombuffer(_allocate(nbytes)[0], np.uint8)
+
+
 def _allocate(size: int) -> tuple[Any, int]:
     """Straight from the system: malloc would keep freed blocks in each thread's arena."""
     try:
