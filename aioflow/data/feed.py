@@ -148,13 +148,13 @@ class Feed:
             self._ring()
 
     def staff_workers(self) -> None:
-        rows = sum(len(batch.unclaimed) for batch in self._batches())
-        posts, regulars = self._crew.posts, self._standby.regulars
-        numbers = sorted(range(len(posts)), key=lambda number: posts[number].busy)[:rows]
-        if max(numbers, default=0) >= regulars:  # one that seems busy may be about to return
-            numbers = sorted({*numbers, *range(regulars)})
-        for number in numbers:
-            self.staff(posts[number], f"load {self.plan.name}", partial(self._work, number))
+        """An idle one for each row, and every busy one: any of those may be about to return."""
+        rows = wanted = sum(len(batch.unclaimed) for batch in self._batches())
+        for number, post in enumerate(self._crew.posts if rows else ()):
+            idle = not post.busy
+            if wanted or not idle:
+                wanted -= idle
+                self.staff(post, f"load {self.plan.name}", partial(self._work, number))
 
     def staff(self, post: Post, name: str, job: Job) -> None:
         if self.inline:

@@ -8,6 +8,7 @@ import pytest
 
 import aioflow as af
 from aioflow.data import Loader, standby
+from aioflow.data.feed import Feed
 from tests.data.helpers import Mapped, leftovers, lists, plain
 from tests.support import LIMIT
 
@@ -73,3 +74,28 @@ def test_reserves_that_wait_heed_a_reset_and_come_back(cores_seem_busy, monkeypa
         assert not leftovers()
         seen += plain(batch)
     assert seen == list(range(60))
+
+
+def test_a_worker_that_is_just_leaving_comes_back_for_a_sample_that_another_awaits(
+    gate, monkeypatch
+):
+    begun, work = [threading.Event() for _ in range(3)], Feed._work
+
+    def load(index):
+        begun[index].set()
+        assert index == 2 or begun[index + 1].wait(LIMIT)
+        return index
+
+    def second_goes_first_and_lingers(feed, number, stop):
+        assert number == 1 or begun[0].wait(LIMIT)
+        work(feed, number, stop)
+        if number == 1:
+            gate()
+
+    monkeypatch.setattr(Feed, "_work", second_goes_first_and_lingers)
+    batches = iter(Loader(Mapped(3, load), workers=2, prefetch=2))
+    gate.wait_until_reached()
+    assert plain(next(batches)) == [0]
+    gate.open()
+    assert begun[2].wait(LIMIT)  # with no further request, which would staff the workers again
+    assert lists(batches) == [[1], [2]]
