@@ -8,6 +8,7 @@ from aioflow import devices
 from aioflow.runtime import origin
 from aioflow.runtime.instruction import Instruction, build
 from aioflow.runtime.issuing import issue
+from aioflow.runtime.ledger import ledger
 from aioflow.runtime.states import KERNEL
 
 __all__ = ["device_count", "wait"]
@@ -24,7 +25,8 @@ def wait(stream_or_event: Any, /) -> Instruction[None]:
 
     Await it, or put it in the `reads` of other GPU work, which then waits on the device.
     """
-    devices.find("cuda")
+    ledger.start()
+    devices.cuda.require("cuda.wait")
     from aioflow.devices.cuda import foreign
 
     gpu, event = foreign.as_event(stream_or_event)

@@ -22,6 +22,7 @@ __all__ = [
     "find",
     "in_use",
     "present",
+    "thread_gpu_index",
 ]
 
 
@@ -49,6 +50,14 @@ def find(device: Device | str | None) -> Device:
     if cuda.census().gpus and (problem := _why_no_own_gpu()):
         raise DeviceUnavailable(f"cannot use cuda: {problem}")
     return cuda.find(_own_gpu()[0])
+
+
+def thread_gpu_index(current: int) -> int:
+    """The GPU that a thread means whose current one is `current`.
+
+    Every thread starts on GPU 0, which in a rank of a job may be another rank's.
+    """
+    return current if current or _why_no_own_gpu() else _own_gpu()[0]
 
 
 def present() -> list[Device]:

@@ -13,6 +13,7 @@ from aioflow.runtime import origin, waiting
 from aioflow.runtime.context import enclosing_instruction
 from aioflow.runtime.instruction import build
 from aioflow.runtime.issuing import issue
+from aioflow.runtime.ledger import ledger
 from aioflow.runtime.states import FETCH, KERNEL
 from aioflow.runtime.wakeups import ThreadWakeup
 from aioflow.tensor import dispatch, dtypes, fetching, importing
@@ -44,7 +45,7 @@ def from_dlpack(
         return placed("from_dlpack", importing.share_host(array, None), device, copy)
     if kind not in (_DLPACK_CUDA, _DLPACK_MANAGED):
         raise BufferError(f"from_dlpack: DLPack device type {int(kind)} is not a CPU or CUDA GPU")
-    gpu = devices.cuda.find(index)
+    gpu: Any = devices.find(f"cuda:{index}")
     from aioflow.devices.cuda import foreign
 
     shared = _adopt(gpu, *foreign.take_by_dlpack(x, gpu))
@@ -67,7 +68,8 @@ def from_gpu_array(source: Any) -> Tensor | None:
         return from_dlpack(source)
     if not hasattr(source, "__cuda_array_interface__"):
         return None
-    devices.find("cuda:0")
+    ledger.start()
+    devices.cuda.require("asarray")
     from aioflow.devices.cuda import foreign
 
     return _adopt(*foreign.take_by_interface(source))

@@ -1,11 +1,14 @@
 import asyncio
 import pickle
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import aioflow as af
+from aioflow import devices
 from aioflow.testing import assert_close
 
 
@@ -111,3 +114,29 @@ def test_an_op_that_returns_borrowed_memory_gets_a_copy(cupy):
     result = af.op(cupy.from_dlpack)(tensor)
     result += 5
     assert tensor.numpy()[0] == 1
+
+
+def test_a_rank_that_owns_another_gpu_never_touches_gpu_0(cupy, simulator, monkeypatch):
+    monkeypatch.setattr(devices, "_own_gpu", lambda: (1, 2))
+    chosen, choose = set(), cupy.cuda.runtime.setDevice
+
+    def on_a_new_thread(action):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(action).result()
+
+    def theirs():
+        cupy.cuda.Device(1).use()
+        event = cupy.cuda.Event()
+        event.record()
+        return cupy.ones(3), cupy.ones(0), event
+
+    array, empty, event = on_a_new_thread(theirs)
+    interfaces = [{"__cuda_array_interface__": x.__cuda_array_interface__} for x in (array, empty)]
+    monkeypatch.setattr(cupy.cuda.runtime, "setDevice", lambda i: chosen.add(i) or choose(i))
+    for interface in interfaces:
+        tensor = on_a_new_thread(partial(af.asarray, SimpleNamespace(**interface)))
+        assert tensor.device == "cuda:1" and tensor.numpy().all()
+    on_a_new_thread(lambda: af.cuda.wait(event).result())
+    on_a_new_thread(lambda: af.ones(2).__cuda_array_interface__)
+    af.synchronize()
+    assert chosen == {1}

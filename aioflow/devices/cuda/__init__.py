@@ -31,6 +31,12 @@ def census() -> Census:
     return _probe()
 
 
+def require(caller: str) -> None:
+    """Raise unless some GPU can be used. It touches none of them."""
+    if (problem := census().problem) is not None:
+        raise DeviceUnavailable(f"{caller}: cannot use cuda: {problem}")
+
+
 def find(index: int) -> Gpu:
     gpus, problem = census()
     if problem is not None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import cupy
 
+from aioflow import devices
 from aioflow.devices.cuda import faults, transfers
 from aioflow.devices.cuda.launcher import CudaLauncher
 from aioflow.devices.interface import Array, Device, DType, Shape
@@ -43,9 +44,16 @@ class Gpu(Device):
             f"{self.name}-down", None, new_launcher=self._new_launcher, follows_launches=False
         )
 
-    def _current(self) -> contextlib.AbstractContextManager[Any]:
-        context: contextlib.AbstractContextManager[Any] = cupy.cuda.Device(self.index)
-        return context
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        """A rank's thread does not go back to GPU 0, where that would make a context."""
+        previous = devices.thread_gpu_index(cupy.cuda.runtime.getDevice())
+        cupy.cuda.runtime.setDevice(self.index)
+        try:
+            yield
+        finally:
+            if previous != self.index:
+                cupy.cuda.runtime.setDevice(previous)
 
     def _while_current(self, action: Callable[[], Result]) -> Result:
         """For any thread: switching one back to GPU 0 would make a context there, of 500 MB."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import cupy
 
+from aioflow import devices
 from aioflow.devices import cuda
 from aioflow.devices.cuda.device import Gpu
 from aioflow.devices.cuda.launcher import running_launcher
@@ -38,7 +39,10 @@ def take_by_dlpack(source: Any, gpu: Gpu) -> tuple[Array, Any]:
 def take_by_interface(source: Any) -> tuple[Gpu, Array, Any]:
     interface = dict(source.__cuda_array_interface__)
     address = interface["data"][0]
-    gpu = cuda.find(cupy.cuda.runtime.pointerGetAttributes(address).device if address else 0)
+    gpu = _gpu_of_this_thread()
+    if address:
+        with gpu._current():  # asking needs a context
+            gpu = cuda.find(cupy.cuda.runtime.pointerGetAttributes(address).device)
     # Given the stream, CuPy would block until it is idle. Version 2 names none, and means legacy.
     producer = interface.get("stream", _LEGACY_STREAM)
     holder = SimpleNamespace(__cuda_array_interface__=interface | {"stream": None}, owner=source)
@@ -80,7 +84,7 @@ def as_event(thing: Any) -> tuple[Gpu, Any]:
     """A foreign event as it is, or a new one at the present end of a foreign stream."""
     if isinstance(thing, cupy.cuda.Event) or hasattr(thing, "cuda_event"):
         index = getattr(getattr(thing, "device", None), "index", None)
-        return cuda.find(cupy.cuda.runtime.getDevice() if index is None else index), thing
+        return _gpu_of_this_thread() if index is None else cuda.find(index), thing
     if hasattr(thing, "cuda_stream"):
         handle, index = thing.cuda_stream, thing.device.index
     elif hasattr(thing, "ptr") and hasattr(thing, "wait_event"):
@@ -89,7 +93,7 @@ def as_event(thing: Any) -> tuple[Gpu, Any]:
         raise TypeError(
             f"cuda.wait: expected a CuPy or torch stream or event, not {type(thing).__name__}"
         )
-    gpu = cuda.find(cupy.cuda.runtime.getDevice() if index < 0 else index)
+    gpu = _gpu_of_this_thread() if index < 0 else cuda.find(index)
     with gpu._current():
         return gpu, _mark(handle)
 
@@ -104,6 +108,10 @@ def idle_lane(gpu: Gpu) -> Lane:
     lane = Lane(f"{gpu}-wait", None, new_launcher=gpu._new_launcher)
     gpu._waiting_lanes.append(lane)
     return lane
+
+
+def _gpu_of_this_thread() -> Gpu:
+    return cuda.find(devices.thread_gpu_index(cupy.cuda.runtime.getDevice()))
 
 
 def _mark(stream_handle: int) -> Any:
