@@ -4,6 +4,9 @@ import importlib as _importlib
 import typing as _typing
 from math import e, inf, nan, pi
 
+import numpy as _numpy
+from numpy import dtype, errstate
+
 from aioflow import cuda
 from aioflow.devices import Device, default_device
 from aioflow.jobs.progress import progress
@@ -145,6 +148,10 @@ from aioflow.tensor.elementwise import (
 from aioflow.tensor.everyday import (
     absolute,
     allclose,
+    amax,
+    amin,
+    angle,
+    append,
     arccos,
     arccosh,
     arcsin,
@@ -152,22 +159,37 @@ from aioflow.tensor.everyday import (
     arctan,
     arctan2,
     arctanh,
+    argwhere,
+    around,
     array,
+    array_equal,
+    array_split,
+    atleast_1d,
+    atleast_2d,
+    column_stack,
     concatenate,
     conjugate,
     copy,
+    deg2rad,
+    degrees,
     diag,
+    fill_diagonal,
     flatnonzero,
     hstack,
     identity,
     isclose,
+    logspace,
     mod,
+    nan_to_num,
     outer,
     power,
+    rad2deg,
+    radians,
     ravel,
     split,
     trace,
     transpose,
+    unravel_index,
     vstack,
 )
 from aioflow.tensor.inspection import (
@@ -197,6 +219,7 @@ from aioflow.tensor.reductions import (
 )
 from aioflow.tensor.scans import cumprod, cumsum, cumulative_prod, cumulative_sum, diff
 from aioflow.tensor.searching import isin, nonzero, scatter_add, searchsorted, take, take_along_axis
+from aioflow.tensor.signals import convolve, interp
 from aioflow.tensor.sorting import (
     argsort,
     sort,
@@ -206,6 +229,22 @@ from aioflow.tensor.sorting import (
     unique_counts,
     unique_inverse,
     unique_values,
+)
+from aioflow.tensor.statistics import (
+    average,
+    bincount,
+    corrcoef,
+    cov,
+    histogram,
+    median,
+    nanmax,
+    nanmean,
+    nanmin,
+    nanstd,
+    nansum,
+    nanvar,
+    percentile,
+    quantile,
 )
 from aioflow.tensor.views import (
     broadcast_arrays,
@@ -224,6 +263,9 @@ from aioflow.tensor.views import (
 )
 
 newaxis = None
+# NumPy's names.
+ndarray = Tensor
+bool_, intp = bool, int64
 
 # Capabilities that many programs do without are imported on first use.
 if _typing.TYPE_CHECKING:
@@ -248,7 +290,13 @@ else:
 
     def __getattr__(name):
         if name not in _PACKAGE_OF:
-            raise AttributeError(f"module 'aioflow' has no attribute {name!r}")
+            message = f"module 'aioflow' has no attribute {name!r}"
+            if isinstance(vars(_numpy).get(name), (_numpy.ufunc, type(_numpy.sum))):
+                message += (
+                    f"; numpy.{name}(t) takes a tensor and blocks for its value, and "
+                    f"af.submit(numpy.{name}, t) runs it on a stream"
+                )
+            raise AttributeError(message)
         package = _importlib.import_module(f"aioflow.{_PACKAGE_OF[name]}")
         globals()[name] = package if name == _PACKAGE_OF[name] else getattr(package, name)
         return globals()[name]
@@ -289,7 +337,11 @@ __all__ = [
     "add",
     "all",
     "allclose",
+    "amax",
+    "amin",
+    "angle",
     "any",
+    "append",
     "arange",
     "arccos",
     "arccosh",
@@ -301,7 +353,11 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "argwhere",
+    "around",
     "array",
+    "array_equal",
+    "array_split",
     "asarray",
     "asin",
     "asinh",
@@ -309,7 +365,11 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "atleast_1d",
+    "atleast_2d",
+    "average",
     "batched",
+    "bincount",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -317,12 +377,14 @@ __all__ = [
     "bitwise_right_shift",
     "bitwise_xor",
     "bool",
+    "bool_",
     "broadcast_arrays",
     "broadcast_shapes",
     "broadcast_to",
     "can_cast",
     "ceil",
     "clip",
+    "column_stack",
     "complex64",
     "complex128",
     "concat",
@@ -330,11 +392,14 @@ __all__ = [
     "configure",
     "conj",
     "conjugate",
+    "convolve",
     "copy",
     "copysign",
+    "corrcoef",
     "cos",
     "cosh",
     "count_nonzero",
+    "cov",
     "cuda",
     "cumprod",
     "cumsum",
@@ -342,6 +407,8 @@ __all__ = [
     "cumulative_sum",
     "data",
     "default_device",
+    "deg2rad",
+    "degrees",
     "diag",
     "diagonal",
     "diff",
@@ -349,16 +416,19 @@ __all__ = [
     "divide",
     "dot",
     "drain",
+    "dtype",
     "e",
     "einsum",
     "empty",
     "empty_like",
     "equal",
+    "errstate",
     "exp",
     "expand_dims",
     "expm1",
     "eye",
     "fft",
+    "fill_diagonal",
     "finfo",
     "flatnonzero",
     "flip",
@@ -375,6 +445,7 @@ __all__ = [
     "graph",
     "greater",
     "greater_equal",
+    "histogram",
     "hstack",
     "hypot",
     "identity",
@@ -385,6 +456,8 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "interp",
+    "intp",
     "is_shutting_down",
     "isclose",
     "isdtype",
@@ -408,11 +481,13 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logspace",
     "matmul",
     "matrix_transpose",
     "max",
     "maximum",
     "mean",
+    "median",
     "meshgrid",
     "min",
     "minimum",
@@ -420,6 +495,14 @@ __all__ = [
     "moveaxis",
     "multiply",
     "nan",
+    "nan_to_num",
+    "nanmax",
+    "nanmean",
+    "nanmin",
+    "nanstd",
+    "nansum",
+    "nanvar",
+    "ndarray",
     "negative",
     "newaxis",
     "nextafter",
@@ -430,6 +513,7 @@ __all__ = [
     "op",
     "outer",
     "pad",
+    "percentile",
     "permute_dims",
     "pi",
     "positive",
@@ -437,6 +521,9 @@ __all__ = [
     "power",
     "prod",
     "progress",
+    "quantile",
+    "rad2deg",
+    "radians",
     "random",
     "ravel",
     "real",
@@ -494,6 +581,7 @@ __all__ = [
     "unique_counts",
     "unique_inverse",
     "unique_values",
+    "unravel_index",
     "unstack",
     "var",
     "vecdot",

@@ -7,11 +7,20 @@ check, and gives NaN or infinity.
 from __future__ import annotations
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 from numpy.linalg import LinAlgError
 
-from aioflow.tensor import dispatch, elementwise, everyday, matrices, reductions, shapes, views
+from aioflow.tensor import (
+    creation,
+    dispatch,
+    elementwise,
+    everyday,
+    matrices,
+    reductions,
+    shapes,
+    views,
+)
 from aioflow.tensor.combining import matmul
 from aioflow.tensor.contracting import tensordot, vecdot
 from aioflow.tensor.operands import TensorLike, as_tensors, call
@@ -32,6 +41,7 @@ __all__ = [
     "eigvals",
     "eigvalsh",
     "inv",
+    "lstsq",
     "matmul",
     "matrix_norm",
     "matrix_power",
@@ -120,6 +130,24 @@ def inv(x: Tensor, /) -> Tensor:
     return call(matrices.INV, x)
 
 
+def lstsq(a: Tensor, b: Tensor, /, rcond: float | None = None) -> tuple[Tensor, ...]:
+    """NumPy's: the least-squares solution, its squared residuals, the rank, the singular values.
+
+    The residuals are empty unless `a` has full rank and more rows than columns.
+    """
+    a, b = as_tensors("lstsq", (a, b))
+    if a.ndim != 2 or b.ndim not in (1, 2):
+        raise LinAlgError(f"lstsq: needs a matrix and a right side, not {a.ndim}-d and {b.ndim}-d")
+    if a._spec.shape and b._spec.shape and len(a) != len(b):
+        raise LinAlgError(f"lstsq: shapes {a.shape} and {b.shape} do not align")
+    solution, rank = pinv(a, rtol=rcond) @ b, matrix_rank(a, rtol=rcond)
+    squares = everyday.atleast_1d((abs(a @ solution - b) ** 2).sum(0))
+    # Counted by ops, because the shape may depend on data.
+    rows, columns = (creation.ones_like(a.any(axis)).sum() for axis in (1, 0))
+    determined, _ = views.broadcast_arrays((rank == columns) & (rows > columns), squares)
+    return solution, squares[determined], rank, svdvals(a)
+
+
 def matrix_power(x: Tensor, n: int, /) -> Tensor:
     """`x` multiplied by itself `n` times; for a negative `n`, its inverse is."""
     return call(matrices.POWER, x, n=shapes.whole_number("matrix_power", "n", n))
@@ -159,8 +187,16 @@ def solve(x1: Tensor, x2: Tensor, /) -> Tensor:
     return call(matrices.SOLVE, x1, x2)
 
 
-def svd(x: Tensor, /, full_matrices: bool = True) -> SVDResult:
+@overload
+def svd(
+    x: Tensor, /, full_matrices: bool = True, compute_uv: Literal[True] = True
+) -> SVDResult: ...
+@overload
+def svd(x: Tensor, /, full_matrices: bool = True, *, compute_uv: Literal[False]) -> Tensor: ...
+def svd(x: Tensor, /, full_matrices: bool = True, compute_uv: bool = True) -> SVDResult | Tensor:
     """The singular value decomposition, with the values in descending order."""
+    if not compute_uv:
+        return svdvals(x)
     return SVDResult(*matrices.svd(x, full=bool(full_matrices)))
 
 

@@ -16,6 +16,8 @@ _ADVICE = {
     "item": ("t.item()", "(await t).item()"),
     "tolist": ("t.tolist()", "(await t).tolist()"),
     **{f"__{name}__": (f"{name}(t)", f"{name}(await t)") for name in _ON_A_VALUE},
+    "tobytes": ("t.tobytes()", "(await t).tobytes()"),
+    "__round__": ("round(t)", "round((await t).item())"),
     "__index__": ("a tensor as an index", "int(await t)"),
     "__format__": ("formatting a tensor", "format(await t, ...)"),
     "__contains__": ("x in t", "x in await t"),

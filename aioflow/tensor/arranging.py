@@ -38,7 +38,7 @@ def tile(x: Tensor, repetitions: shapes.ShapeLike, /) -> Tensor:
     return call(_TILE, x, counts=shapes.checked("tile", repetitions))
 
 
-def repeat(x: Tensor, repeats: Any, /, axis: int | None = None) -> Tensor:
+def repeat(x: Tensor, /, repeats: Any, axis: int | None = None) -> Tensor:
     """Each entry along `axis` repeated; with no axis, of `x` flattened.
 
     `repeats` is one count, or one for each entry. If it is a tensor, the shape depends on data.

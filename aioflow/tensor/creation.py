@@ -11,7 +11,8 @@ import numpy as np
 from aioflow import devices
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import DType, Shape
-from aioflow.tensor import dispatch, dtypes, importing, interchange, shapes
+from aioflow.tensor import dispatch, dtypes, importing, interchange, shapes, views
+from aioflow.tensor.operands import TensorLike
 from aioflow.tensor.ops import blaming
 from aioflow.tensor.shapes import ShapeLike
 from aioflow.tensor.table import OPS
@@ -37,6 +38,8 @@ def asarray(
             raise ValueError("asarray: copy=False, but another dtype needs a copy")
         result = interchange.placed("asarray", cast, device, copy if cast is tensor else None)
         return result if tensor is obj else interchange.detached(result, tensor)
+    if device is None and (inner := importing.first_tensor(obj)) is not None:
+        device = inner.device
     place = devices.find(device)
     if copy is not False:
         return importing.from_host("asarray", obj, place, wanted)
@@ -69,9 +72,11 @@ def ones(shape: ShapeLike, dtype: Any = None, *, device: DeviceLike = None) -> T
 
 
 def full(
-    shape: ShapeLike, fill_value: complex, dtype: Any = None, *, device: DeviceLike = None
+    shape: ShapeLike, fill_value: TensorLike, dtype: Any = None, *, device: DeviceLike = None
 ) -> Tensor:
-    """A tensor filled with one number, whose type gives the dtype if none is named."""
+    """A tensor filled with one number, or copies of a tensor, whose type is the default dtype."""
+    if isinstance(fill_value, Tensor) or (isinstance(fill_value, np.ndarray) and fill_value.ndim):
+        return views.broadcast_to(asarray(fill_value, dtype, device=device), shape).__copy__()
     value = _fill_value(fill_value, dtype)
     return generate("full", (value.item(),), shapes.checked("full", shape), value.dtype, device)
 
@@ -80,7 +85,7 @@ def empty_like(x: Tensor, /, dtype: Any = None, *, device: DeviceLike = None) ->
     """`empty` with the shape, dtype and device of `x`."""
     if isinstance(x, Tensor) and x._latest_spec().nbytes < 0:  # asking for its shape would block
         return zeros_like(x, dtype, device=device)
-    return empty(x.shape, **_like(x, dtype, device))
+    return empty(**_like(x, dtype, device))
 
 
 def zeros_like(x: Tensor, /, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
@@ -101,7 +106,7 @@ def full_like(
         like = x if dtype is None else astype(x != x, dtype)  # any dtype can take booleans
         filled = dispatch.apply(OPS["full_like"], (like, _fill_value(fill_value, dtype).item()))
         return filled if device is None else filled.to_device(device)
-    return full(x.shape, fill_value, **_like(x, dtype, device))
+    return full(fill_value=fill_value, **_like(x, dtype, device))
 
 
 def arange(
@@ -128,10 +133,10 @@ def linspace(
     stop: complex,
     /,
     num: int = 50,
+    endpoint: bool = True,
     *,
     dtype: Any = None,
     device: DeviceLike = None,
-    endpoint: bool = True,
 ) -> Tensor:
     """`num` evenly spaced numbers from `start` to `stop`."""
     shape = shapes.checked("linspace", operator.index(num))
@@ -166,11 +171,12 @@ def _or_float(dtype: Any) -> Any:
 
 
 def _like(x: Tensor, dtype: Any, device: DeviceLike) -> dict[str, Any]:
-    own_device = x.device if isinstance(x, Tensor) else None
-    return {"dtype": x.dtype if dtype is None else dtype, "device": device or own_device}
+    like = x if isinstance(x, (Tensor, np.ndarray)) else asarray(x)
+    device = device or (like.device if isinstance(like, Tensor) else None)
+    return {"shape": like.shape, "dtype": like.dtype if dtype is None else dtype, "device": device}
 
 
-def _fill_value(value: complex, dtype: Any) -> np.ndarray[Any, DType]:
+def _fill_value(value: Any, dtype: Any) -> np.ndarray[Any, DType]:
     _number("full", value)
     with blaming("full"):
         return np.array(value, dtype=None if dtype is None else dtypes.supported("full", dtype))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar, overload
 
 import numpy as np
 
-from aioflow.tensor import dispatch, shapes
+from aioflow.tensor import dispatch, indexing, searching, shapes
 from aioflow.tensor.operands import TensorLike, as_array, call
 from aioflow.tensor.table import OPS
 from aioflow.tensor.tensor import Tensor
@@ -15,19 +15,33 @@ from aioflow.tensor.tensor import Tensor
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 
 
-def _unary(name: str, summary: str) -> Callable[[TensorLike], Tensor]:
+class Unary(Protocol):
+    def __call__(self, x: TensorLike, /, *, out: Tensor | None = None) -> Tensor: ...
+
+
+class Binary(Protocol):
+    def __call__(
+        self, x1: TensorLike, x2: TensorLike, /, *, out: Tensor | None = None
+    ) -> Tensor: ...
+
+
+def _unary(name: str, summary: str) -> Unary:
     op = OPS[name]
 
-    def function(x: TensorLike, /) -> Tensor:
+    def function(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+        if out is not None:
+            return indexing.apply_into(op, (as_array(x),), out)
         return dispatch.apply(op, (as_array(x),))
 
     return _named(function, name, f"{summary} of each element.")
 
 
-def _binary(name: str, summary: str) -> Callable[[TensorLike, TensorLike], Tensor]:
+def _binary(name: str, summary: str) -> Binary:
     op = OPS[name]
 
-    def function(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    def function(x1: TensorLike, x2: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+        if out is not None:
+            return indexing.apply_into(op, (x1, x2), out)
         return dispatch.apply(op, (x1, x2))
 
     return _named(function, name, f"{summary}, element by element, with broadcasting.")
@@ -39,17 +53,24 @@ def _named(function: Function, name: str, doc: str) -> Function:
     return function
 
 
-def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1` where `condition` holds and `x2` elsewhere, with broadcasting."""
+@overload
+def where(condition: Tensor, /) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor: ...
+def where(
+    condition: Any, x1: TensorLike | None = None, x2: TensorLike | None = None, /
+) -> Tensor | tuple[Tensor, ...]:
+    """`x1` where `condition` holds and `x2` elsewhere, with broadcasting. Alone, its `nonzero`."""
+    if x1 is None and x2 is None:
+        return searching.nonzero(condition)
     return dispatch.apply(OPS["where"], (as_array(condition), x1, x2))
 
 
 def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
     """`x` limited to the range from `min` to `max`; None leaves that side open."""
     x = dispatch.as_tensor("clip", x)
-    if (
-        dtype := x._spec.dtype
-    ) is not None and dtype.kind in "iu":  # as NumPy, ignore the unreachable
+    dtype = x._spec.dtype
+    if dtype is not None and dtype.kind in "iu":  # as NumPy, ignore the unreachable
         min = None if type(min) is int and min < np.iinfo(dtype).min else min
         max = None if type(max) is int and max > np.iinfo(dtype).max else max
     if min is not None and max is not None:

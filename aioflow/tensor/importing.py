@@ -15,9 +15,14 @@ from aioflow.tensor.storage import View, new_buffer
 from aioflow.tensor.tensor import Tensor
 from aioflow.tensor.tracing import tracer
 
+_NESTS = frozenset({list, tuple})
+_NESTS_OR_TENSOR = _NESTS | {Tensor}
+
 
 def from_host(caller: str, data: Any, device: Device, dtype: DType | None = None) -> Tensor:
-    """A snapshot of `data`, taken now."""
+    """A snapshot of `data`, taken now. Lists of tensors are stacked, so nothing waits for them."""
+    if (inner := first_tensor(data)) is not None:
+        return _stacked(caller, data, inner.device, dtype).to_device(device)
     if (trace := tracer.get()) is not None:
         return trace.constant(lambda: from_host(caller, data, device, dtype))
     array = _as_array(caller, data, dtype)
@@ -27,6 +32,25 @@ def from_host(caller: str, data: Any, device: Device, dtype: DType | None = None
         snapshot = CPU._empty(array.shape, dtype)
     snapshot[...] = array
     return adopt(snapshot) if device is CPU else adopt(snapshot).to_device(device)
+
+
+def first_tensor(data: Any) -> Tensor | None:
+    """The first tensor in nested lists or tuples."""
+    if type(data) in _NESTS and not _NESTS_OR_TENSOR.isdisjoint(map(type, data)):
+        for item in data:
+            if (found := item if type(item) is Tensor else first_tensor(item)) is not None:
+                return found
+    return None
+
+
+def _stacked(caller: str, data: Any, device: Device, dtype: DType | None) -> Tensor:
+    from aioflow.tensor import combining  # which needs this module
+
+    parts = [x if type(x) is Tensor else from_host(caller, x, device, dtype) for x in data]
+    parts = [
+        x.to_device(device) if dtype is None else x.astype(dtype).to_device(device) for x in parts
+    ]
+    return combining.stack(parts)
 
 
 def adopt(array: Array) -> Tensor:

@@ -1,12 +1,13 @@
 """`t[key]` and `t[key] = value`, with NumPy's rules.
 
-Integers, slices, `...` and None give a view. A key with arrays in it gathers or scatters.
+Integers, slices, `...` and None give a view, except that a single element is a copy. A key with
+arrays in it gathers or scatters.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from aioflow.devices.interface import Array, Shape, assign
 from aioflow.runtime.ledger import ledger
 from aioflow.tensor import dispatch, importing, layout, shapes, views
 from aioflow.tensor.ops import Op, blaming
-from aioflow.tensor.spec import Spec
+from aioflow.tensor.spec import Spec, spec_of
 from aioflow.tensor.storage import View
 from aioflow.tensor.table import OPS
 from aioflow.tensor.tensor import NUMBERS, Tensor
@@ -40,9 +41,11 @@ Pattern = tuple[Any, ...]
 
 def get(x: Tensor, key: Any) -> Tensor:
     items, arrays = _parse(key, x)
-    if not arrays:
-        return views.indexed("index", x, lambda shape: items)
-    return dispatch.apply(_GATHER, (x, *arrays), {"pattern": _pattern(items)})
+    if arrays:
+        return dispatch.apply(_GATHER, (x, *arrays), {"pattern": _pattern(items)})
+    view = views.indexed("index", x, lambda shape: items)
+    # As a view, an element would make `x[0], x[1] = x[1], x[0]` lose one of them.
+    return view.__copy__() if view._spec.ndim == 0 and Ellipsis not in items else view
 
 
 def put(x: Tensor, key: Any, value: Any) -> None:
@@ -69,11 +72,27 @@ def replace(name: str, x: Tensor, result: Tensor) -> None:
     dispatch.write_into(name, _replace, x, dispatch.Inputs(name, (result,), x.device), whole=True)
 
 
+def apply_into(op: Op, values: Sequence[Any], out: Tensor) -> Tensor:
+    """NumPy's `out=`."""
+    if not isinstance(out, Tensor):
+        raise TypeError(f"{op.name}: out must be a tensor, not {type(out).__name__}")
+    result = dispatch.apply(op, values, device=out.device)
+    if op.elementwise:  # its operands may broadcast to `out`
+        dispatch.check_result_fits(
+            op.name, spec_of(None, result._spec.dtype, out.device), out._spec
+        )
+        inputs = dispatch.Inputs(op.name, (_fitted(op.name, result, out._spec.shape),))
+        dispatch.write_into(op.name, OPS["copy"].compute, out, inputs, whole=True)
+    else:
+        replace(op.name, out, result)
+    return out
+
+
 def add_at(x: Tensor, key: Any, value: Any, caller: str = "add.at") -> None:
     """`x[key] += value`, except that a position that repeats is added to each time."""
     items, arrays = _parse(key, x, assigning=True)
     if not arrays:
-        dispatch.apply_in_place(OPS["add"], get(x, key), value)
+        dispatch.apply_in_place(OPS["add"], views.indexed(caller, x, lambda shape: items), value)
         return
     if type(value) in NUMBERS:
         value = np.asarray(value, np.result_type(x.dtype, value))
@@ -256,7 +275,7 @@ def _fitted(name: str, value: Any, target: Shape | None) -> Any:
         return value
     extra = len(shape) - len(target)
     if extra > 0 and set(shape[:extra]) == {1}:
-        value, shape = get(value, (0,) * extra), shape[extra:]
+        value, shape = get(value, (*[0] * extra, ...)), shape[extra:]
     with blaming(name):
         shapes.check_fits(shape, target)
     return value

@@ -100,6 +100,8 @@ def to_dlpack(
     elif copy:
         tensor = tensor.__copy__()
     array, ready = _lend_out(tensor)
+    if copy is None and min(array.strides, default=0) < 0:  # torch would abort the process
+        array, ready = _lend_out(tensor.__copy__())
     gpu: Any = tensor.device
     if gpu is CPU:
         return array.__dlpack__(stream=stream, max_version=max_version)

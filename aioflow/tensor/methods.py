@@ -51,6 +51,10 @@ class Methods:
         """Block for the value, as nested lists of Python numbers."""
         return self.numpy().tolist()
 
+    def tobytes(self: Any) -> bytes:
+        """Block for the value, as bytes in C order."""
+        return bytes(self.numpy().tobytes())
+
     def copy(self: Any) -> Tensor:
         return ops.everyday.copy(self)
 
@@ -95,8 +99,15 @@ class Methods:
     def nonzero(self: Any) -> tuple[Tensor, ...]:
         return ops.searching.nonzero(self)
 
-    def argsort(self: Any, axis: int | None = -1) -> Tensor:
-        return ops.sorting.argsort(self, axis)
+    def argsort(self: Any, axis: int | None = -1, kind: str | None = None) -> Tensor:
+        return ops.sorting.argsort(self, axis, kind)
+
+    def sort(self: Any, axis: int = -1, kind: str | None = None) -> None:
+        """In place."""
+        self[...] = ops.sorting.sort(self, axis, kind)
+
+    def trace(self: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+        return ops.everyday.trace(self, offset, axis1, axis2)
 
     def clip(self: Any, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
         return ops.elementwise.clip(self, min, max)
@@ -122,8 +133,8 @@ class Methods:
     def prod(self: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
         return ops.reductions.prod(self, axis, dtype, keepdims=keepdims)
 
-    def mean(self: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return ops.reductions.mean(self, axis, keepdims=keepdims)
+    def mean(self: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+        return ops.reductions.mean(self, axis, dtype, keepdims=keepdims)
 
     def var(
         self: Any,

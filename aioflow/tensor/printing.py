@@ -1,27 +1,61 @@
-"""A tensor's `repr`, which never waits."""
+"""A tensor as text. `repr` never waits for pending work, and nothing here blocks an event loop."""
 
 from __future__ import annotations
+
+import asyncio
+import contextlib
 
 import numpy as np
 
 from aioflow.devices import CPU
+from aioflow.devices.interface import Array
+from aioflow.runtime.context import this_thread
+from aioflow.runtime.errors import AioflowError
+from aioflow.runtime.ledger import holding_lock, ledger
 from aioflow.tensor.tensor import Tensor
+from aioflow.tensor.tracing import tracer
+
+_MOST_DOWNLOADED = 4 << 20  # bytes
 
 
 def describe(tensor: Tensor) -> str:
     try:
-        buffer, spec = tensor._buffer, tensor._latest_spec()
+        spec = tensor._latest_spec()
     except (IndexError, ValueError) as error:  # a view that its data turned out not to allow
         return f"Tensor(<invalid view: {error}>)"
-    if buffer.writer is not None or (buffer.array is None and buffer.failure is None):
-        content = "<pending>"
-    elif buffer.failure is not None:
-        content = "<cancelled>" if buffer.failure.is_cancellation else "<failed>"
-    elif spec.device is not CPU:
-        content = "<on the device>"
-    else:
-        array = (tensor._view or buffer).array
-        content = np.array2string(array, separator=", ", prefix="Tensor(")
+    content = _content(tensor)
+    if not isinstance(content, str):
+        content = np.array2string(content, separator=", ", prefix="Tensor(")
     shape = "?" if spec.shape is None else spec.shape
     dtype = "?" if spec.dtype is None else spec.dtype
     return f"Tensor({content}, shape={shape}, dtype={dtype}, device={spec.device.name!r})"
+
+
+def show(tensor: Tensor) -> str:
+    """What `print` gives for a NumPy array; where that would mean blocking a loop, the `repr`."""
+    content = tensor.numpy() if _may_block() else _content(tensor)
+    return describe(tensor) if isinstance(content, str) else str(content)
+
+
+def _content(tensor: Tensor) -> Array | str:
+    """The value if it is at hand, or else why not."""
+    buffer = tensor._buffer
+    if buffer.writer is not None or (buffer.array is None and buffer.failure is None):
+        return "<pending>"
+    if buffer.failure is not None:
+        return "<cancelled>" if buffer.failure.is_cancellation else "<failed>"
+    if tensor.device is CPU:
+        return (tensor._view or buffer).array
+    if buffer.array.nbytes <= _MOST_DOWNLOADED and _may_block():
+        with contextlib.suppress(AioflowError):  # a lost GPU, or a forked child
+            return tensor.numpy()
+    return "<on the device>"
+
+
+def _may_block() -> bool:
+    return (
+        asyncio._get_running_loop() is None
+        and this_thread.worker is None
+        and tracer.get() is None
+        and not (ledger.shutting_down or holding_lock())
+    )

@@ -26,14 +26,20 @@ _CALLS_A_METHOD = frozenset(getattr(np, name) for name in _CALLING_METHODS.split
 
 def ufunc_call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     """A plain call gives a tensor; NumPy does any other form itself, on the awaited values."""
-    if method == "__call__" and not options and ufunc in _OP_OF_UFUNC:
-        return dispatch.apply(_OP_OF_UFUNC[ufunc], inputs)
+    if method == "__call__" and ufunc in _OP_OF_UFUNC:
+        if not options:
+            return dispatch.apply(_OP_OF_UFUNC[ufunc], inputs)
+        if options.keys() == {"out"} and isinstance(out := options["out"][0], Tensor):
+            return indexing.apply_into(_OP_OF_UFUNC[ufunc], inputs, out)
     if method == "at" and ufunc is np.add and isinstance(inputs[0], Tensor):
         indexing.add_at(*inputs)
         return None
     written = inputs[:1] if method == "at" else options.get("out", ())
     if any(isinstance(each, Tensor) for each in written):
-        return NotImplemented
+        raise TypeError(
+            f"numpy.{ufunc.__name__} cannot write into a tensor in this form; "
+            "assign its result, as in t[...] = result"
+        )
     if "where" in options:
         options["where"] = _value(options["where"])
     return getattr(ufunc, method)(*map(_value, inputs), **options)

@@ -22,9 +22,12 @@ def prod(x: Tensor, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool =
     return _reduce("prod", x, axis, keepdims, **_accumulator("prod", dtype))
 
 
-def mean(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The arithmetic mean."""
-    return _reduce("mean", x, axis, keepdims)
+def mean(x: Tensor, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The arithmetic mean, of `x` cast to `dtype` if that is given."""
+    if dtype is None:
+        return _reduce("mean", x, axis, keepdims)
+    found = _reduce("mean", creation.astype(x, dtype, copy=False), axis, keepdims)
+    return creation.astype(found, dtype, copy=False)
 
 
 def var(

@@ -14,7 +14,7 @@ from aioflow.tensor.table import costing, positions_dtype, routine
 from aioflow.tensor.tensor import Tensor
 
 
-def take(x: Tensor, indices: Any, /, axis: int | None = None) -> Tensor:
+def take(x: Tensor, /, indices: Any, axis: int | None = None) -> Tensor:
     """The entries of `x` at `indices` along `axis`; with no axis, of `x` flattened."""
     x = dispatch.as_tensor("take", x)
     if axis is None:

@@ -39,17 +39,29 @@ class UniqueInverseResult(NamedTuple):
 
 
 def sort(
-    x: Tensor, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+    x: Tensor,
+    /,
+    axis: int | None = -1,
+    kind: str | None = None,
+    *,
+    descending: bool = False,
+    stable: bool = True,
 ) -> Tensor:
-    """A sorted copy; with `axis=None`, of `x` flattened."""
-    return _ordered(_SORT, x, axis, descending, stable)
+    """A sorted copy; with `axis=None`, of `x` flattened. NumPy's `kind` changes nothing."""
+    return _ordered(_SORT, x, axis, kind, descending, stable)
 
 
 def argsort(
-    x: Tensor, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+    x: Tensor,
+    /,
+    axis: int | None = -1,
+    kind: str | None = None,
+    *,
+    descending: bool = False,
+    stable: bool = True,
 ) -> Tensor:
     """The positions that would sort `x`. With `stable`, equal elements keep their order."""
-    return _ordered(_ARGSORT, x, axis, descending, stable)
+    return _ordered(_ARGSORT, x, axis, kind, descending, stable)
 
 
 def topk(x: Tensor, /, k: int, axis: int = -1, *, largest: bool = True) -> TopKResult:
@@ -113,7 +125,12 @@ def _unique(x: Tensor, first: bool, inverse: bool, counts: bool, equal_nan: bool
     ]
 
 
-def _ordered(op: Op, x: TensorLike, axis: int | None, descending: bool, stable: bool) -> Tensor:
+def _ordered(
+    op: Op, x: TensorLike, axis: int | None, kind: str | None, descending: bool, stable: bool
+) -> Tensor:
+    shapes.check_choice(
+        op.name, "kind", kind, (None, "quicksort", "mergesort", "heapsort", "stable")
+    )
     if axis is None:
         x, axis = views.reshape(dispatch.as_tensor(op.name, x), -1), 0
     axis = shapes.whole_number(op.name, "axis", axis)

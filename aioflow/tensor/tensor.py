@@ -247,7 +247,16 @@ class Tensor(Methods, Operand):
         return bool((self == value).numpy().any())
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else repr(self)
+        return format(self.item(), spec) if spec else str(self)
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item(), ndigits)
+
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return other // self, other % self
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -315,6 +324,9 @@ class Tensor(Methods, Operand):
 
     def __repr__(self) -> str:
         return printing.describe(self)
+
+    def __str__(self) -> str:
+        return printing.show(self)
 
     @staticmethod
     def _on(buffer: Buffer) -> Tensor:

@@ -60,6 +60,7 @@ def test_an_installed_copy_works_with_the_base_dependencies_alone(tmp_path, sour
     site_packages = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
     installed = {re.sub("-.*", "", path.name) for path in site_packages.iterdir()}
     assert installed == {"aioflow", "aioflow_cli", "pytest_aioflow"}
+    assert (site_packages / "aioflow" / "py.typed").is_file()
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     link_dependencies(project["dependencies"], site_packages)
 

@@ -85,7 +85,7 @@ def test_seeded_numbers_do_not_depend_on_scheduling_or_device(aioflow_device):
     def draws(device):
         random = af.random.Generator(7)
         return [
-            random.normal(300_000, 2, 3, dtype=af.float32, device=device),
+            random.normal((300_000,), 2, 3, dtype=af.float32, device=device),
             random.uniform((2, 3), -1, 1, device=device),
             random.integers(0, 5, 100, device=device),
             random.permutation(50, device=device),

@@ -63,8 +63,9 @@ BY_NAME = {
     },
     **{
         name: deferred(getattr(np, name), 2)
-        for name in ("cross", "isclose", "isin", "searchsorted")
+        for name in ("convolve", "cross", "isclose", "isin", "searchsorted")
     },
+    "interp": deferred(np.interp, 3),
     "sort": _sorting(np.sort),
     "argsort": _sorting(np.argsort),
     "take_along_axis": take_along_axis,
