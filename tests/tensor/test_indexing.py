@@ -125,7 +125,7 @@ def test_a_masked_result_can_be_healed_and_a_bad_view_of_it_printed(gate):
     tensor = af.arange(4)
     gate.hold(tensor)
     picked = tensor[tensor > 1]
-    beyond = picked[5]
+    beyond = picked[5, ...]
     gate.open()
     with pytest.raises(ZeroDivisionError):
         af.submit(lambda: 1 / 0, writes=[picked]).result()
