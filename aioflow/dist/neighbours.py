@@ -42,8 +42,8 @@ class Neighbours:
     def move_apart(self) -> None:
         """Put this thread on a core of this rank's own.
 
-        Ranks transfer at the same moments, and if Linux has both do so on one core, the computation
-        there holds all ranks up. It is not left bound, as threads that it starts would inherit that.
+        Ranks transfer at the same moments, and if two do so on one core, the computation there
+        holds all ranks up. It is not left bound, as threads that it starts would inherit that.
         """
         if self._share:
             with contextlib.suppress(OSError):

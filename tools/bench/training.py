@@ -14,7 +14,7 @@ from harness import ROUNDS, Figure, medians, speed_up
 
 BATCHES = [int(each) for each in os.environ.get("AIOFLOW_BENCH_BATCHES", "1 2 4 8 16").split()]
 TARGETS = {"cpu": {1: 1.15}, "cuda": {1: 1.7, 16: 1.15}}  # no slower at the other sizes
-PEER = "torch DDP"
+PEER, UNTUNED = "torch DDP", "with its defaults"
 
 
 def data_parallel() -> Iterator[Figure]:
@@ -22,9 +22,9 @@ def data_parallel() -> Iterator[Figure]:
 
 
 def data_parallel_memory(kind: str = "cpu") -> Iterator[Figure]:
-    ours, theirs = (ranks.on_ranks(_peaks, kind, name) for name in ("aioflow", PEER))
-    for batch, own, peer in zip(BATCHES, ours, theirs, strict=True):
-        detail = f"aioflow {own >> 20} MiB, {PEER} {peer >> 20} MiB"
+    peaks = [ranks.on_ranks(_peaks, kind, name) for name in ("aioflow", PEER, UNTUNED)]
+    for batch, own, peer, untuned in zip(BATCHES, *peaks, strict=True):
+        detail = f"aioflow {own >> 20} MiB, {PEER} {peer >> 20}, {UNTUNED} {untuned >> 20}"
         yield Figure(f"ResNet-50 peak memory of a rank, batch {batch}", detail, own / peer, "x", 1)
 
 
@@ -79,7 +79,7 @@ def _peaks(kind: str, name: str) -> Iterator[int]:
     """Each contender has processes of its own. The batches grow, so one peak follows another."""
     import torch
 
-    with ranks.torch_world(kind) if name == PEER else contextlib.nullcontext():
+    with ranks.torch_world(kind) if name != "aioflow" else contextlib.nullcontext():
         step = _trainer(ranks.own_device(kind), _wrapper(name))
         for batch in BATCHES:
             for _ in range(3):
@@ -91,13 +91,15 @@ def _peaks(kind: str, name: str) -> Iterator[int]:
 
 
 def _wrapper(name: str) -> Callable[[Any], Any]:
-    if name != PEER:
+    if name == "aioflow":
         from aioflow.torch import DistributedDataParallel
 
         return DistributedDataParallel
     from torch.nn import parallel
 
-    return lambda module: parallel.DistributedDataParallel(module, gradient_as_bucket_view=True)
+    return lambda module: parallel.DistributedDataParallel(
+        module, gradient_as_bucket_view=name == PEER
+    )
 
 
 def _trainer(device: str, wrap: Callable[[Any], Any]) -> Callable[[int], Callable[[], Any]]:
