@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence, Set
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from aioflow.devices import CPU, Device
 from aioflow.graphs.nodes import Node, Operand, Slot
+
+if TYPE_CHECKING:
+    from aioflow.graphs.lowering import Lowered
+
+Frame = list[Any]
 
 
 class Call(NamedTuple):
@@ -16,9 +21,20 @@ class Call(NamedTuple):
     arguments: Sequence[Operand]
 
 
+class Unit(NamedTuple):
+    """What fails or is skipped as one: a node, or a fused region."""
+
+    nodes: Sequence[Node]
+    call: Call | None  # None for a node that returns its result
+    slots: Sequence[Slot]  # those that it needs in memory
+
+
 class Backend(Protocol):
     def fuses(self, earlier: Node, later: Node) -> bool:
-        """Whether two elementwise ops or reductions that meet on the same elements may be one."""
+        """Whether two nodes that meet on the same elements may be in one region."""
+
+    def split(self, nodes: Sequence[Node]) -> list[list[Node]]:
+        """Nodes that fuse pair by pair, as regions in an order to run them."""
 
     def microseconds(self, nodes: Sequence[Node]) -> float:
         """Roughly how long a region keeps its stream while the device could do other work."""
@@ -29,9 +45,19 @@ class Backend(Protocol):
     def single(self, node: Node) -> Call:
         """A node that fills its targets."""
 
+    def joins(self, unit: Unit) -> bool:
+        """Whether it can be part of a stretch that is started with one call."""
 
-def of(device: Device) -> Backend:
-    from aioflow.graphs import cpu, gpu
+    def joined(self, units: range, lowered: Lowered) -> Callable[[Frame], None] | None:
+        """That call, if it is worth having. The stretch's results are allocated before it."""
 
-    backend: Any = cpu if device is CPU else gpu
-    return backend  # type: ignore[no-any-return]
+
+def new(device: Device) -> Backend:
+    """For one compilation."""
+    if device is CPU:
+        from aioflow.graphs import cpu
+
+        return cpu.Numpy()
+    from aioflow.graphs import gpu
+
+    return gpu.Gpu()

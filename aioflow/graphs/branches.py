@@ -7,10 +7,10 @@ limb goes on, and another becomes a branch of its own if it is worth handing to 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from aioflow.devices import Device
-from aioflow.graphs import backends
+from aioflow.graphs.backends import Backend
 from aioflow.graphs.nodes import Kind, Node
 from aioflow.graphs.regions import Region
 
@@ -36,9 +36,9 @@ class Task:
         return [node for region in self.regions for node in region.nodes]
 
 
-def cut(regions: Sequence[Region]) -> list[Task]:
+def cut(regions: Sequence[Region], backend_of: Callable[[Device], Backend]) -> list[Task]:
     """The tasks, in an order to issue them."""
-    branches = _branches(regions)
+    branches = _branches({each: _cost(each, backend_of(each.device)) for each in regions})
     # Work is also kept apart by the call-outs that it waits for, so the rest can overlap those.
     awaited: dict[Region, int] = {}
     groups: dict[Region, Hashable] = {}
@@ -70,8 +70,8 @@ def cut(regions: Sequence[Region]) -> list[Task]:
     return tasks
 
 
-def _branches(regions: Sequence[Region]) -> dict[Region, int]:
-    weights = {region: _cost(region) for region in regions}
+def _branches(costs: dict[Region, float]) -> dict[Region, int]:
+    regions, weights = list(costs), dict(costs)
     ends: dict[Region, tuple[float, int]] = {}
     parents: dict[Region, Region | None] = {}
     for index, region in enumerate(regions):
@@ -103,7 +103,7 @@ def _branches(regions: Sequence[Region]) -> dict[Region, int]:
     return {region: branches[region] for region in regions}
 
 
-def _cost(region: Region) -> float:
+def _cost(region: Region, backend: Backend) -> float:
     if region.nodes[0].kind is Kind.USER:
         return _WORTH_A_BRANCH  # it could take any time
-    return 0 if region.calls_out else backends.of(region.device).microseconds(region.nodes)
+    return 0 if region.calls_out else backend.microseconds(region.nodes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence, Set
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,11 +13,14 @@ from aioflow.devices.cpu.elementwise import SPLIT_ELEMENTS
 from aioflow.devices.cpu.matmul import SERIAL_PRODUCTS
 from aioflow.devices.interface import Array, Shape
 from aioflow.graphs import blame
-from aioflow.graphs.backends import Call
-from aioflow.graphs.nodes import Kind, Node, Operand, Ref, Slot, domain, reduced_axes
+from aioflow.graphs.backends import Call, Unit
+from aioflow.graphs.nodes import Kind, Node, Operand, Ref, Slot, domain, products, reduced_axes
 from aioflow.tensor.blockwise import BLOCK_ELEMENTS, Blockwise, direct_call
 from aioflow.tensor.storage import Scalar
-from aioflow.tensor.table import OPS, UFUNCS
+from aioflow.tensor.table import UFUNCS
+
+if TYPE_CHECKING:
+    from aioflow.graphs.lowering import Lowered
 
 _BLOCKED_ELEMENTS = 2 * BLOCK_ELEMENTS
 _SPLIT_PRODUCTS = 1 << 23
@@ -31,100 +34,119 @@ _COMBINERS: dict[str, np.ufunc] = {
 }
 
 
-def fuses(earlier: Node, later: Node) -> bool:
-    if earlier.kind is Kind.REDUCE and not (_by_rows(earlier) and earlier.params["keepdims"]):
+class Numpy:
+    def fuses(self, earlier: Node, later: Node) -> bool:
+        if not _stays(earlier):
+            return False
+        if later.kind is not Kind.MAP and not (_by_rows(later) or _combinable(later)):
+            return False
+        first, second = domain(earlier), domain(later)
+        if first == second:
+            return True
+        # Blocks hold whole rows, so what is made from a row can be spread over it again.
+        return (
+            len(first) == len(second) > 1
+            and first[:-1] == second[:-1]
+            and 0 < min(first[-1], second[-1]) <= max(first[-1], second[-1]) <= BLOCK_ELEMENTS
+        )
+
+    def split(self, nodes: Sequence[Node]) -> list[list[Node]]:
+        return [list(nodes)]
+
+    def microseconds(self, nodes: Sequence[Node]) -> float:
+        total = 0.0
+        for node in nodes:
+            size = max([0, *[each.size for each in (*node.targets, *node.refs)]])
+            if (count := products(node)) is not None:
+                total += 1 + (count / 40_000 if count < _SPLIT_PRODUCTS else 0)
+            else:  # what is larger takes all the cores anyway
+                total += 1 + (size / 4000 if size < SPLIT_ELEMENTS else 0)
+        return total
+
+    def fused(self, nodes: Sequence[Node], inner: Set[Slot]) -> Call | None:
+        if len(nodes) < 2 or not is_blocked(nodes):
+            return None
+        shape = max(map(domain, nodes), key=math.prod)
+        whole_rows = any(domain(each) != shape or _by_rows(each) for each in nodes)
+        itemsize = max(each.targets[0].dtype.itemsize for each in nodes)  # type: ignore[union-attr]
+        region = _Blocked(Blockwise(shape, itemsize, whole_rows=whole_rows))
+        region.add(nodes, inner - {each.targets[0].slot for each in nodes if not _stays(each)})
+        return Call(region.program.run, region.arguments)
+
+    def single(self, node: Node) -> Call:
+        out = node.targets[0] if node.targets else None
+        count = products(node)
+        if out is not None and count is not None and count <= SERIAL_PRODUCTS:
+            return Call(np.matmul, [*node.operands, out])
+        if node.kind in (Kind.MAP, Kind.REDUCE) and math.prod(domain(node)) < SPLIT_ELEMENTS:
+            function, operands = _direct(node)
+            return Call(function, [*operands, *node.targets])
+        return Call(node.function, [*node.targets, *node.operands])
+
+    def joins(self, unit: Unit) -> bool:
         return False
-    if later.kind is Kind.REDUCE and not (_by_rows(later) or _combinable(later)):
-        return False
-    first, second = domain(earlier), domain(later)
-    if first == second:
-        return True
-    # Blocks hold whole rows, so what is made from a row can be spread over it again.
-    return (
-        len(first) == len(second) > 1
-        and first[:-1] == second[:-1]
-        and 0 < min(first[-1], second[-1]) <= max(first[-1], second[-1]) <= BLOCK_ELEMENTS
-    )
 
-
-def microseconds(nodes: Sequence[Node]) -> float:
-    total = 0.0
-    for node in nodes:
-        size = max([0, *[each.size for each in (*node.targets, *node.refs)]])
-        if (products := _products(node)) is not None:
-            total += 1 + (products / 40_000 if products < _SPLIT_PRODUCTS else 0)
-        else:  # what is larger takes all the cores anyway
-            total += 1 + (size / 4000 if size < SPLIT_ELEMENTS else 0)
-    return total
-
-
-def single(node: Node) -> Call:
-    out = node.targets[0] if node.targets else None
-    products = _products(node)
-    if out is not None and products is not None and products <= SERIAL_PRODUCTS:
-        return Call(np.matmul, [*node.operands, out])
-    if node.kind in (Kind.MAP, Kind.REDUCE) and math.prod(domain(node)) < SPLIT_ELEMENTS:
-        function, operands = _direct(node)
-        return Call(function, [*operands, *node.targets])
-    return Call(node.function, [*node.targets, *node.operands])
-
-
-def fused(nodes: Sequence[Node], inner: Set[Slot]) -> Call | None:
-    if len(nodes) < 2:
+    def joined(self, units: range, lowered: Lowered) -> None:
         return None
-    shape = max(map(domain, nodes), key=math.prod)
-    if math.prod(shape) < _BLOCKED_ELEMENTS:
-        return None
-    whole_rows = any(domain(each) != shape or _by_rows(each) for each in nodes)
-    itemsize = max(each.targets[0].slot.spec.dtype.itemsize for each in nodes)  # type: ignore[union-attr]
-    program = Blockwise(shape, itemsize, whole_rows=whole_rows)
-    places: dict[Ref, int] = {}
-    arguments: list[Ref] = []
-    last_uses = {ref.slot: node for node in nodes for ref in (*node.refs, *node.targets)}
 
-    def place(each: Operand, shape: Shape | None = None) -> int:
-        if type(each) is Scalar:
-            return program.constant(each.array)
-        assert type(each) is Ref and each.shape is not None and each.dtype is not None
-        if each not in places:
-            if each.slot in inner and not (node.kind is Kind.REDUCE and not _stays(node)):
-                places[each] = program.scratch(each.shape, each.dtype)
-            else:
-                places[each] = program.array(shape or each.shape)
-                arguments.append(each)
-        return places[each]
 
-    for node in nodes:
-        (function, operands), (out,) = _direct(node), node.targets
-        inputs = [place(each) for each in operands]
-        spent = {ref for ref in node.refs if ref.slot in inner and last_uses[ref.slot] is node}
-        for ref in spent - {out} if node.kind is Kind.MAP else ():
-            program.release(places[ref])
-        note = partial(blame.note, node)
+def is_blocked(nodes: Sequence[Node]) -> bool:
+    return any(math.prod(domain(each)) >= _BLOCKED_ELEMENTS for each in nodes)
+
+
+class _Blocked:
+    """Builds the program of a large region."""
+
+    def __init__(self, program: Blockwise) -> None:
+        self.program = program
+        self.arguments: list[Ref] = []
+        self._places: dict[Ref, int] = {}
+
+    def add(self, nodes: Sequence[Node], inner: Set[Slot]) -> None:
+        program = self.program
+        last_uses = {ref.slot: node for node in nodes for ref in (*node.refs, *node.targets)}
+        for node in nodes:
+            (function, operands), (out,) = _direct(node), node.targets
+            inputs = [self._place(each) for each in operands]
+            spent = {ref for ref in node.refs if ref.slot in inner and last_uses[ref.slot] is node}
+            for ref in spent - {out}:
+                program.release(self._places[ref])
+            if out.slot in inner and out not in self._places:
+                assert out.shape is not None and out.dtype is not None
+                self._places[out] = program.scratch(out.shape, out.dtype)
+            if node.kind is Kind.REDUCE and program.cuts(axes := reduced_axes(node)):
+                function = partial(_reduce, _COMBINERS[node.name].reduce, axes)
+            elif node.kind is Kind.REDUCE:
+                function = _reduction(node, keepdims=True)
+            places = [*inputs, self._result(node)]
+            program.call(blame.guarded(node, function), places, partial(blame.note, node))
+
+    def _result(self, node: Node) -> int:
+        (out,) = node.targets
         if node.kind is Kind.MAP:
-            program.call(blame.guarded(node, function), [*inputs, place(out)], note)
-            continue
+            return self._place(out)
         axes = reduced_axes(node)
         kept = tuple(1 if axis in axes else n for axis, n in enumerate(domain(node)))
-        if program.cuts(axes):
-            combine = _COMBINERS[node.name].reduce
-            count = math.prod(domain(node)) // math.prod(kept) if node.name == "mean" else 1
-            arguments.append(out)
-            partials = program.partials(
-                kept, axes, partial(_finish, combine, axes, count), out.dtype
-            )
-            function = partial(_reduce, combine, axes)
-            program.call(blame.guarded(node, function), [*inputs, partials], note)
-        else:
-            function = _reduction(node, keepdims=True)
-            program.call(blame.guarded(node, function), [*inputs, place(out, kept)], note)
-        for ref in spent:
-            program.release(places[ref])
-    return Call(program.run, arguments)
+        if not self.program.cuts(axes):
+            return self._place(out, kept)
+        count = node.refs[0].size // out.size if node.name == "mean" else 1
+        finish = partial(_finish, _COMBINERS[node.name].reduce, axes, count)
+        self._places[out] = self.program.partials(kept, axes, finish, out.dtype)
+        self.arguments.append(out)
+        return self._places[out]
+
+    def _place(self, operand: Any, shape: Shape | None = None) -> int:
+        if type(operand) is Scalar:
+            return self.program.constant(operand.array)
+        if operand not in self._places:
+            self._places[operand] = self.program.array(shape or operand.shape)
+            self.arguments.append(operand)
+        return self._places[operand]
 
 
-def _stays(reduction: Node) -> bool:
-    return _by_rows(reduction) and reduction.params["keepdims"]
+def _stays(node: Node) -> bool:
+    """Whether the rest of its region can read its result a block at a time."""
+    return node.kind is Kind.MAP or (_by_rows(node) and node.params["keepdims"])
 
 
 def _direct(node: Node) -> tuple[Callable[..., object], Sequence[Operand]]:
@@ -187,13 +209,9 @@ def _by_rows(node: Node) -> bool:
 
 def _combinable(node: Node) -> bool:
     """Whether a ufunc does the reduction, so that it can also join the results of blocks."""
+    if node.kind is not Kind.REDUCE:
+        return False
     given, made = node.refs[0].dtype, node.targets[0].dtype
     assert given is not None and made is not None
     same = given == made or (node.name != "mean" and given.kind in "biu" and made.kind in "biu")
     return node.name in _COMBINERS and same and made != np.float16
-
-
-def _products(node: Node) -> int | None:
-    if node.op is not OPS["matmul"] or node.kind is not Kind.FILL:
-        return None
-    return node.targets[0].size * (node.refs[0].shape or (1,))[-1]

@@ -65,8 +65,9 @@ class Graph(Generic[Params, Result]):
         return result
 
     def warmup(self, /, *args: Params.args, **keywords: Params.kwargs) -> None:
-        """Trace and compile for arguments like these. Nothing runs and no tensor changes."""
-        self._cache.find(self._function, args, keywords)
+        """Trace and compile for arguments like these, which blocks. No op runs."""
+        if tracer.get() is None:
+            self._cache.find(self._function, args, keywords)[0].compile()
 
     def explain(self, /, *args: Any, **keywords: Any) -> str:
         """The regions, streams and bytes of every signature so far, or of these arguments."""

@@ -2,58 +2,57 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence, Set
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from aioflow.devices import Device
 from aioflow.devices.interface import Array
-from aioflow.graphs import backends, blame
-from aioflow.graphs.backends import Call
-from aioflow.graphs.branches import Task
+from aioflow.graphs import blame
+from aioflow.graphs.backends import Backend, Frame, Unit
 from aioflow.graphs.memory import Planner
-from aioflow.graphs.nodes import Drawn, Kind, Late, Node, Operand, Ref, Slot, slots_of
+from aioflow.graphs.nodes import Drawn, Kind, Late, Operand, Ref, Scratch, Slot, slots_of
+from aioflow.graphs.regions import Region
 from aioflow.tensor.layout import Layout
 from aioflow.tensor.spec import Spec
 from aioflow.tensor.storage import Scalar
 
-Frame = list[Any]
 Instruction = tuple[Callable[..., object], Callable[[Frame], Sequence[Any]]]
-
-
-class Unit(NamedTuple):
-    """What fails or is skipped as one: a node, or a fused region."""
-
-    nodes: Sequence[Node]
-    call: Call | None  # None for a node that returns its result
-    slots: Sequence[Slot]  # those that it needs in memory
 
 
 class Lowered:
     """The frame starts with the arrays of `ports`, the slots that the task shares with others."""
 
-    def __init__(self, task: Task, shared: Set[Slot]) -> None:
-        nodes = task.nodes
-        self.device = task.device
-        self.ports = [slot for slot in slots_of(nodes) if slot in shared]
+    def __init__(self, regions: Sequence[Region], ports: Sequence[Slot], backend: Backend) -> None:
+        nodes, shared = [node for region in regions for node in region.nodes], set(ports)
+        self.device = regions[0].device
+        self.ports = ports
         self.calls: list[Instruction] = []
-        self.units = _units(task, shared)
+        self.units = _units(regions, shared, backend)
         self.starts: list[int] = []  # of each unit's calls, and the end of the last
         self.drawn: list[tuple[int, int]] = []  # places in the frame, and the keys to put there
         self._frame: Frame = [None] * len(self.ports)
         self._bases = {slot: place for place, slot in enumerate(self.ports)}
+        self._block = self._new_place()  # the workspace's
+        self.notes = self._new_place()  # a dict for what a backend keeps with the workspace
+        self._scratch: dict[int, Scratch] = {}
+        self._allocations: set[int] = set()  # these two list calls
+        self._releases: set[int] = set()
         self._planned: dict[tuple[Slot, Any], int] = {}
         self._loose_views: dict[Slot, list[int]] = {}
         self._planner = Planner()
         # A user's op may keep its arguments, so they must not be in memory that is used again.
-        self._unplanned = {
+        unplanned = shared | {
             ref.slot
             for node in nodes
             if node.kind in (Kind.MAKE, Kind.USER)
             for ref in (*node.targets, *(node.refs if node.kind is Kind.USER else ()))
-        }.union(self.ports)
+        }
+        for slot in slots_of(nodes):
+            slot.planned = slot not in unplanned
         last_uses = {slot: unit for unit in self.units for slot in unit.slots}
         for unit in self.units:
             self.starts.append(len(self.calls))
@@ -61,16 +60,63 @@ class Lowered:
             self._add(unit, spent)
         self.starts.append(len(self.calls))
         self.nbytes = self._planner.nbytes
+        # The same work in fewer calls, each with the units that it covers.
+        self.fast_calls: list[Instruction] = []
+        self.covered: list[range] = []
+        self._join_stretches(backend)
+
+    def base(self, slot: Slot) -> int:
+        """The place of a slot that is not planned."""
+        if slot not in self._bases:
+            self._bases[slot] = self._new_place()
+        return self._bases[slot]
+
+    def array_of(self, slot: Slot, frame: Frame) -> Array:
+        if not slot.planned:
+            return frame[self._bases[slot]]
+        spec, start = slot.spec, self._planner.offsets[slot]
+        return frame[self._block][start : start + spec.nbytes].view(spec.dtype).reshape(spec.shape)
+
+    def calls_of(self, units: range) -> list[Instruction]:
+        return self.calls[self.starts[units.start] : self.starts[units.stop]]
+
+    def allocations_of(self, units: range) -> list[Instruction]:
+        return [self.calls[at] for at in self._numbers(units) if at in self._allocations]
+
+    def launches_of(self, units: range) -> list[Instruction]:
+        """Their calls but for those that allocate and release."""
+        numbers = self._numbers(units)
+        left_out = self._allocations.intersection(numbers) | self._releases.intersection(numbers)
+        return [self.calls[at] for at in numbers if at not in left_out]
 
     def new_frame(self, block: Array) -> Frame:
         """A frame with its temporaries in `block`, of which each call takes a copy."""
-        frame, arrays = self._frame.copy(), {}
-        for slot, offset in self._planner.offsets.items():
-            spec = slot.spec
-            arrays[slot] = block[offset : offset + spec.nbytes].view(spec.dtype).reshape(spec.shape)
+        frame = self._frame.copy()
+        frame[self._block], frame[self.notes] = block, {}
         for (slot, view), place in self._planned.items():
-            frame[place] = viewed(self.device, arrays[slot], view)
+            frame[place] = viewed(self.device, self.array_of(slot, frame), view)
+        for place, scratch in self._scratch.items():
+            frame[place] = self.device._empty((scratch.size,), scratch.dtype)
+            frame[place][...] = 0
         return frame
+
+    def _numbers(self, units: range) -> range:
+        return range(self.starts[units.start], self.starts[units.stop])
+
+    def _join_stretches(self, backend: Backend) -> None:
+        start = 0
+        for joins, group in itertools.groupby(self.units, backend.joins):
+            covered = range(start, start := start + len(list(group)))
+            joined = backend.joined(covered, self) if joins else None
+            if joined is None:
+                for at in covered:
+                    self.fast_calls += (calls := self.calls_of(range(at, at + 1)))
+                    self.covered += [range(at, at + 1)] * len(calls)
+                continue
+            calls = [*self.allocations_of(covered), (joined, _whole_frame)]
+            calls += [self.calls[at] for at in self._numbers(covered) if at in self._releases]
+            self.fast_calls += calls
+            self.covered += [covered] * len(calls)
 
     def _add(self, unit: Unit, spent: list[Slot]) -> None:
         node = unit.nodes[0]
@@ -78,9 +124,10 @@ class Lowered:
         for slot in unit.slots:
             if slot not in made:
                 continue
-            if slot in self._unplanned:
+            if not slot.planned:
                 if unit.call is not None:
-                    self._on_frame(_allocate, self._base(slot), slot.spec)
+                    self._allocations.add(len(self.calls))
+                    self._on_frame(_allocate, self.base(slot), slot.spec)
             else:
                 over = self._to_write_over(unit, spent)
                 self._planner.place(slot, over)
@@ -89,26 +136,27 @@ class Lowered:
         if unit.call is None:
             function = blame.guarded(node, node.function)
             pick = _picker([self._place(each) for each in node.operands])
-            self._on_frame(_assign, self._base(node.targets[0].slot), function, pick)
+            self._on_frame(_assign, self.base(node.targets[0].slot), function, pick)
         else:
             function, arguments = unit.call
             function = blame.guarded(node, function) if len(unit.nodes) == 1 else function
             self.calls.append((function, _picker([self._place(each) for each in arguments])))
         for slot in spent:
-            if slot in self._unplanned:
-                self._on_frame(_forget, [self._base(slot), *self._loose_views.get(slot, ())])
+            if not slot.planned:
+                self._releases.add(len(self.calls))
+                self._on_frame(_forget, [self.base(slot), *self._loose_views.get(slot, ())])
             else:
                 self._planner.release(slot)
 
     def _to_write_over(self, unit: Unit, spent: list[Slot]) -> Slot | None:
         """An operand of a lone elementwise op that is not needed again: it is in the cache."""
         node = unit.nodes[0]
-        if len(unit.nodes) == 1 and node.kind is Kind.MAP:
+        if len(unit.nodes) == 1 and node.kind is Kind.MAP and node.made:
             for ref in node.refs:
                 if (
                     ref[1:] == node.targets[0][1:]
                     and ref.slot in spent
-                    and ref.slot not in self._unplanned
+                    and ref.slot.planned
                     and all(other == ref for other in node.refs if other.slot is ref.slot)
                 ):
                     return ref.slot
@@ -120,23 +168,21 @@ class Lowered:
         if type(operand) is Drawn:
             self.drawn.append((self._new_place(), operand.position))
             return self.drawn[-1][0]
+        if type(operand) is Scratch:
+            self._scratch[place := self._new_place()] = operand
+            return place
         assert type(operand) is Ref
         slot, view = operand.slot, operand.view
-        if slot not in self._unplanned:
+        if slot.planned:
             if (slot, view) not in self._planned:
                 self._planned[slot, view] = self._new_place()
             return self._planned[slot, view]
         if view is None:
-            return self._base(slot)
+            return self.base(slot)
         place = self._new_place()
         self._loose_views.setdefault(slot, []).append(place)
-        self._on_frame(_take_view, place, self._base(slot), self.device, view)
+        self._on_frame(_take_view, place, self.base(slot), self.device, view)
         return place
-
-    def _base(self, slot: Slot) -> int:
-        if slot not in self._bases:
-            self._bases[slot] = self._new_place()
-        return self._bases[slot]
 
     def _new_place(self, value: Any = None) -> int:
         self._frame.append(value)
@@ -152,11 +198,10 @@ def viewed(device: Device, array: Array, view: Late | Layout | None) -> Array:
     return array if view is None else device._view(array, *view)
 
 
-def _units(task: Task, shared: Set[Slot]) -> list[Unit]:
-    backend = backends.of(task.device)
-    users = Counter(slot for region in task.regions for slot in slots_of(region.nodes))
+def _units(regions: Sequence[Region], shared: Set[Slot], backend: Backend) -> list[Unit]:
+    users = Counter(slot for region in regions for slot in slots_of(region.nodes))
     units = []
-    for region in task.regions:
+    for region in regions:
         nodes, slots = region.nodes, slots_of(region.nodes)
         inner = {slot for slot in slots if users[slot] == 1 and slot not in shared}
         inner -= {ref.slot for node in nodes for ref in (*node.refs, *node.targets) if ref.view}

@@ -6,7 +6,7 @@ import bisect
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from aioflow.devices import Device
+from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array
 from aioflow.graphs.nodes import Slot
 from aioflow.tensor import dtypes
@@ -57,7 +57,7 @@ class Workspace:
 
     def __init__(self, device: Device, nbytes: int) -> None:
         self.nbytes = nbytes
-        self.block: Array = device._empty((nbytes,), dtypes.uint8)
+        self.block = _aligned_bytes(device, nbytes)
         self.prepared: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
@@ -87,6 +87,14 @@ class Workspaces:
     @property
     def nbytes(self) -> int:
         return sum(each.nbytes for idle in list(self._idle.values()) for each in list(idle))
+
+
+def _aligned_bytes(device: Device, nbytes: int) -> Array:
+    """Vector instructions are slower across cache lines, and `malloc` takes no care of that."""
+    if device is not CPU:
+        return device._empty((nbytes,), dtypes.uint8)
+    block = CPU._empty((nbytes + 64,), dtypes.uint8)
+    return block[-block.ctypes.data % 64 :]
 
 
 def _padded(slot: Slot) -> int:

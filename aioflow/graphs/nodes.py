@@ -16,6 +16,7 @@ from aioflow.tensor.layout import Layout
 from aioflow.tensor.ops import Op
 from aioflow.tensor.spec import Spec
 from aioflow.tensor.storage import Scalar
+from aioflow.tensor.table import OPS
 from aioflow.tensor.tensor import Tensor
 
 
@@ -26,6 +27,7 @@ class Slot:
     spec: Spec
     external: bool = False  # an argument or a captured tensor: it outlives the call
     captured: Tensor | None = None
+    planned: bool = False  # a temporary of one task, at a fixed place in the graph's own memory
 
 
 class Late(NamedTuple):
@@ -58,7 +60,14 @@ class Drawn(NamedTuple):
     position: int
 
 
-Operand = Ref | Scalar | Drawn
+class Scratch(NamedTuple):
+    """An array that a kernel has to itself on each stream. It starts as zeros."""
+
+    size: int
+    dtype: DType
+
+
+Operand = Ref | Scalar | Drawn | Scratch
 
 
 class Kind(enum.Enum):
@@ -136,3 +145,10 @@ def domain(node: Node) -> Shape:
 
 def reduced_axes(node: Node) -> Shape:
     return tuple(sorted(shapes.axes_of(node.params["axis"], len(domain(node)))))
+
+
+def products(node: Node) -> int | None:
+    """How many multiplications it takes, if it is a matrix product of known shapes."""
+    if node.op is not OPS["matmul"] or node.kind is not Kind.FILL:
+        return None
+    return node.targets[0].size * (node.refs[0].shape or (1,))[-1]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from aioflow.graphs import blame, branches, regions, simplify, trees
+from aioflow.graphs import backends, blame, branches, native, regions, simplify, trees
 from aioflow.graphs.nodes import Late, Node, Ref, slots_of
 from aioflow.graphs.replay import Replay
 from aioflow.graphs.resources import Resources
@@ -22,7 +24,7 @@ from aioflow.tensor.tensor import Tensor
 
 
 class Program:
-    """Never changed once made. A call has one tensor for each slot that tasks share, its ports."""
+    """A call has one tensor for each slot that tasks share, its ports."""
 
     def __init__(self, name: str, recording: Recording, resources: Resources) -> None:
         self.name = name
@@ -31,7 +33,10 @@ class Program:
         self.dead = self.traced - len(nodes)
         nodes, results = simplify.without_repeats(nodes, recording.results)
         self.repeated = self.traced - self.dead - len(nodes)
-        self.tasks = branches.cut(regions.fuse(nodes))
+        backend_of = functools.cache(backends.new)
+        self.tasks = branches.cut(regions.fuse(nodes, backend_of), backend_of)
+        # How many more calls NumPy makes alone. Threads that race on it only move the change.
+        self.calls_until_native = native.calls_before_compiling(self.tasks)
         self.results = results
         users = Counter(slot for task in self.tasks for slot in slots_of(task.nodes))
         shared = dict.fromkeys([*recording.arguments, *[each.slot for each in results]])
@@ -44,7 +49,7 @@ class Program:
         self._actions = recording.actions
         self._tree, self._writable = recording.tree, recording.writable
         self.replays = {
-            task: Replay(task, shared.keys(), resources.workspaces)
+            task: Replay(task, shared.keys(), resources.workspaces, backend_of(task.device))
             for task in self.tasks
             if not task.calls_out
         }
@@ -57,6 +62,13 @@ class Program:
         self._captured_buffers = {
             slot.captured._buffer: slot in written for slot in shared if slot.captured is not None
         }
+
+    def compile(self) -> None:
+        """Do now what the first calls, or later ones, would have to wait for."""
+        for replay in self.replays.values():
+            replay.compile()
+        if self.calls_until_native < math.inf:
+            self.calls_until_native = 0
 
     def accepts(self, arguments: Sequence[Tensor]) -> bool:
         """False if it would write to memory that it also knows by another name."""
@@ -81,6 +93,8 @@ class Program:
         keys = [action() for action in self._actions]
         tensors: list[Any] = [each if each._view is None else _packed(each) for each in arguments]
         tensors += self._captured
+        compiled = self.calls_until_native <= 0 and native.is_usable()
+        self.calls_until_native -= 1
         for task in self.tasks:
             replay = self.replays.get(task)
             if replay is None:
@@ -97,7 +111,7 @@ class Program:
             reads = [buffers[at] for at in replay.read]
             writes = [buffers[at] for at in replay.written]
             lane = resources.lane(replay.device, task.branch)
-            given = sources, buffers, keys
+            given = sources, buffers, keys, compiled
             issue(build(replay.kind, self.name, replay, given, reads, writes, lane, where))
         for at in self.updated:
             if tensors[at] is not arguments[at]:

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import dataclasses
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from aioflow.devices import Device
-from aioflow.graphs import backends
+from aioflow.graphs.backends import Backend
 from aioflow.graphs.nodes import Kind, Node, dependencies
 
 
@@ -31,14 +31,14 @@ class Region:
         return self.nodes[0].kind is Kind.CALL_OUT
 
 
-def fuse(nodes: Sequence[Node]) -> list[Region]:
+def fuse(nodes: Sequence[Node], backend_of: Callable[[Device], Backend]) -> list[Region]:
     """The regions in an order to run them, as near to program order as can be."""
     edges = [
         {
-            earlier: aligned and _fusable(nodes[earlier], nodes[index])
+            earlier: aligned and backend_of(node.device).fuses(nodes[earlier], node)
             for earlier, aligned in before.items()
         }
-        for index, before in enumerate(dependencies(nodes))
+        for node, before in zip(nodes, dependencies(nodes), strict=True)
     ]
     call_outs = [index for index, node in enumerate(nodes) if node.kind is Kind.CALL_OUT]
     in_turn = dict(zip(call_outs[1:], call_outs, strict=False))
@@ -55,26 +55,24 @@ def fuse(nodes: Sequence[Node]) -> list[Region]:
         for earlier, fusable in before.items():
             if fusable and stages[earlier] == stages[index]:
                 leaders[leader(earlier)] = index
-    regions: dict[int, Region] = {}
+    groups: dict[int, list[Node]] = {}
     waits: dict[int, set[int]] = {}
     for index, node in enumerate(nodes):
         own = leader(index)
-        regions.setdefault(own, Region([])).nodes.append(node)
+        groups.setdefault(own, []).append(node)
         waits.setdefault(own, set()).update({leader(each) for each in edges[index]} - {own})
-    for own, earlier_ones in waits.items():
-        regions[own].before = {regions[each] for each in earlier_ones}
     for later, earlier in in_turn.items():
         waits[later].add(earlier)
-    return [regions[each] for each in _ordered(waits)]
-
-
-def _fusable(earlier: Node, later: Node) -> bool:
-    fusing = (Kind.MAP, Kind.REDUCE)
-    return (
-        earlier.kind in fusing
-        and later.kind in fusing
-        and backends.of(later.device).fuses(earlier, later)
-    )
+    regions = [
+        Region(part)
+        for own in _ordered(waits)
+        for part in backend_of(nodes[own].device).split(groups[own])
+    ]
+    region_of = {node: region for region in regions for node in region.nodes}
+    for node, before in zip(nodes, edges, strict=True):
+        region = region_of[node]
+        region.before |= {region_of[nodes[each]] for each in before} - {region}
+    return regions
 
 
 def _stages(edges: list[dict[int, bool]], in_turn: dict[int, int]) -> list[int]:

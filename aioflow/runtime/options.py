@@ -30,6 +30,7 @@ class Options:
     shutdown_timeout: float
     inspect: bool
     collective_timeout: float
+    native: bool
 
 
 def resolve(configured: Mapping[str, Any]) -> Options:
@@ -60,6 +61,7 @@ def resolve(configured: Mapping[str, Any]) -> Options:
         "shutdown_timeout": 5.0,
         "inspect": True,
         "collective_timeout": 600.0,
+        "native": True,
     }
     return Options(**(defaults | chosen))
 
@@ -134,4 +136,5 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "shutdown_timeout": _seconds,
     "inspect": _switch,
     "collective_timeout": _seconds,
+    "native": _switch,
 }

@@ -19,9 +19,9 @@ from aioflow.tensor.tensor import Tensor
 
 # The normal distribution function is (1 + tanh(x f(x²))) / 2, where f(s) = scale (s + offset + r).
 # The usual approximation has r = 0. A minimax fit of r as a continued fraction is good to 1.3e-7.
-_ROUGH = 0.044715 * math.sqrt(2 / math.pi), 1 / 0.044715
-_FITTED = 0.01745677551, 70.43075968
-_FRACTIONS = ((655.7502226, 33.455287), (-234.1741975, -10.1294061))  # innermost first
+GELU_ROUGH = 0.044715 * math.sqrt(2 / math.pi), 1 / 0.044715
+GELU_FITTED = 0.01745677551, 70.43075968
+GELU_FRACTIONS = ((655.7502226, 33.455287), (-234.1741975, -10.1294061))  # innermost first
 _FARTHEST_TAIL = 26.5  # erfc underflows beyond it
 
 
@@ -137,10 +137,10 @@ def _gelu(device: Device, x: Array, out: Array, *, rough: bool) -> None:
         tail = _erfc(xp, abs(x) * math.sqrt(0.5)) / 2
         xp.multiply(x, xp.where(x > 0, 1 - tail, tail), out=out)
         return
-    scale, offset = _ROUGH if rough else _FITTED
+    scale, offset = GELU_ROUGH if rough else GELU_FITTED
     share = device._empty(x.shape, x.dtype)
     level = squares = xp.square(x, out=device._empty(x.shape, x.dtype))
-    for numerator, shift in () if rough else _FRACTIONS:
+    for numerator, shift in () if rough else GELU_FRACTIONS:
         xp.divide(numerator, xp.add(level, shift, out=share), out=share)
         level = xp.add(share, squares, out=share)
     xp.add(level, offset, out=share)

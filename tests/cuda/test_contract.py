@@ -20,6 +20,7 @@ SOURCES = [path.read_text() for path in Path(aioflow.__file__).parent.rglob("*.p
 RECEIVERS = {
     "stream": "cupy.cuda.Stream",
     "event": "cupy.cuda.Event",
+    "graph": "cupy.cuda.Graph",
     "data": "cupy.cuda.MemoryPointer",
     "pool": "cupy.cuda.MemoryPool",
     "block": "cupy.cuda.PinnedMemoryPointer",

@@ -1,5 +1,6 @@
 """Seeded random functions give the same as graphs as they do eagerly, on each device."""
 
+import itertools
 import os
 import random
 
@@ -7,7 +8,8 @@ import numpy as np
 import pytest
 
 import aioflow as af
-from aioflow.graphs import branches, cpu
+from aioflow.graphs import branches, cpu, native
+from aioflow.graphs.codegen import cuda
 from aioflow.tensor import blockwise
 
 SHAPE = (4, 6, 6)
@@ -29,7 +31,7 @@ def random_function(seed, length):
             return choose.choice(values[-4:] if choose.random() < 0.7 else [*values, state])
 
         def reduced(x):
-            name = choose.choice(["sum", "mean", "max", "min", "var"])
+            name = choose.choice(["sum", "mean", "max", "min", "var", "std"])
             axis = choose.choice([None, 0, 1, 2, 2, 2, (0, 1), (0, 2)])
             keepdims = axis not in (None, 0, (0, 1)) or choose.random() < 0.5
             return af.tanh(getattr(af, name)(x, axis=axis, keepdims=keepdims))
@@ -57,6 +59,10 @@ def random_function(seed, length):
             lambda: af.where(a > 0, pick(), -pick()),
             lambda: af.astype(af.astype(pick(), af.float32), af.float64),
             lambda: a + b,
+            lambda: af.softmax(pick(), axis=choose.randrange(3)),
+            lambda: af.gelu(af.layer_norm(pick(), row, eps=0.1), "tanh"),
+            lambda: pick() + af.sum(af.tanh(pick()), axis=choose.randrange(1, 3))[:, None] / 6,
+            lambda: pick() - af.sum(af.sigmoid(pick()), axis=0) / 4,
             lambda: pick() * reduced(pick()),
             lambda: (x := pick()) - reduced(x * x),
             lambda: af.tanh(pick() @ pick()),
@@ -90,13 +96,25 @@ def outcomes(function, seed):
     return [each.numpy() for each in (*found, state)]
 
 
-@pytest.mark.parametrize("plan", ["small", "blocks and branches"])
-def test_random_graphs_equal_eager(aioflow_device, plan, monkeypatch):
-    if plan != "small":
+@pytest.mark.parametrize(
+    ("device", "plan"),
+    [
+        *itertools.product(["cpu"], ["small", "large", "native", "native large"]),
+        ("cuda", "small"),
+        ("cuda", "large"),
+    ],
+)
+def test_random_graphs_equal_eager(aioflow_session, device, plan, monkeypatch):
+    af.configure(device=device, native="native" in plan)
+    monkeypatch.setattr(native, "calls_before_compiling", lambda tasks: 1)
+    if "large" in plan:
         monkeypatch.setattr(blockwise, "BLOCK_ELEMENTS", 24)
         monkeypatch.setattr(cpu, "_BLOCKED_ELEMENTS", 2)
-        monkeypatch.setattr(branches, "_WORTH_A_BRANCH", 3)
-    for seed in range(SEEDS if aioflow_device == "cpu" else 2):
+        monkeypatch.setattr(branches, "_WORTH_A_BRANCH", 3 if device == "cpu" else 7)
+        monkeypatch.setattr(native, "SPLIT_ELEMENTS", 64)
+        monkeypatch.setattr(cuda, "_LONGEST_FOR_A_BLOCK", 20)
+    seeds = SEEDS // (20 if device == "cuda" else 5 if "native" in plan else 1)
+    for seed in range(1000 * len(plan), 1000 * len(plan) + seeds):
         function = random_function(seed, 20)
 
         def eager(state, function=function):

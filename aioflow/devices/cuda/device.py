@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import cupy
 
 from aioflow import devices
-from aioflow.devices.cuda import faults, transfers
+from aioflow.devices.cuda import capture, faults, transfers
 from aioflow.devices.cuda.launcher import CudaLauncher
 from aioflow.devices.interface import Array, Device, DType, Shape
 from aioflow.runtime import scarcity, spawning
@@ -101,6 +101,9 @@ class Gpu(Device):
 
     def _scatter(self, out: Array, key: tuple[Any, ...], value: Any) -> None:
         out[tuple(_apart_from(out, item) for item in key)] = _apart_from(out, value)
+
+    def _capture(self, launch: Callable[[], None]) -> capture.Captured | None:
+        return capture.capture(self, launch)
 
     def _upload(self, host: Array) -> Array:
         return transfers.upload(host, self._empty(host.shape, host.dtype))

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from ..cuda import get_current_stream
 from . import elementwise
 from .array import require_array
 
@@ -48,6 +49,10 @@ BY_NAME = {name: _as_function(name) for name in _NAMES.split()}
 
 
 def matmul(x1, x2, /, out=None):
+    if get_current_stream().is_capturing():
+        raise NotImplementedError(
+            "calling cuBLAS API during stream capture is currently unsupported"
+        )
     require_array(x1, "x1")
     require_array(x2, "x2")
     left, right = elementwise.operand(x1), elementwise.operand(x2)

@@ -25,7 +25,9 @@ def copy_async(target_ptr, source_ptr, size, kind, handle):
         raise CUDARuntimeError(errors.INVALID_VALUE)
     for region in filter(_is_on_device, (source, target)):
         machine.check_health(region.block.gpu)
-    counts.copies += 1
+    if queue.capture is not None and not (_is_on_device(source) and _is_on_device(target)):
+        raise RuntimeError("the current stream is capturing, so host transfers are disallowed")
+    counts.copies += queue.capture is None
     if source and target:
         _between_blocks(queue, source, target)
     elif target:
@@ -47,6 +49,8 @@ def upload_staged(target, data):
     """What `asarray` does through a pinned buffer of its own, which nobody else can touch."""
     queue = machine.queue(machine.current_handle())
     machine.check_health(queue.gpu)
+    if queue.capture is not None:
+        raise RuntimeError("the current stream is capturing, so host transfers are disallowed")
     counts.copies += 1
     machine.enqueue_accesses("asarray", queue, partial(_store, target, data), (), (target,))
 

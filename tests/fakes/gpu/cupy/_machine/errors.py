@@ -7,8 +7,11 @@ NO_DRIVER = 35
 NO_DEVICE = 100
 INVALID_DEVICE = 101
 INVALID_HANDLE = 400
+ILLEGAL_STATE = 401
 NOT_READY = 600
 ILLEGAL_ADDRESS = 700
+CAPTURE_UNSUPPORTED = 900
+CAPTURE_INVALIDATED = 901
 
 # The runtime's name, the driver's name and the text.
 _STATUSES = {
@@ -23,12 +26,23 @@ _STATUSES = {
     100: ("NoDevice", "NO_DEVICE", "no CUDA-capable device is detected"),
     101: ("InvalidDevice", "INVALID_DEVICE", "invalid device ordinal"),
     400: ("InvalidResourceHandle", "INVALID_HANDLE", "invalid resource handle"),
+    401: ("IllegalState", "ILLEGAL_STATE", "the operation cannot be performed in this state"),
     600: ("NotReady", "NOT_READY", "device not ready"),
     700: ("IllegalAddress", "ILLEGAL_ADDRESS", "an illegal memory access was encountered"),
     710: ("Assert", "ASSERT", "device-side assert triggered"),
     715: ("IllegalInstruction", "ILLEGAL_INSTRUCTION", "an illegal instruction was encountered"),
     716: ("MisalignedAddress", "MISALIGNED_ADDRESS", "misaligned address"),
     719: ("LaunchFailure", "LAUNCH_FAILED", "unspecified launch failure"),
+    900: (
+        "StreamCaptureUnsupported",
+        "STREAM_CAPTURE_UNSUPPORTED",
+        "operation not permitted when stream is capturing",
+    ),
+    901: (
+        "StreamCaptureInvalidated",
+        "STREAM_CAPTURE_INVALIDATED",
+        "operation failed due to a previous error during capture",
+    ),
 }
 _UNKNOWN = ("Unknown", "UNKNOWN", "unknown error")
 

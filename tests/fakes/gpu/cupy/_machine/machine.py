@@ -14,7 +14,7 @@ from .engine import Engine
 from .errors import CUDADriverError, CUDARuntimeError
 from .guard import guard
 from .observations import counts
-from .queues import Queue, tell_host
+from .queues import Queue, Work, tell_host
 
 LEGACY = 1
 PER_THREAD = 2
@@ -28,6 +28,7 @@ class _ThreadState(threading.local):
         self.entered = []  # (GPU, stream) for each open `with stream:`
         self.own_queues = {}  # the per-thread default stream, by GPU
         self.ranges = []
+        self.allocator = None
 
 
 class Machine:
@@ -112,17 +113,32 @@ class Machine:
 
     def tail(self, queue):
         """What must finish before `queue` counts as idle."""
+        self.forbid_capture(queue)
         return [queue.mark(), *self._implicit_needs(queue)]
 
     def tails_of_gpu(self, gpu):
         return [queue.mark() for queue in self._unconfirmed_queues() if queue.gpu == gpu]
 
+    def forbid_capture(self, *queues):
+        """The call fails, and so will the captures."""
+        captures = [queue.capture for queue in queues if queue.capture is not None]
+        for capture in captures:
+            capture.invalidated = True
+        if captures:
+            raise CUDARuntimeError(errors.CAPTURE_UNSUPPORTED)
+
     def enqueue(self, queue, run=None, needs=()):
+        self.forbid_capture(queue)
         work = self.engine.submit(queue, run, (*needs, *self._implicit_needs(queue)))
         self._unconfirmed[queue] = None
         return work
 
     def enqueue_accesses(self, name, queue, run, reads, writes):
+        if queue.capture is not None:
+            if queue.capture.invalidated:
+                raise CUDADriverError(errors.CAPTURE_INVALIDATED)
+            queue.capture.launches.append((name, run, tuple(reads), tuple(writes)))
+            return races.Launch(name, queue), Work(run, ())
         work = self.enqueue(queue, run)
         launch = races.Launch(name, queue)
         for regions, is_write in ((reads, False), (writes, True)):
@@ -202,7 +218,7 @@ def launch_kernel(name, run, reads=(), writes=(), *, held=False, in_any_order=Fa
     if queue.gpu != machine.thread.gpu:
         raise CUDADriverError(errors.INVALID_HANDLE)
     machine.check_health(queue.gpu, CUDADriverError)
-    counts.launches += 1
+    counts.launches += queue.capture is None
     launch, work = machine.enqueue_accesses(name, queue, run, reads, writes)
     work.held = held
     if in_any_order:

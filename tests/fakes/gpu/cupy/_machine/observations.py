@@ -15,6 +15,9 @@ class Counts:
 
     def clear(self):
         self.launches = 0
+        self.captures = 0
+        self.graph_launches = 0
+        self.graphs_alive = 0
         self.copies = 0
         self.event_records = 0
         self.events_created = 0

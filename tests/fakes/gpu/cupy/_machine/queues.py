@@ -28,6 +28,12 @@ class Work:
         self.held = False
 
 
+class Capture:
+    def __init__(self):
+        self.launches = []  # each a name, what to run, and the regions read and written
+        self.invalidated = False
+
+
 class Queue:
     def __init__(self, name, gpu, blocking):
         self.name = f"{name} of GPU {gpu}"
@@ -38,6 +44,7 @@ class Queue:
         self.finished = 0
         self.known = 0  # the last tick that the host has been told is finished
         self.watches = deque()  # on the pinned memory of copies later than `known`
+        self.capture = None  # while the stream is being captured
         self._clock = {}  # replaced and never changed, so that marks can share it
 
     def mark(self):

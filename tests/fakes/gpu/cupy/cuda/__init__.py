@@ -1,8 +1,9 @@
 # ruff: noqa: F401
 
-from . import device, driver, memory, nvtx, pinned_memory, runtime, stream
+from . import device, driver, graph, memory, nvtx, pinned_memory, runtime, stream
 from .device import Device, get_device_id
-from .memory import BaseMemory, MemoryPointer, MemoryPool, UnownedMemory, alloc
+from .graph import Graph
+from .memory import BaseMemory, MemoryPointer, MemoryPool, UnownedMemory, alloc, using_allocator
 from .pinned_memory import PinnedMemory, PinnedMemoryPointer, PinnedMemoryPool, alloc_pinned_memory
 from .stream import Event, ExternalStream, Stream, get_current_stream, get_elapsed_time
 

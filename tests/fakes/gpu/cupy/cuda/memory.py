@@ -183,4 +183,13 @@ _default_pool = MemoryPool()
 
 
 def alloc(size):
-    return _default_pool.malloc(size)
+    return (machine.thread.allocator or _default_pool.malloc)(size)
+
+
+@contextlib.contextmanager
+def using_allocator(allocator):
+    previous, machine.thread.allocator = machine.thread.allocator, allocator
+    try:
+        yield
+    finally:
+        machine.thread.allocator = previous

@@ -113,6 +113,7 @@ def memcpyPeerAsync(dst, dstDevice, src, srcDevice, size, stream):
 @driver_call
 def deviceSynchronize():
     machine.check_health(machine.thread.gpu)
+    machine.forbid_capture(*[q for q in machine.streams.values() if q.gpu == machine.thread.gpu])
     counts.device_syncs += 1
     machine.wait(machine.tails_of_gpu(machine.thread.gpu))
 

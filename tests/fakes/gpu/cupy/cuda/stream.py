@@ -5,7 +5,7 @@ import warnings
 from .._machine import handles
 from .._machine.guard import guard
 from .._machine.machine import machine
-from . import runtime
+from . import graph, runtime
 
 
 def get_current_stream(device_id=-1):
@@ -101,6 +101,18 @@ class _BaseStream(_HandleOwner):
 
     def wait_event(self, event):
         runtime.streamWaitEvent(self.ptr, event.ptr)
+
+    def begin_capture(self, mode=None):
+        if self.ptr in (0, runtime.streamLegacy):
+            raise RuntimeError("cannot capture on the default (legacy) stream")
+        graph._begin_capture(self.ptr)
+
+    def end_capture(self):
+        return graph._end_capture(self.ptr)
+
+    def is_capturing(self):
+        with guard:
+            return machine.queue(self.ptr).capture is not None
 
 
 class Stream(_BaseStream):

@@ -1,0 +1,262 @@
+"""Writes a nest as CUDA C. Several threads, its lanes, share the passes of each outer point."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from aioflow.devices.cuda.kernels import C_TYPES, THREADS, Kernel, kernel
+from aioflow.graphs.codegen.nests import Access, Axis, Loops, Pass, Sweep
+from aioflow.graphs.codegen.values import Value, in_order, neutral
+
+_WARP = 32
+_LONGEST_FOR_A_BLOCK = 1 << 13
+_ENOUGH_BLOCKS = 256
+_MOST_BLOCKS = 4096
+
+_FUNCTIONS = """
+    acos acosh asin asinh atan atanh ceil cos cosh erfc exp expm1 floor isfinite isinf log log10
+    log1p log2 rint signbit sin sinh sqrt tan tanh trunc
+"""
+_OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "equal": "==", "not_equal": "!="}
+_OPERATORS |= {"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
+_ANY = {name: f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()} | {
+    "cast": "{0}",
+    "maximum": "{0} > {1} || {0} != {0} ? {0} : {1}",
+    "minimum": "{0} < {1} || {0} != {0} ? {0} : {1}",
+    "negative": "-{0}",
+    "sign": "{0} != {0} ? {0} : ({0} > 0) - ({0} < 0)",
+    "where": "{0} ? {1} : {2}",
+}
+_BITS = _ANY | {"bitwise_and": "{0} & {1}", "bitwise_or": "{0} | {1}", "bitwise_xor": "{0} ^ {1}"}
+_INTEGERS = _BITS | {"bitwise_invert": "~{0}"}
+# By the kind of the last argument.
+_TEMPLATES = {
+    "b": _BITS | {"abs": "{0}", "bitwise_invert": "!{0}"},
+    "u": _INTEGERS | {"abs": "{0}"},
+    "i": _INTEGERS | {"abs": "{0} < 0 ? -{0} : {0}"},
+    "f": _ANY
+    | {name: f"{name}({{0}})" for name in _FUNCTIONS.split()}
+    | {name: f"{name}({{0}}, {{1}})" for name in ("atan2", "copysign", "hypot", "nextafter", "pow")}
+    | {
+        "abs": "fabs({0})",
+        "divide": "{0} / {1}",
+        "multiply_add": "fma({0}, {1}, {2})",
+        "remainder": "floored({0}, {1})",
+    },
+}
+_HELPERS = """
+template <class T> __device__ T floored(T x, T y) {
+    T rest = fmod(x, y);
+    return rest == 0 ? copysign(rest, y) : (rest < 0) != (y < 0) ? rest + y : rest;
+}
+"""
+
+
+def computes(value: Value) -> bool:
+    if value.dtype not in C_TYPES:
+        return False
+    if not value.args or value.op == "reduce":
+        return True
+    return value.op in _TEMPLATES.get(value.args[-1].dtype.kind, ())
+
+
+def needs_many_blocks(sweep: Sweep) -> bool:
+    """Whether blocks must share an outer point to fill a GPU. They can for one pass only."""
+    return sweep.inner > _LONGEST_FOR_A_BLOCK and sweep.outer < _ENOUGH_BLOCKS
+
+
+class Source:
+    """The kernel takes the outer count, the offsets, the slots and, if blocks share outer points,
+    zeroed tickets and then an array of `partial_results` elements for each of `shared`."""
+
+    def __init__(self, loops: Loops) -> None:
+        self._loops, sweep = loops, loops.sweep
+        self._names: dict[Value, str] = {}
+        self._lines: list[str] = []
+        # Neighbouring threads should read neighbouring elements.
+        self._side_by_side = not any(
+            loops.outer[-1].strides[each] == 1 and loops.inner[-1].strides[each]
+            for each in loops.accesses
+        )
+        most = THREADS if self._side_by_side else THREADS // min(_rounded_up(sweep.outer), _WARP)
+        self._lanes = min(_rounded_up(-(-sweep.inner // 4)), most)
+        self._points = THREADS // self._lanes  # outer ones, in each block
+        self.groups = -(-sweep.outer // self._points)
+        self._parts = 1
+        self.shared: list[Value] = []
+        if needs_many_blocks(sweep) and loops.passes:
+            wanted = -(-sweep.inner // (16 * self._lanes))
+            self._parts = min(wanted, -(-4 * _ENOUGH_BLOCKS // self.groups))
+            self.shared = loops.passes[0].reductions
+        self.partial_results = self.groups * self._points * self._parts
+        self.blocks = min(self.groups, _MOST_BLOCKS) * self._parts
+        self.kernel = self._written()
+
+    def _written(self) -> Kernel:
+        loops, lanes, points, parts = self._loops, self._lanes, self._points, self._parts
+        parameters = ["long long count", *[f"long long s{n}" for n in range(len(loops.shifted))]]
+        for number, slot in enumerate(loops.slots):
+            const = "" if slot in loops.written else "const "
+            parameters.append(f"{const}{C_TYPES[slot.spec.dtype]}* p{number}")  # type: ignore[index]
+        if self.shared:
+            parameters.append("unsigned* tickets")
+            parameters += [f"{_type(each)}* partial{n}" for n, each in enumerate(self.shared)]
+        lane, point = f"% {lanes}", f"/ {lanes}"
+        if not self._side_by_side:
+            lane, point = f"/ {points}", f"% {points}"
+        self._lines += [
+            f'extern "C" __global__ void region({", ".join(parameters)}) {{',
+            f"const int lane = threadIdx.x {lane}, part = blockIdx.x % {parts};",
+            f"for (long long group = blockIdx.x / {parts}; group * {points} < count;",
+            f"     group += gridDim.x / {parts}) {{",
+            # A thread with no point of its own must still reach every barrier.
+            f"const long long own = group * {points} + threadIdx.x {point};",
+            "const bool active = own < count;",
+            "const long long outer = active ? own : count - 1;" if lanes > 1 else
+            "if (!active) continue;\nconst long long outer = own;",
+        ]  # fmt: skip
+        for number, access in enumerate(loops.accesses):
+            shift = f"s{loops.shifted.index(access)} + " if access.offset else ""
+            place = _place("outer", loops.outer, access)
+            self._lines.append(f"const long long at{number} = {shift}{place};")
+        for each in loops.passes:
+            self._pass(each)
+        self._compute(loops.last)
+        self._lines.append("if (active && lane == 0) {")
+        self._store(loops.last_stores.items())
+        self._lines.append("}\n}\n}")
+        # Without contraction, every op rounds as it does in eager code.
+        return kernel(_HELPERS + "\n".join(self._lines), "region", ("--fmad=false",))
+
+    def _pass(self, one: Pass) -> None:
+        self._compute(one.before)
+        for each in one.reductions:
+            self._declare(each, _literal(neutral(each)))
+        outside = dict(self._names)
+        self._lines.append(
+            f"for (long long inner = part * {self._lanes} + lane; active && inner < "
+            f"{self._loops.sweep.inner}; inner += {self._lanes * self._parts}) {{"
+        )
+        terms = [each.args[0] for each in one.reductions]
+        self._compute(in_order([*terms, *one.stores.values()], outside))
+        for each, term in zip(one.reductions, terms, strict=True):
+            self._accumulate(each, self._names[term])
+        self._store(one.stores.items())
+        self._lines.append("}")
+        self._names = outside
+        self._join_lanes(one.reductions)
+        if self.shared:
+            self._join_parts()
+
+    def _join_lanes(self, reductions: Sequence[Value]) -> None:
+        """After it, every lane has the results."""
+        if self._lanes == 1 or not reductions:
+            return
+        step = 1 if self._side_by_side else self._points
+        for each in reductions:
+            name, slots = self._names[each], f"of_lanes{len(self._lines)}"
+            self._lines += [
+                f"__shared__ {_type(each)} {slots}[{THREADS}];",
+                f"for (int half = {self._lanes // 2}; half; half /= 2) {{",
+                f"if (lane >= half && lane < 2 * half) {slots}[threadIdx.x] = {name};",
+                "__syncthreads();",
+                "if (lane < half)",
+            ]
+            self._accumulate(each, f"{slots}[threadIdx.x + half * {step}]")
+            self._lines += [
+                "}",
+                f"if (lane == 0) {slots}[threadIdx.x] = {name};",
+                "__syncthreads();",
+                f"{name} = {slots}[threadIdx.x - lane * {step}];",
+                "__syncthreads();",
+            ]
+
+    def _join_parts(self) -> None:
+        """The last block to finish goes on, and joins all the parts in a fixed order."""
+        parts = self._parts
+        for number, each in enumerate(self.shared):
+            result = self._names[each]
+            self._lines.append(f"if (lane == 0) partial{number}[own * {parts} + part] = {result};")
+        self._lines += [
+            "__shared__ bool is_last;",
+            "__threadfence();",
+            "__syncthreads();",
+            f"if (threadIdx.x == 0) is_last = atomicAdd(tickets + group, 1u) == {parts - 1};",
+            "__syncthreads();",
+            "if (!is_last) return;",
+            "__threadfence();",
+            "if (threadIdx.x == 0) tickets[group] = 0;",
+        ]
+        for number, each in enumerate(self.shared):
+            self._lines += [
+                f"{self._names[each]} = {_literal(neutral(each))};",
+                f"for (int other = lane; other < {parts}; other += {self._lanes}) {{",
+                f"{_type(each)} theirs = ",
+                f"    ((volatile {_type(each)}*)partial{number})[own * {parts} + other];",
+            ]
+            self._accumulate(each, "theirs")
+            self._lines.append("}")
+        self._join_lanes(self.shared)
+
+    def _accumulate(self, reduction: Value, term: str) -> None:
+        name = self._names[reduction]
+        self._lines.append(f"{name} = {_ANY[reduction.detail].format(name, term)};")
+
+    def _compute(self, values: Iterable[Value]) -> None:
+        for value in values:
+            if value.op == "constant":
+                text = _literal(value)
+            elif value.op == "load":
+                text = self._element(value.detail)
+            elif value.op == "index":
+                text = "inner"
+            else:
+                # The prelude's float16 converts to nothing but float.
+                names = [
+                    f"(float){self._names[each]}" if each.dtype.char == "e" else self._names[each]
+                    for each in value.args
+                ]
+                text = _TEMPLATES[value.args[-1].dtype.kind][value.op].format(*names)
+            self._declare(value, text)
+
+    def _declare(self, value: Value, text: str) -> None:
+        name = self._names[value] = f"v{len(self._lines)}"
+        self._lines.append(f"{_type(value)} {name} = ({_type(value)})({text});")
+
+    def _store(self, stores: Iterable[tuple[Access, Value]]) -> None:
+        self._lines += [f"{self._element(at)} = {self._names[value]};" for at, value in stores]
+
+    def _element(self, access: Access) -> str:
+        loops = self._loops
+        array, start = loops.slots.index(access.slot), loops.accesses.index(access)
+        return f"p{array}[at{start} + {_place('inner', loops.inner, access)}]"
+
+
+def _place(index: str, axes: Sequence[Axis], access: Access) -> str:
+    """The first axis's length does not appear, so batches of any size share a kernel."""
+    terms = []
+    for at, axis in enumerate(axes):
+        if stride := axis.strides[access]:
+            later = math.prod(each.length for each in axes[at + 1 :])
+            quotient = f"{index} / {later}" if later > 1 else index
+            terms.append(f"{quotient}{f' % {axis.length}' if at else ''} * {stride}")
+    return " + ".join(terms) or "0"
+
+
+def _literal(value: Value) -> str:
+    number = value.detail.item()
+    if value.dtype.kind != "f":
+        return f"({_type(value)}){int(number) % (1 << 64)}ull"
+    if math.isfinite(number):
+        return repr(number)
+    return "FLOAT_NAN" if math.isnan(number) else "FLOAT_INF" if number > 0 else "-FLOAT_INF"
+
+
+def _type(value: Value) -> str:
+    return C_TYPES[value.dtype]
+
+
+def _rounded_up(count: int) -> int:
+    """To a power of two."""
+    return 1 << (count - 1).bit_length()

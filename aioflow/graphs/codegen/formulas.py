@@ -1,0 +1,181 @@
+"""What a node does to one element, by NumPy's rules for dtypes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from aioflow.devices.interface import DType
+from aioflow.graphs.codegen.values import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    Value,
+    constant,
+)
+from aioflow.graphs.nodes import Node
+from aioflow.tensor import neural
+from aioflow.tensor.table import UFUNCS
+
+_LONGEST_FLOAT32_SUM = 4096  # a longer one is added up in float64
+_LOGICAL = {"logical_and": "bitwise_and", "logical_or": "bitwise_or", "logical_xor": "bitwise_xor"}
+_COMBINING = {"max": "maximum", "min": "minimum", "any": "maximum", "all": "minimum"}
+
+
+class NoFormula(Exception):
+    pass
+
+
+def result_of(node: Node, operands: Sequence[Any], count: int) -> Value:
+    """From a value for each tensor and the Python numbers. A reduction takes `count` elements."""
+    dtype = node.targets[0].dtype
+    assert dtype is not None
+    if node.name in UFUNCS:
+        return _ufunc(node.name, operands).to(dtype)
+    if node.op is None or node.op.name not in _FORMULAS:
+        raise NoFormula
+    return _FORMULAS[node.op.name](_Call(node, operands, count, dtype)).to(dtype)
+
+
+class _Call:
+    def __init__(self, node: Node, operands: Sequence[Any], count: int, dtype: DType) -> None:
+        self.name, self.params, self.operands = node.name, node.params, operands
+        self.count, self.dtype = count, dtype
+
+    def operand(self, position: int = 0) -> Value:
+        """In the result's dtype."""
+        return _typed(self.operands[position], self.dtype)
+
+    def real(self, position: int = 0) -> Value:
+        """For a formula of several steps, which float16 would round too often."""
+        return _typed(self.operands[position], _working(self.dtype))
+
+    def sum(self, x: Value) -> Value:
+        long = x.dtype == FLOAT32 and self.count > _LONGEST_FLOAT32_SUM
+        return x.to(FLOAT64 if long else x.dtype).reduce("add").to(x.dtype)
+
+
+def _working(dtype: DType) -> DType:
+    return FLOAT32 if dtype == np.float16 else dtype
+
+
+def _typed(operand: Any, dtype: DType) -> Value:
+    """Rounded to `dtype`, and in the dtype that arithmetic on that uses."""
+    if isinstance(operand, Value):
+        return operand.to(dtype).to(_working(dtype))
+    try:
+        with np.errstate(all="raise", under="ignore"):
+            return constant(np.array(operand, dtype), _working(dtype))
+    except (ArithmeticError, TypeError, ValueError):
+        raise NoFormula from None  # the op itself will say what is wrong
+
+
+def _ufunc(name: str, operands: Sequence[Any]) -> Value:
+    if name == "logical_not":
+        return _typed(operands[0], BOOL).apply("bitwise_invert")
+    if name in _LOGICAL:
+        return Value(_LOGICAL[name], BOOL, *[_typed(each, BOOL) for each in operands])
+    kinds = [
+        each.dtype if isinstance(each, Value) else BOOL if type(each) is bool else type(each)
+        for each in operands
+    ]
+    given, *others, made = UFUNCS[name].resolve_dtypes((*kinds, None))
+    if given.kind not in "biuf" or any(each != given for each in others):
+        raise NoFormula
+    if name == "nextafter" and given != _working(given):
+        raise NoFormula
+    first, *rest = [_typed(each, given) for each in operands]
+    if name == "pow" and rest[0].op == "constant" and rest[0].detail == 2:
+        name, rest = "square", []
+    if name in _SHORTHANDS and (name != "reciprocal" or given.kind == "f"):
+        return _SHORTHANDS[name](first).to(made)
+    if name in ("ceil", "floor", "trunc") and given.kind != "f":
+        return first
+    return Value(name, _working(made), first, *rest).to(made)
+
+
+def _round(call: _Call) -> Value:
+    return call.operand().apply("rint") if call.dtype.kind == "f" else call.operand()
+
+
+def _sigmoid(x: Value, numerator: Value | float = 1) -> Value:
+    return x.like(numerator) / (x.apply("negative").apply("exp") + 1)
+
+
+def _gelu(call: _Call) -> Value:
+    x, rough = call.real(), call.params["rough"]
+    if x.dtype == FLOAT64 and not rough:
+        return x * 0.5 * (x * -math.sqrt(0.5)).apply("erfc")
+    scale, offset = neural.GELU_ROUGH if rough else neural.GELU_FITTED
+    level = square = x * x
+    for numerator, shift in () if rough else neural.GELU_FRACTIONS:
+        level = x.like(numerator) / (level + shift) + square
+    return _sigmoid((level + offset) * (2 * scale) * x, x)
+
+
+def _softmax(call: _Call) -> Value:
+    x = call.real()
+    shifted = x - x.reduce("maximum")
+    total = call.sum(powers := shifted.apply("exp"))
+    return powers * (x.like(1) / total) if call.name == "softmax" else shifted - total.apply("log")
+
+
+def _layer_norm(call: _Call) -> Value:
+    x = call.real()
+    x -= call.sum(x) / call.count
+    x *= x.like(1) / (call.sum(x * x) / call.count + call.params["eps"]).apply("sqrt")
+    if call.params["weighted"]:
+        x *= call.real(1)
+    return x + call.real(-1) if len(call.operands) > 1 + call.params["weighted"] else x
+
+
+def _variance(call: _Call) -> Value:
+    x = call.real()
+    free: float = call.count - call.params.get("ddof", 0)
+    if free <= 0:
+        raise NoFormula
+    x -= call.sum(x) / call.count
+    variance = call.sum(x * x) / free
+    return variance if call.name == "var" else variance.apply("sqrt")
+
+
+def _position(call: _Call) -> Value:
+    """Of the first extreme element, or of the first NaN."""
+    x: Value = _typed(call.operands[0], call.operands[0].dtype)
+    extreme = x.test("equal", x.reduce(_COMBINING[call.name.removeprefix("arg")]))
+    found = extreme.apply("bitwise_or", x.test("not_equal", x))
+    index = Value("index", np.dtype("i") if call.count < 1 << 31 else INT64, inner=True)
+    return found.choose(index, call.count).reduce("minimum")
+
+
+_SHORTHANDS: dict[str, Callable[[Value], Value]] = {
+    "conj": lambda x: x,
+    "isnan": lambda x: x.test("not_equal", x),
+    "positive": lambda x: x,
+    "reciprocal": lambda x: x.like(1) / x,
+    "square": lambda x: x * x,
+}
+_FORMULAS: dict[str, Callable[[_Call], Value]] = {
+    **dict.fromkeys(["astype", "copy", "floating", "full", "spread"], _Call.operand),
+    **dict.fromkeys(_COMBINING, lambda call: call.operand().reduce(_COMBINING[call.name])),
+    **dict.fromkeys(["argmax", "argmin"], _position),
+    **dict.fromkeys(["softmax", "log_softmax"], _softmax),
+    **dict.fromkeys(["std", "var"], _variance),
+    "clip": lambda call: (
+        call.operand().apply("maximum", call.operand(1)).apply("minimum", call.operand(2))
+    ),
+    "full_like": lambda call: call.operand(1),
+    "gelu": _gelu,
+    "layer_norm": _layer_norm,
+    "matmul": lambda call: call.sum(call.real(0) * call.real(1)),
+    "mean": lambda call: call.sum(call.real()) / call.count,
+    "prod": lambda call: call.operand().reduce("multiply"),
+    "round": _round,
+    "sigmoid": lambda call: _sigmoid(call.real()),
+    "sum": lambda call: call.sum(call.operand()),
+    "where": lambda call: _typed(call.operands[0], BOOL).choose(call.operand(1), call.operand(2)),
+}

@@ -1,0 +1,253 @@
+"""Writes a nest in LLVM's language. Its vectors lie along the axis that varies fastest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from aioflow.devices.interface import DType
+from aioflow.graphs.codegen.nests import Access, Axis, Loops, Pass
+from aioflow.graphs.codegen.values import BOOL, INT64, Value, in_order, neutral
+from aioflow.graphs.codegen.vectors import (
+    Vector,
+    Writer,
+    listed,
+    literal,
+    scalar_type,
+    vector_type,
+)
+
+LANES = 16
+_BYTE = np.dtype(np.uint8)
+_DATA_FIELD = object.__basicsize__  # where NumPy's ABI keeps an array's address
+
+Totals = dict[Value, Vector]  # the reductions so far
+
+
+class Source:
+    """The function takes a start and an end up to `extent`, the offsets and the slots' arrays.
+
+    A start must be a multiple of `LANES` if the nest has one outer axis and vectors along it.
+    """
+
+    def __init__(self, loops: Loops) -> None:
+        self._loops, self._out = loops, Writer()
+        self._block = "entry"
+        self._along_rows = loops.sweep.reduces_rows
+        self._pointers: dict[Access, str] = {}
+        self._strides: Mapping[Access, int] = {}  # between the lanes of a vector
+        self._index = "0"  # of the first lane's inner point
+        self._width = 1
+        leading = loops.outer if self._along_rows else loops.outer[:-1]
+        self.extent = math.prod(each.length for each in leading or loops.outer)
+        self.step = 1 if leading else LANES
+        self._open_arrays()
+        if leading:
+            self._loop("%start", "%end", 1, {}, partial(self._row, leading))
+        else:
+            self._vectors("%start", "%end", loops.outer[0], {}, self._point)
+        parameters = ["i64 %start", "i64 %end"]
+        parameters += [f"i64 %shift{number}" for number in range(len(loops.shifted))]
+        parameters += [f"ptr %array{number}" for number in range(len(loops.slots))]
+        head = f"define void @region({', '.join(parameters)}) nounwind {{\nentry:"
+        self.text = "\n".join([head, *self._out.lines, "ret void\n}", *self._out.declarations])
+
+    def _open_arrays(self) -> None:
+        loops, emit = self._loops, self._out.emit
+        for access in loops.accesses:
+            array = f"%array{loops.slots.index(access.slot)}"
+            field = emit(f"getelementptr i8, ptr {array}, i64 {_DATA_FIELD}")
+            self._pointers[access] = emit(f"load ptr, ptr {field}")
+        for number, access in enumerate(loops.shifted):
+            self._move(f"%shift{number}", {access: 1})
+
+    def _row(self, axes: Sequence[Axis], index: str, totals: Totals) -> Totals:
+        self._move_along(axes, index)
+        if self._along_rows:
+            return self._point(totals)
+        last = self._loops.outer[-1]
+        return self._vectors(0, last.length, last, totals, self._point)
+
+    def _point(self, totals: Totals) -> Totals:
+        """All the work for one outer point, or for a vector of them."""
+        for each in self._loops.passes:
+            self._compute(each.before)
+            self._pass(each)
+        self._compute(self._loops.last)
+        self._store(self._loops.last_stores)
+        return totals
+
+    def _pass(self, one: Pass) -> None:
+        out, inner = self._out, self._loops.inner
+        width = min(LANES, 1 << (inner[-1].length - 1).bit_length())
+        width = width if self._along_rows else self._width
+        totals = {each: Vector(literal(neutral(each)), width) for each in one.reductions}
+        leading = inner[:-1] if self._along_rows else inner
+
+        def step(index: str, totals: Totals) -> Totals:
+            self._move_along(leading, index)
+            if not self._along_rows:
+                self._index = index
+                return self._accumulate(one, totals)
+            self._index = out.emit(f"mul i64 {index}, {inner[-1].length}")
+            return self._vectors(
+                0, inner[-1].length, inner[-1], totals, partial(self._accumulate, one)
+            )
+
+        totals = self._loop(0, math.prod(each.length for each in leading), 1, totals, step)
+        for each, total in totals.items():
+            while self._along_rows and (half := total.width // 2):
+                halves = [out.shuffled(total, each.dtype, range(at, at + half)) for at in (0, half)]
+                total = out.combine(each, *halves)
+            out.known[each] = total
+
+    def _accumulate(self, one: Pass, totals: Totals) -> Totals:
+        out, found = self._out, {}
+        terms = [each.args[0] for each in one.reductions]
+        self._compute(in_order([*terms, *one.stores.values()], out.known))
+        for each, total in totals.items():
+            term = out.widened(out.known[each.args[0]], each.dtype, self._width)
+            if term.width < total.width:
+                lanes = [min(lane, term.width) for lane in range(total.width)]
+                term = out.shuffled(term, each.dtype, lanes, literal(neutral(each)))
+            found[each] = out.combine(each, total, term)
+        self._store(one.stores)
+        return found
+
+    def _vectors(
+        self, start: int | str, end: int | str, axis: Axis, totals: Totals,
+        body: Callable[[Totals], Totals],
+    ) -> Totals:  # fmt: skip
+        """Whole vectors along `axis`, and a shorter one if its end is reached."""
+
+        def step(width: int, index: str, totals: Totals) -> Totals:
+            self._move(index, axis.strides)
+            self._width, self._strides = width, axis.strides
+            self._index = self._out.emit(f"add i64 {self._index}, {index}")
+            return body(totals)
+
+        edge = (
+            end // LANES * LANES
+            if isinstance(end, int)
+            else self._out.emit(f"and i64 {end}, -{LANES}")
+        )
+        if axis.length >= LANES:
+            totals = self._loop(start, edge, LANES, totals, partial(step, LANES))
+        if rest := axis.length % LANES:
+            totals = self._loop(edge, end, LANES, totals, partial(step, rest))
+        return totals
+
+    def _loop(
+        self, start: int | str, end: int | str, step: int, totals: Totals,
+        body: Callable[[str, Totals], Totals],
+    ) -> Totals:  # fmt: skip
+        """Nothing that the body computes or moves is seen after it, apart from the totals."""
+        out = self._out
+        outside = dict(out.known), dict(self._pointers), self._width, self._strides, self._index
+        if isinstance(start, int) and isinstance(end, int) and end - start <= step:
+            current = body(str(start), totals)
+        else:
+            label, entry = f"loop{len(out.lines)}", self._block
+            out.lines += [f"br label %{label}", f"{label}:"]
+            first_phi = len(out.lines)
+            index = out.emit(f"phi i64 [{start}, %{entry}]")
+            current = {
+                each: Vector(
+                    out.emit(f"phi {vector_type(each.dtype, width)} [{text}, %{entry}]"), width
+                )
+                for each, (text, width) in totals.items()
+            }
+            more = out.emit(f"icmp slt i64 {index}, {end}")
+            out.lines += [
+                f"br i1 {more}, label %{label}.body, label %{label}.end",
+                f"{label}.body:",
+            ]
+            self._block = f"{label}.body"
+            following = [each.text for each in body(index, current).values()]
+            for at, text in enumerate([out.emit(f"add nsw i64 {index}, {step}"), *following]):
+                out.lines[first_phi + at] += f", [{text}, %{self._block}]"
+            out.lines += [f"br label %{label}", f"{label}.end:"]
+            self._block = f"{label}.end"
+        out.known, self._pointers, self._width, self._strides, self._index = outside
+        return current
+
+    def _move_along(self, axes: Sequence[Axis], index: str) -> None:
+        """The first axis's length does not appear, so batches of any size share a function."""
+        for axis in axes[:0:-1]:
+            self._move(self._out.emit(f"urem i64 {index}, {axis.length}"), axis.strides)
+            index = self._out.emit(f"udiv i64 {index}, {axis.length}")
+        if axes:
+            self._move(index, axes[0].strides)
+
+    def _move(self, index: str, strides: Mapping[Access, int]) -> None:
+        emit = self._out.emit
+        for access, stride in strides.items():
+            if stride:
+                distance = emit(f"mul i64 {index}, {stride * _stored(access).itemsize}")
+                pointer = self._pointers[access]
+                self._pointers[access] = emit(f"getelementptr i8, ptr {pointer}, i64 {distance}")
+
+    def _compute(self, values: Sequence[Value]) -> None:
+        for value in values:
+            if value.op == "load":
+                self._out.known[value] = self._load(value.detail)
+            elif value.op == "index":
+                self._out.known[value] = self._positions(value.dtype)
+            else:
+                self._out.compute(value)
+
+    def _positions(self, dtype: DType) -> Vector:
+        out, width = self._out, self._width if self._along_rows else 1
+        first = Vector(out.emit(f"bitcast i64 {self._index} to <1 x i64>"), 1)
+        spread, given = out.widened(first, INT64, width).text, Value("given", INT64)
+        each = out.emit(f"add <{width} x i64> {spread}, {listed('i64', range(width))}")
+        out.known[given] = Vector(each, width)
+        return out.compute(given.to(dtype))
+
+    def _load(self, access: Access) -> Vector:
+        out, dtype, stride = self._out, _stored(access), self._strides.get(access, 0)
+        width = self._width if stride else 1
+        kind = vector_type(dtype, width)
+        if stride == 1 or width == 1:
+            text = out.emit(f"load {kind}, ptr {self._pointers[access]}, align 1")
+        else:
+            text = "poison"
+            for lane in range(width):
+                element = out.emit(f"load {scalar_type(dtype)}, {self._lane(access, lane)}")
+                text = out.emit(
+                    f"insertelement {kind} {text}, {scalar_type(dtype)} {element}, i32 {lane}"
+                )
+        if access.slot.spec.dtype == BOOL:
+            text = out.emit(f"icmp ne {kind} {text}, zeroinitializer")
+        return Vector(text, width)
+
+    def _store(self, stores: Mapping[Access, Value]) -> None:
+        out, width = self._out, self._width
+        for access, value in stores.items():
+            dtype = _stored(access)
+            text, kind = (
+                out.widened(out.compute(value.to(dtype)), dtype, width).text,
+                vector_type(dtype, width),
+            )
+            if width == 1 or self._strides[access] == 1:
+                out.lines.append(f"store {kind} {text}, ptr {self._pointers[access]}, align 1")
+                continue
+            for lane in range(width):
+                element = out.emit(f"extractelement {kind} {text}, i32 {lane}")
+                out.lines.append(
+                    f"store {scalar_type(dtype)} {element}, {self._lane(access, lane)}"
+                )
+
+    def _lane(self, access: Access, lane: int) -> str:
+        distance = lane * self._strides[access] * _stored(access).itemsize
+        pointer = self._out.emit(f"getelementptr i8, ptr {self._pointers[access]}, i64 {distance}")
+        return f"ptr {pointer}, align 1"
+
+
+def _stored(access: Access) -> DType:
+    dtype = access.slot.spec.dtype
+    assert dtype is not None
+    return _BYTE if dtype == BOOL else dtype

@@ -1,0 +1,138 @@
+"""Graphs on the CPU with the `native` extra: a region is one compiled function.
+
+Compiling takes a while, so a program begins with NumPy, and changes over once that will pay. Which
+call is the first to do so depends on the program alone, and so its results can be reproduced.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Sequence, Set
+from typing import Any
+
+import numpy as np
+
+from aioflow.devices import CPU
+from aioflow.devices.cpu.elementwise import SPLIT_ELEMENTS
+from aioflow.graphs import cpu, regions
+from aioflow.graphs.backends import Call
+from aioflow.graphs.branches import Task
+from aioflow.graphs.codegen import jit, llvm, vectors
+from aioflow.graphs.codegen.generator import Generator
+from aioflow.graphs.codegen.nests import Sweep
+from aioflow.graphs.codegen.values import Value
+from aioflow.graphs.lowering import Lowered
+from aioflow.graphs.nodes import Node, Slot, domain, products
+from aioflow.runtime import teamwork
+from aioflow.runtime.ledger import ledger
+from aioflow.tensor.storage import Scalar
+
+_COMPILING_MICROSECONDS = 100_000
+_COMPILING_MICROSECONDS_PER_NODE = 1000
+_FEW_ELEMENTS = 32
+_FEWEST_ROWS = 4
+_BRIEF_WORK = 1 << 19  # elements times ops: handing over the GIL would cost more than it frees
+_PIECES_PER_CORE = 8
+_QUIET_MODES = frozenset({"ignore", "warn"})
+
+
+def calls_before_compiling(tasks: Sequence[Task]) -> float:
+    """As many as take about the time that compiling would, and at least one."""
+    nodes = [node for task in tasks if task.device is CPU for node in task.nodes]
+    nodes = [node for node in nodes if node.op is not None and products(node) is None]
+    if not nodes or not jit.is_installed():
+        return math.inf
+    sizes = [math.prod(domain(node)) for node in nodes]
+    cost = _COMPILING_MICROSECONDS + _COMPILING_MICROSECONDS_PER_NODE * len(nodes)
+    return math.ceil(cost / (len(nodes) + sum(sizes) / 2000))
+
+
+def is_enabled() -> bool:
+    return ledger.options.native and jit.is_installed()
+
+
+def is_usable() -> bool:
+    """Not under an `errstate` that needs floating-point errors: compiled code reports none."""
+    return ledger.options.native and _QUIET_MODES.issuperset(np.geterr().values())
+
+
+def lower(task: Task, plain: Lowered) -> Lowered:
+    """The task fused anew and compiled; `plain`, with a warning, if this process cannot do that."""
+    backend = _Native(task)
+    try:
+        return Lowered(regions.fuse(task.nodes, lambda _: backend), plain.ports, backend)
+    except jit.Unavailable as error:
+        warnings.warn(
+            f"graphs will use NumPy alone, since llvmlite failed: {error}. "
+            "Set AIOFLOW_NATIVE=0 to choose that",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return plain
+
+
+class _Native(Generator, cpu.Numpy):
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        # A large region that cannot all be compiled stays as it is: its parts would go to memory.
+        self._left = {
+            node
+            for region in task.regions
+            if len(region.nodes) > 1 and cpu.is_blocked(region.nodes)
+            if not all(map(self.sweep, region.nodes))
+            for node in region.nodes
+        }
+        self._sweeps |= dict.fromkeys(self._left)
+        self._sweeps |= {
+            node: None
+            for node in task.nodes
+            if not _QUIET_MODES.issuperset((node.errors or {}).values())
+        }
+
+    def computes(self, value: Value, sweep: Sweep) -> bool:
+        few = math.prod(sweep.shape) <= _FEW_ELEMENTS
+        return vectors.computes(value) and (few or value.op not in vectors.LIBRARY_CALLS)
+
+    def allows(self, sweep: Sweep, passes: int) -> bool:
+        """A large reduction must walk along memory, and give every core some rows."""
+        small = math.prod(sweep.shape) < SPLIT_ELEMENTS
+        return small or not passes or (sweep.reduces_rows and sweep.outer >= _FEWEST_ROWS)
+
+    def multiplies(self, count: int) -> bool:
+        return False
+
+    def fuses(self, earlier: Node, later: Node) -> bool:
+        if earlier in self._left and later in self._left:
+            return cpu.Numpy.fuses(self, earlier, later)
+        return super().fuses(earlier, later)
+
+    def fused(self, nodes: Sequence[Node], inner: Set[Slot]) -> Call | None:
+        loops = self.loops(nodes, inner)
+        if loops is None:
+            return super().fused(nodes, inner)
+        source, size = llvm.Source(loops), math.prod(loops.sweep.shape)
+        shifts = [Scalar(each.offset) for each in loops.shifted]
+        brief = size * len(nodes) < _BRIEF_WORK and size < SPLIT_ELEMENTS // 4
+        function = jit.function(source.text, 2 + len(shifts), len(loops.slots), keeps_gil=brief)
+        if size < SPLIT_ELEMENTS:
+            return Call(function, [Scalar(0), Scalar(source.extent), *shifts, *loops.arguments])
+        pieces = 2 * size // SPLIT_ELEMENTS
+        return Call(_Spread(function, source, pieces), [*shifts, *loops.arguments])
+
+
+class _Spread:
+    """A compiled function, in pieces over the cores."""
+
+    def __init__(self, function: Callable[..., None], source: llvm.Source, pieces: int) -> None:
+        self._function, self._pieces = function, pieces
+        self._extent, self._step = source.extent, source.step
+
+    def __call__(self, *arguments: Any) -> None:
+        pieces = min(self._pieces, _PIECES_PER_CORE * ledger.options.cores)
+        length = -(-self._extent // (pieces * self._step)) * self._step
+
+        def piece(index: int) -> None:
+            self._function(index * length, min((index + 1) * length, self._extent), *arguments)
+
+        teamwork.run_pieces(piece, -(-self._extent // length))
