@@ -177,11 +177,11 @@ def _with_typed_numbers(node: Node) -> Sequence[Operand]:
 def _reduction(node: Node, *, keepdims: bool) -> Callable[[Array, Array], object]:
     axes, op = reduced_axes(node), node.op
     assert op is not None
-    if _combinable(node) and math.prod(domain(node)):
-        reduce = _COMBINERS[node.name].reduce
+    if _combinable(node) and node.refs[0].size:
+        reduce: Callable[..., Array] = _COMBINERS[node.name].reduce
         if node.name != "mean":
             return lambda x, out: reduce(x, axes, out.dtype, out, keepdims)
-        count = math.prod(domain(node)) // node.targets[0].size
+        count = node.refs[0].size // node.targets[0].size
         return lambda x, out: np.divide(reduce(x, axes, None, out, keepdims), count, out)
     params = node.params | {"keepdims": keepdims}
     return lambda x, out: op.compute(node.device, out, x, **params)

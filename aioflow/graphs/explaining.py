@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections import Counter
 
 from aioflow.devices import CPU
+from aioflow.graphs import native
 from aioflow.graphs.branches import Task
 from aioflow.graphs.nodes import Slot
 from aioflow.graphs.program import Program
@@ -30,6 +32,8 @@ def describe(program: Program) -> str:
         f"  bytes: {_bytes(results):,} returned, {_bytes(passed):,} between tasks, "
         f"{planned:,} reused by every call",
     ]
+    if any(each.device is CPU for each in program.replays.values()):
+        lines.append(f"  native code: {_native_state(program)}")
     numbers = {task: number for number, task in enumerate(tasks, 1)}
     for task, number in numbers.items():
         place = "the caller" if task.calls_out else _stream(task)
@@ -37,6 +41,16 @@ def describe(program: Program) -> str:
         lines.append(f"  task {number} on {place}{f', after {earlier}' if earlier else ''}")
         lines += [f"    {_region(region)}" for region in task.regions]
     return "\n".join(lines)
+
+
+def _native_state(program: Program) -> str:
+    replays = program.replays.values()
+    failed = any(each.compiled is each.lowered for each in replays)
+    if failed or not native.is_enabled() or program.calls_until_native == math.inf:
+        return "off"
+    if any(each.compiled for each in replays):
+        return "in use"
+    return f"NumPy for {max(program.calls_until_native, 0)} more calls, or until a warmup"
 
 
 def _stream(task: Task) -> str:

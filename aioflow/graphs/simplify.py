@@ -65,7 +65,9 @@ def _copied(node: Node, writes_left: Counter[Slot]) -> Slot | None:
 def _value(operand: Operand, writes_left: Counter[Slot]) -> Hashable:
     if type(operand) is Ref:
         return operand, writes_left[operand.slot]
-    return (type(operand.array), repr(operand.array)) if type(operand) is Scalar else operand
+    if type(operand) is Scalar:
+        return type(operand.array).__name__, repr(operand.array)
+    return operand
 
 
 def _remembered(seen: dict[Hashable, Slot], key: Hashable, slot: Slot) -> Slot:

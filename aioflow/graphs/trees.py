@@ -78,7 +78,7 @@ def rebuild(tree: Tree, leaves: Iterator[Any]) -> Any:
     if form == "partial":
         return partial(items[0], *items[1], **items[2])
     if form == "mapping":
-        mapping = kind(extra[1]) if issubclass(kind, defaultdict) else kind()
+        mapping: Any = kind(extra[1]) if issubclass(kind, defaultdict) else kind()
         for (_, key), item in zip(extra[0], items, strict=True):
             mapping[key] = item
         return mapping

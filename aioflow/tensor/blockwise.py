@@ -105,7 +105,9 @@ class Blockwise:
     def run(self, *arrays: Array) -> None:
         at, template = self._axis, self._places.copy()
         lead = self._shape[: at + 1]
-        sliced, stacked, unfinished = [], [], []
+        sliced: list[tuple[int, Array]] = []
+        stacked: list[tuple[int, Array]] = []
+        unfinished = []
         for (place, shape, partials), array in zip(self._arrays, arrays, strict=True):
             array = array if array.shape == shape else array.reshape(shape)
             if partials is not None:

@@ -127,10 +127,11 @@ def _softmax(call: _Call) -> Value:
 def _layer_norm(call: _Call) -> Value:
     x = call.real()
     x -= call.sum(x) / call.count
-    x *= x.like(1) / (call.sum(x * x) / call.count + call.params["eps"]).apply("sqrt")
+    x *= x.like(1) / (call.sum(x * x) / call.count + float(call.params["eps"])).apply("sqrt")
     if call.params["weighted"]:
         x *= call.real(1)
-    return x + call.real(-1) if len(call.operands) > 1 + call.params["weighted"] else x
+    biased: bool = len(call.operands) > 1 + call.params["weighted"]
+    return x + call.real(-1) if biased else x
 
 
 def _variance(call: _Call) -> Value:

@@ -184,12 +184,3 @@ _default_pool = MemoryPool()
 
 def alloc(size):
     return (machine.thread.allocator or _default_pool.malloc)(size)
-
-
-@contextlib.contextmanager
-def using_allocator(allocator):
-    previous, machine.thread.allocator = machine.thread.allocator, allocator
-    try:
-        yield
-    finally:
-        machine.thread.allocator = previous

@@ -1,0 +1,33 @@
+import pytest
+
+import aioflow as af
+from aioflow.graphs import native
+from tests.support import REAL_GPU
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request, aioflow_session):
+    af.configure(device=request.param)
+    return request.param
+
+
+@pytest.fixture(params=["numpy", "native", "cuda"])
+def backend(request, aioflow_session, monkeypatch):
+    """Each way to run a region. Native code takes over from the first call on."""
+    if request.param == "native":
+        pytest.importorskip("llvmlite")
+        monkeypatch.setattr(native, "calls_before_compiling", lambda tasks: 0)
+    device = "cuda" if request.param == "cuda" else "cpu"
+    af.configure(device=device, native=request.param == "native")
+    return request.param
+
+
+@pytest.fixture
+def simulator(aioflow_session):
+    if REAL_GPU:
+        pytest.skip("needs the simulator's controls")
+    from cupy import simulator
+
+    af.configure(device="cuda")
+    simulator.reset(seed=0)  # with this seed, nothing runs until it must
+    return simulator
