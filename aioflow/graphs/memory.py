@@ -66,6 +66,7 @@ class Workspaces:
 
     def __init__(self) -> None:
         self._idle: dict[object, list[Workspace]] = {}
+        self.closed = False  # calls that are still in flight then keep nothing
 
     def take(self, home: object, device: Device, nbytes: int) -> Workspace:
         """On a GPU `home` is the stream, whose order is what makes reuse safe."""
@@ -80,6 +81,8 @@ class Workspaces:
 
     def give_back(self, home: object, workspace: Workspace) -> None:
         self._idle.setdefault(home, []).append(workspace)
+        if self.closed:
+            self.clear()
 
     def clear(self) -> None:
         self._idle = {}

@@ -53,4 +53,5 @@ class Resources:
     def close(self) -> None:
         for stream in list(self._streams.values()):
             stream.close()
+        self.workspaces.closed = True
         self.workspaces.clear()

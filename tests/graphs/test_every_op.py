@@ -9,13 +9,10 @@ import pytest
 
 import aioflow as af
 from tests.tensor.standard import CALLS, Draw
-from tests.tensor.test_standard import REFUSALS, converted, find, parts
+from tests.tensor.test_standard import BLOCKING, REFUSALS, converted, find, parts
 
 COMPARED = int(os.environ.get("AIOFLOW_TEST_CALLS", "1"))
-NEEDING_VALUES = {
-    *[f"Tensor.__{name}__" for name in ("bool", "complex", "float", "index", "int")],
-    "from_dlpack",
-}
+NEEDING_VALUES = set(BLOCKING)
 BEYOND_THE_STANDARD = {
     "einsum": lambda x: af.einsum("ij,kj->ik", x, x) + af.einsum("ij->", x),
     "log_softmax": lambda x: af.log_softmax(x, axis=0),

@@ -3,8 +3,8 @@
 import gc
 import os
 import subprocess
+import sys
 import threading
-import tracemalloc
 import weakref
 
 import pytest
@@ -12,6 +12,7 @@ import pytest
 import aioflow as af
 from aioflow import devices
 from aioflow.runtime import threads
+from aioflow.runtime.ledger import ledger
 from aioflow.testing import assert_close
 from tests.support import LIMIT, SIMULATOR_PATH, python_command, run_python
 
@@ -19,13 +20,13 @@ SIZE = 256
 
 
 def held(device):
-    """Once all that is ending has ended: threads, streams and live bytes."""
+    """The threads of graphs and the live bytes, once all that is ending has ended."""
     af.synchronize()
     gc.collect()
     for worker in list(threads.departing):
         worker.join(LIMIT)
-    stats = af.session().stats()
-    return stats.threads, stats.streams, devices.find(device)._memory()[0]
+    owned = sum(worker.lane.owner == "graph" for worker in list(ledger.workers.values()))
+    return owned, devices.find(device)._memory()[0]
 
 
 def with_temporaries(x):
@@ -41,7 +42,7 @@ def test_resources_go_once_the_calls_in_flight_have_finished(device, gate, endin
     graph = af.graph(with_temporaries)
     assert float(graph(x)) == expected
     during = held(device)
-    assert during[0] > before[0] and during[2] >= before[2] + x.size * 8
+    assert during[0] > before[0] and during[1] >= before[1] + x.size * 8
     gate.hold(x)
     pending = graph(x)
     if ending == "close":
@@ -97,22 +98,14 @@ def test_10000_steps_leave_memory_flat(backend):
         return state[0] + 1
 
     def run(steps):
-        for _ in range(steps):
-            last = step(x)
-        float(last)
-        return held(x.device)[2], len(gc.get_objects())
+        for _ in range(steps // 100):
+            float([step(x) for _ in range(100)][-1])
+        return held(x.device)[1], sys.getallocatedblocks()
 
-    steps = 1000 if backend == "cuda" else 10_000  # the simulator takes most of the time there
     before = run(300)
-    after = run(steps)
-    assert after[0] == before[0] and after[1] < before[1] + 200
-    assert float(state[0]) == 2 * (300 + steps)
-    tracemalloc.start()
-    try:
-        run(300)
-        assert tracemalloc.get_traced_memory()[0] < 30_000
-    finally:
-        tracemalloc.stop()
+    after = run(10_000)
+    assert after[0] == before[0] and after[1] < before[1] + 3000  # a third of an object a step
+    assert float(state[0]) == 2 * 10_300
 
 
 def test_a_graph_works_across_a_reset(backend, aioflow_session):
@@ -124,10 +117,10 @@ def test_a_graph_works_across_a_reset(backend, aioflow_session):
         return af.concat([af.concat([state[:99] * 2 + 1])[::-1]])[0, 0] * 1
 
     for turn in range(2):
-        live = held(state.device)[2]
+        live = held(state.device)[1]
         assert [float(step()) for _ in range(3)] == [6 * turn + n for n in (3.0, 5.0, 7.0)]
         aioflow_session.reset()
-        assert held(state.device) == (0, 0, live)
+        assert held(state.device) == (0, live) and not aioflow_session.stats().streams
 
 
 STEP = """

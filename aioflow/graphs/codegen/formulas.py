@@ -95,6 +95,8 @@ def _ufunc(name: str, operands: Sequence[Any]) -> Value:
         return _SHORTHANDS[name](first).to(made)
     if name in ("ceil", "floor", "trunc") and given.kind != "f":
         return first
+    if name in ("isfinite", "isinf") and given.kind != "f":
+        return constant(name == "isfinite", BOOL)
     return Value(name, _working(made), first, *rest).to(made)
 
 
