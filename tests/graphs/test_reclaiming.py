@@ -100,6 +100,8 @@ def test_10000_steps_leave_memory_flat(backend):
     def run(steps):
         for _ in range(steps // 100):
             float([step(x) for _ in range(100)][-1])
+        if simulator := sys.modules.get("cupy.simulator"):
+            simulator.nvtx_ranges.clear()
         return held(x.device)[1], sys.getallocatedblocks()
 
     before = run(300)

@@ -1,18 +1,47 @@
-"""Graphs against PyTorch and JAX, and what compiling and repeating them costs."""
+"""Graphs against PyTorch, JAX and CuPy, and what compiling and repeating them costs.
+
+On the CPU each target is measured twice: with NumPy alone, and with the `native` extra.
+"""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import Figure, against, medians
+from harness import REHEARSAL, Figure, against, medians
 
 import aioflow as af
 
-_EXPRESSION = "`tanh(a*b+c)*a+(b-c)*(a+c)*0.5` as a graph, 8M float32"
-_STEPS = 200
+_JOBS = Path(__file__).parents[2] / "configs" / "jobs"
+_EXPRESSION = "`tanh(a*b+c)*a+(b-c)*(a+c)*0.5` as a graph"
+_INSTALLS = {"NumPy alone": False, "native code": True}
+_ELEMENTS = 4096 if REHEARSAL else 8_000_000
+_STEPS = 3 if REHEARSAL else 200
 _RATE = 5e-3
+
+
+def _with_each_install(run: Callable[[], Any]) -> dict[str, Callable[[], Any]]:
+    def contender(native: bool) -> Any:
+        af.configure(native=native)
+        return run()
+
+    return {install: partial(contender, native) for install, native in _INSTALLS.items()}
+
+
+def _for_each_install(
+    work: str, seconds: dict[str, float], target: float, beside: str, **units: Any
+) -> Iterator[Figure]:
+    """The contender `beside` is reported, but sets no target."""
+    peers = {name: value for name, value in seconds.items() if name not in {beside, *_INSTALLS}}
+    aside = against(work, {"aioflow": 0, beside: seconds[beside]}, target, **units).detail
+    for install in _INSTALLS:
+        one = against(work, {"aioflow": seconds[install], **peers}, target, **units)
+        detail = f"{one.detail}; {aside.partition(', ')[2]}"
+        yield Figure(f"{work}, {install}", detail, one.value, "x", target)
 
 
 def _expression(xp: Any, a: Any, b: Any, c: Any) -> Any:
@@ -20,46 +49,49 @@ def _expression(xp: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def _operands() -> Any:
-    return np.random.default_rng(0).standard_normal((3, 8_000_000), np.float32)
+    return np.random.default_rng(0).standard_normal((3, _ELEMENTS), np.float32)
 
 
 def graph_expression() -> Iterator[Figure]:
     import jax
+    import llvmlite  # noqa: F401 (without it, both rows would be NumPy's)
     import torch
 
     host = _operands()
     ours, theirs = [af.asarray(row) for row in host], [torch.from_numpy(row) for row in host]
     placed = [jax.device_put(row) for row in host]
-    graph = af.graph(lambda a, b, c: _expression(af, a, b, c))
-    jitted = jax.jit(lambda a, b, c: _expression(jax.numpy, a, b, c))
+    graph = af.graph(partial(_expression, af))
+    graph.warmup(*ours)
+    jitted = jax.jit(partial(_expression, jax.numpy))
     compiled = torch.compile(lambda a, b, c: _expression(torch, a, b, c))
-    contenders = {
-        "aioflow": lambda: graph(*ours).numpy(),
+    contenders = _with_each_install(lambda: graph(*ours).numpy()) | {
         "PyTorch": lambda: _expression(torch, *theirs).numpy(),
         "jax.jit": lambda: np.asarray(jitted(*placed)),
         "torch.compile": lambda: compiled(*theirs).numpy(),
     }
     with torch.inference_mode():
         seconds = medians(contenders, rounds=9, tolerance=1e-4, settle=0.05)
-    beside = f"; torch.compile {seconds.pop('torch.compile') * 1e3:.1f} ms"
-    figure = against(_EXPRESSION, seconds, 0.5, unit="ms")
-    yield Figure(figure.work, figure.detail + beside, figure.value, "x", figure.target)
+    work = f"{_EXPRESSION}, 8M float32"
+    yield from _for_each_install(work, seconds, 0.5, "torch.compile", unit="ms")
 
 
 def graph_memory() -> Iterator[Figure]:
     host = _operands()
     ours = [af.asarray(row) for row in host]
-    graph = af.graph(lambda a, b, c: _expression(af, a, b, c))
-    af.synchronize()
-    before = _restart_peak()
-    for _ in range(20):
-        result = graph(*ours).numpy()
-        ends = result[::1000].copy()
-        del result
-    extra = _status("VmHWM") - before
-    np.testing.assert_allclose(ends, _expression(np, *host[:, ::1000]), rtol=1e-4, atol=1e-4)
-    detail = f"peak grew by {extra / 1e6:.1f} MB for an output of 32 MB"
-    yield Figure("extra memory of that graph", detail, extra / host[0].nbytes, "x", 1.2)
+    expected = _expression(np, *host[:, ::1000])
+    for install, native in _INSTALLS.items():
+        af.configure(native=native)
+        graph = af.graph(partial(_expression, af))
+        start = _restart_peak()
+        graph.warmup(*ours)
+        af.session().reset()  # so that no cached block serves the output
+        before = _restart_peak()
+        for _ in range(20):
+            np.testing.assert_allclose(graph(*ours).numpy()[::1000], expected, 1e-4, 1e-4)
+        extra = _status("VmHWM") - before
+        detail = f"peak grew by {extra / 1e6:.1f} MB for an output of 32 MB"
+        detail += f"; loading the compiler took {(before - start) / 1e6:.0f} MB, once" * native
+        yield Figure(f"its extra memory, {install}", detail, extra / host[0].nbytes, "x", 1.2)
 
 
 def _restart_peak() -> int:
@@ -73,92 +105,89 @@ def _status(field: str) -> int:
         return next(int(line.split()[1]) << 10 for line in file if line.startswith(field))
 
 
-def _digits() -> tuple[list[Any], list[Any]]:
-    """The sizes of configs/digits.yaml: the initial parameters, and batches of 64."""
-    rng = np.random.default_rng(0)
-    shapes = (64, 128), (128,), (128, 10), (10,)
-    parameters = [rng.standard_normal(shape, np.float32) * 0.1 for shape in shapes]
-    features = rng.standard_normal((_STEPS, 64, 64), np.float32)
-    targets = np.eye(10, dtype=np.float32)[features[..., :10].argmax(axis=-1)]
-    return parameters, list(zip(features, targets, strict=True))
+class _Training:
+    """The model, optimizer and sizes of configs/digits.yaml, on batches of random rows."""
+
+    def __init__(self) -> None:
+        sys.path.insert(0, str(_JOBS))
+        import digits
+
+        rng = np.random.default_rng(0)
+        self.features = rng.standard_normal((1437, 64), np.float32)
+        self.targets = np.eye(10, dtype=np.float32)[self.features[:, :10].argmax(axis=1)]
+        self.batches = rng.integers(0, len(self.features), (_STEPS, 64))
+        self._model = digits.Perceptron(64, 128, 10, af.random.Generator(0))
+        self._optimizer = digits.Adam(self._model.parameters, _RATE)
+        self.initial = [each.numpy().copy() for each in self._model.parameters]
+        self._tables = af.asarray(self.features), af.asarray(self.targets)
+        self._batches = [af.asarray(each) for each in self.batches]
+        self.graph = af.graph(self.step)
+        self.graph.warmup(self._batches[0])
+
+    def step(self, rows: af.Tensor) -> af.Tensor:
+        loss, gradients = self._model.loss_and_gradients(*[each[rows] for each in self._tables])
+        self._optimizer.step(gradients)
+        return loss
+
+    def run(self, step: Callable[[af.Tensor], af.Tensor]) -> float:
+        optimizer = self._optimizer
+        for tensor, value in zip(optimizer.parameters, self.initial, strict=True):
+            tensor[...] = value
+        for tensor in (*optimizer.means, *optimizer.squares, optimizer.steps):
+            tensor[...] = 0
+        for rows in self._batches:
+            loss = step(rows)
+        return float(loss)
 
 
-def _our_step(parameters: list[af.Tensor], state: list[af.Tensor]) -> Callable[..., af.Tensor]:
-    w1, b1, w2, b2 = parameters
-
-    @af.graph
-    def step(x: af.Tensor, targets: af.Tensor) -> af.Tensor:
-        hidden = af.maximum(x @ w1 + b1, 0.0)
-        logits = hidden @ w2 + b2
-        logits -= af.max(logits, axis=1, keepdims=True)
-        log_probabilities = logits - af.log(af.sum(af.exp(logits), axis=1, keepdims=True))
-        d_logits = (af.exp(log_probabilities) - targets) / x.shape[0]
-        d_hidden = (d_logits @ w2.T) * af.astype(hidden > 0, af.float32)
-        gradients = [
-            x.T @ d_hidden,
-            af.sum(d_hidden, axis=0),
-            hidden.T @ d_logits,
-            af.sum(d_logits, axis=0),
-        ]
-        steps = state[8]
-        steps += 1
-        rate = _RATE * af.sqrt(1 - 0.999**steps) / (1 - 0.9**steps)
-        for parameter, gradient, mean, square in zip(
-            parameters, gradients, state[:4], state[4:8], strict=True
-        ):
-            mean += 0.1 * (gradient - mean)
-            square += 0.001 * (gradient * gradient - square)
-            parameter -= rate * mean / (af.sqrt(square) + 1e-8)
-        return -af.sum(targets * log_probabilities)
-
-    return step
-
-
-def _train_with_pytorch(torch: Any, initial: list[Any], batches: list[Any]) -> float:
-    """The same arithmetic, with no autograd, in PyTorch's fused and multi-tensor ops."""
-    w1, b1, w2, b2 = parameters = [torch.tensor(each) for each in initial]
+def _by_hand_in_pytorch(torch: Any, training: _Training) -> float:
+    """With no autograd and no `torch.optim`: only its fused kernels, called directly."""
+    features, targets = map(torch.from_numpy, (training.features, training.targets))
+    w1, b1, w2, b2 = parameters = [torch.tensor(each) for each in training.initial]
     means, squares = ([torch.zeros_like(each) for each in parameters] for _ in range(2))
-    for steps, (x, targets) in enumerate(batches, 1):
-        hidden = torch.addmm(b1, x, w1).relu_()
-        log_probabilities = torch.addmm(b2, hidden, w2).log_softmax(1)
-        d_logits = log_probabilities.exp().sub_(targets).div_(x.shape[0])
-        d_hidden = (d_logits @ w2.T).mul_(hidden > 0)
-        gradients = [x.T @ d_hidden, d_hidden.sum(0), hidden.T @ d_logits, d_logits.sum(0)]
-        rate = _RATE * (1 - 0.999**steps) ** 0.5 / (1 - 0.9**steps)
-        torch._foreach_lerp_(means, gradients, 0.1)
-        torch._foreach_mul_(squares, 0.999)
-        torch._foreach_addcmul_(squares, gradients, gradients, 0.001)
-        roots = torch._foreach_sqrt(squares)
-        torch._foreach_add_(roots, 1e-8)
-        torch._foreach_addcdiv_(parameters, means, roots, -rate)
-        loss = -(targets * log_probabilities).sum()
+    steps = torch.zeros(())
+    settings = {"lr": _RATE, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0, "eps": 1e-8}
+    settings |= {"amsgrad": False, "maximize": False}
+    with torch.inference_mode():
+        for rows in torch.from_numpy(training.batches):
+            x, wanted = features.index_select(0, rows), targets.index_select(0, rows)
+            hidden = torch.addmm(b1, x, w1).relu_()
+            log_probabilities = torch.addmm(b2, hidden, w2).log_softmax(1)
+            d_logits = log_probabilities.exp().sub_(wanted).div_(len(x))
+            d_hidden = (d_logits @ w2.T).mul_(hidden > 0)
+            gradients = [x.T @ d_hidden, d_hidden.sum(0), hidden.T @ d_logits, d_logits.sum(0)]
+            steps += 1
+            torch._fused_adamw_(parameters, gradients, means, squares, [], [steps] * 4, **settings)
+            loss = -(wanted * log_probabilities).sum()
     return float(loss)
 
 
+def _with_autograd(torch: Any, training: _Training) -> float:
+    features, targets = map(torch.from_numpy, (training.features, training.targets))
+    labels = targets.argmax(1)
+    w1, b1, w2, b2 = parameters = [torch.tensor(x, requires_grad=True) for x in training.initial]
+    optimizer = torch.optim.AdamW(parameters, _RATE, weight_decay=0, fused=True)
+    for rows in torch.from_numpy(training.batches):
+        hidden = torch.addmm(b1, features.index_select(0, rows), w1).relu_()
+        loss = torch.nn.functional.cross_entropy(torch.addmm(b2, hidden, w2), labels[rows])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return float(loss.detach()) * len(rows)
+
+
 def graph_training_step() -> Iterator[Figure]:
+    import llvmlite  # noqa: F401
     import torch
 
-    initial, batches = _digits()
-    parameters = [af.asarray(each) for each in initial]
-    state = [*map(af.zeros_like, parameters * 2), af.zeros((), dtype=af.float32)]
-    step = _our_step(parameters, state)
-    ours = [tuple(map(af.asarray, batch)) for batch in batches]
-    theirs = [tuple(map(torch.from_numpy, batch)) for batch in batches]
-
-    def aioflow() -> float:
-        for tensor, value in zip(parameters + state, initial + [0] * len(state), strict=True):
-            tensor[...] = value
-        for batch in ours:
-            loss = step(*batch)
-        return float(loss)
-
-    contenders = {
-        "aioflow": aioflow,
-        "PyTorch": lambda: _train_with_pytorch(torch, initial, theirs),
+    training = _Training()
+    contenders = _with_each_install(lambda: training.run(training.graph)) | {
+        "PyTorch by hand": lambda: _by_hand_in_pytorch(torch, training),
+        "with autograd": lambda: _with_autograd(torch, training),
     }
-    with torch.inference_mode():
-        seconds = medians(contenders, tolerance=0.05, settle=0.02)
-    yield against("the digits training step as a graph", seconds, 0.7, per=_STEPS)
+    seconds = medians(contenders, tolerance=0.05, settle=0.02)
+    work = "the digits training step as a graph"
+    yield from _for_each_install(work, seconds, 0.7, "with autograd", per=_STEPS)
 
 
 def graph_first_call() -> Iterator[Figure]:
@@ -185,4 +214,36 @@ def graph_first_call() -> Iterator[Figure]:
     yield Figure("its time for each op, 10,000 ops to 100", detail, large / small / 100, "x", 1.5)
 
 
+def gpu_graph_expression() -> Iterator[Figure]:
+    import cupy
+
+    host = _operands()
+    ours, theirs = [af.asarray(row, device="cuda") for row in host], cupy.asarray(host)
+    graph = af.graph(partial(_expression, af))
+
+    def repeated(function: Callable[..., Any], a: Any, b: Any, c: Any) -> float:
+        for _ in range(_STEPS):
+            result = function(a, b, c)
+        return float(result[-1])
+
+    contenders = {
+        "aioflow": lambda: repeated(graph, *ours),
+        "CuPy": lambda: repeated(partial(_expression, cupy), *[theirs[at] for at in range(3)]),
+    }
+    seconds = medians(contenders, tolerance=1e-4)
+    yield against(f"{_EXPRESSION} on a GPU, {_ELEMENTS:,} float32", seconds, 0.5, per=_STEPS)
+
+
+def gpu_graph_training_step() -> Iterator[Figure]:
+    af.configure(device="cuda")
+    training = _Training()
+    contenders = {
+        "aioflow": lambda: training.run(training.graph),
+        "without a graph": lambda: training.run(training.step),
+    }
+    seconds = medians(contenders, tolerance=0.05)
+    yield against("the digits training step as a graph on a GPU", seconds, 0.5, per=_STEPS)
+
+
 BENCHMARKS = [graph_expression, graph_memory, graph_training_step, graph_first_call]
+GPU_BENCHMARKS = [gpu_graph_expression, gpu_graph_training_step]

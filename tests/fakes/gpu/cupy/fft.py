@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ._core.routines import deferred
+from ._core.routines import deferred as _deferred
 
-fftn, ifftn = deferred(np.fft.fftn), deferred(np.fft.ifftn)
-rfftn, irfftn = deferred(np.fft.rfftn), deferred(np.fft.irfftn)
+fftn, ifftn = _deferred(np.fft.fftn), _deferred(np.fft.ifftn)
+rfftn, irfftn = _deferred(np.fft.rfftn), _deferred(np.fft.irfftn)

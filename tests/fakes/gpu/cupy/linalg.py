@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ._core.routines import deferred
+from ._core.routines import deferred as _deferred
 
 
 def _identities(shape, dtype):
@@ -23,11 +23,11 @@ def _always_complex(function):
 
 _NAMES = "cholesky det eigh eigvalsh inv matrix_power qr slogdet svd"
 globals().update(
-    {name: deferred(getattr(np.linalg, name), 1, _identities) for name in _NAMES.split()}
+    {name: _deferred(getattr(np.linalg, name), 1, _identities) for name in _NAMES.split()}
 )
-eig = deferred(_always_complex(np.linalg.eig), 1, _identities)
-eigvals = deferred(_always_complex(np.linalg.eigvals), 1, _identities)
-_solve = deferred(np.linalg.solve, 2, _identities)
+eig = _deferred(_always_complex(np.linalg.eig), 1, _identities)
+eigvals = _deferred(_always_complex(np.linalg.eigvals), 1, _identities)
+_solve = _deferred(np.linalg.solve, 2, _identities)
 
 
 def solve(a, b):
