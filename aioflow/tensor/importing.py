@@ -15,8 +15,7 @@ from aioflow.tensor.storage import View, new_buffer
 from aioflow.tensor.tensor import Tensor
 from aioflow.tensor.tracing import tracer
 
-_NESTS = frozenset({list, tuple})
-_NESTS_OR_TENSOR = _NESTS | {Tensor}
+_ITEMS_SEARCHED = 8
 
 
 def from_host(caller: str, data: Any, device: Device, dtype: DType | None = None) -> Tensor:
@@ -35,9 +34,12 @@ def from_host(caller: str, data: Any, device: Device, dtype: DType | None = None
 
 
 def first_tensor(data: Any) -> Tensor | None:
-    """The first tensor in nested lists or tuples."""
-    if type(data) in _NESTS and not _NESTS_OR_TENSOR.isdisjoint(map(type, data)):
-        for item in data:
+    """The first tensor near the start of nested lists or tuples.
+
+    Searching a long list whole would triple the cost of reading it. NumPy waits for any missed.
+    """
+    if type(data) in (list, tuple):
+        for item in data[:_ITEMS_SEARCHED]:
             if (found := item if type(item) is Tensor else first_tensor(item)) is not None:
                 return found
     return None

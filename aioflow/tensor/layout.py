@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from types import EllipsisType
@@ -24,6 +25,7 @@ class Layout(NamedTuple):
         return any(n > 1 and not step for n, step in zip(self.shape, self.strides, strict=True))
 
 
+@functools.lru_cache(1024)  # every view of a whole tensor starts here
 def contiguous(shape: Shape, offset: int = 0) -> Layout:
     strides, step = [], 1
     for length in reversed(shape):
@@ -34,7 +36,7 @@ def contiguous(shape: Shape, offset: int = 0) -> Layout:
 
 def index(layout: Layout, key: Sequence[BasicIndex]) -> Layout:
     offset, shape, strides, axis = layout.offset, [], [], 0
-    for item in expand_ellipsis(key, len(layout.shape), sum(_takes_axis(item) for item in key)):
+    for item in expand_ellipsis(key, len(layout.shape), sum(map(_takes_axis, key))):
         if item is None:
             shape.append(1)
             strides.append(0)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,14 +98,23 @@ class Op:
         return dtypes.supported(self.name, found)
 
 
-@contextlib.contextmanager
-def blaming(name: str) -> Iterator[None]:
-    """Start the message of a rule's error with the op's name."""
-    try:
-        yield
-    except np.exceptions.AxisError as error:
-        raise np.exceptions.AxisError(error.axis, error.ndim, name) from None  # type: ignore[arg-type]
-    except (IndexError, TypeError, ValueError) as error:
-        if len(error.args) == 1 and not str(error).startswith(f"{name}: "):
+class blaming:
+    """Start the message of a rule's error with the op's name. As a class it saves 1 µs a view."""
+
+    __slots__ = ("_name",)
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
+        name = self._name
+        if isinstance(error, np.exceptions.AxisError):
+            raise np.exceptions.AxisError(error.axis, error.ndim, name) from None  # type: ignore[arg-type]
+        plain = isinstance(error, (IndexError, TypeError, ValueError)) and len(error.args) == 1
+        if plain and not str(error).startswith(f"{name}: "):
             error.args = (f"{name}: {error}",)
-        raise

@@ -44,6 +44,10 @@ def test_asarray_gives_a_copy_of_the_value():
         np.asarray(tensor, copy=False)
 
 
+def test_a_tensor_anywhere_in_a_list_counts_as_its_value():
+    assert af.asarray([*range(50), af.asarray(0.5) * 2]).tolist() == [*range(50), 1.0]
+
+
 def test_operators_take_an_ndarray_on_either_side_and_do_not_wait(gate):
     values, array = np.array([[1, 2], [3, 4]]), np.array([[2, 1], [3, 2]], np.int8)
     tensor, results = af.asarray(values), []
