@@ -71,7 +71,8 @@ def cov(x: Tensor, /, y: Tensor | None = None, rowvar: bool = True, *, ddof: flo
     count = creation.ones_like(centred[0], dtypes.int64).sum()  # the shape may depend on data
     products = centred @ (centred.conj() if rows.dtype.kind == "c" else centred).T
     covariances = products / elementwise.maximum(count - ddof, 0)
-    return covariances[0, 0] if y is None and parts[0].ndim < 2 else covariances
+    single = covariances._spec.shape == (1, 1) or (y is None and parts[0].ndim < 2)
+    return covariances[0, 0] if single else covariances
 
 
 def corrcoef(x: Tensor, /, y: Tensor | None = None, rowvar: bool = True) -> Tensor:

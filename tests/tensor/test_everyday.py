@@ -54,7 +54,7 @@ v[0], v[1] = v[1], v[0]; first = v[2]; v[2] = 9; total = v[3]; total += 1; v, fi
 element = x[1, 1, ...]; element += 1; x[0, 0] += 1; x
 """
 NEEDING_A_SHAPE = """
-np.array_split(v, 4), np.array_split(x, 2, axis=1), np.split(x, 2), np.array(list(v))
+np.array_split(v, 4), np.array_split(x, 2, axis=1), np.split(x, 2), np.array(list(v)), np.cov(x[:1])
 np.fill_diagonal(x, 0); np.fill_diagonal(odd.T, v[:3]); x, odd
 """
 
