@@ -38,31 +38,38 @@ class Connection:
         # Unlike `Dup`, this cannot be mistaken for a collective of the program's own.
         self._notes = world.Create_group(world.Get_group(), _CREATION_TAG)
         self.data = [self._notes.Dup() for _ in (ORDERED, KEYED, POINT_TO_POINT)]
+        self.dead: set[int] = set()  # sending to one of these can crash MPI
         self.tags: int = world.Get_attr(mpi.TAG_UB)
         self.all_complete = mpi.Request.Testall
         self.neighbours = Neighbours(world.rank, self._notes.allgather)
-        self._received = bytearray(_LONGEST_NOTE)
-        self._status = mpi.Status()
-        self._listening = self._notes.Recv_init(self._received, mpi.ANY_SOURCE, 0)
-        self._listening.Start()
+        # One for each rank: with ANY_SOURCE, MPICH on UCX loses a note that comes over the network
+        # just as another comes through shared memory.
+        self._received = [bytearray(_LONGEST_NOTE) for _ in range(world.size)]
+        self._listening = [
+            self._notes.Recv_init(note, rank, 0) for rank, note in enumerate(self._received)
+        ]
+        self._any_complete = mpi.Request.Testany
+        mpi.Prequest.Startall(self._listening)
 
     def post(self, ranks: tuple[int, ...], note: tuple[Any, ...]) -> list[Any]:
         """Start sending `note`; returns the requests. Notes from one rank arrive in order."""
         packed, send = marshal.dumps(note), self._notes.Isend
-        return [send(packed, rank, 0) for rank in ranks]
+        return [send(packed, rank, 0) for rank in ranks if rank not in self.dead]
 
     def next_note(self) -> tuple[int, tuple[Any, ...]] | None:
-        if not self._listening.Test(self._status):
+        rank, arrived = self._any_complete(self._listening)
+        if not arrived:
             return None
-        received = self._status.source, marshal.loads(self._received)
-        self._listening.Start()
-        return received
+        note = marshal.loads(self._received[rank])
+        self._listening[rank].Start()
+        return rank, note
 
     def finalise(self) -> None:
         """Once every rank has said that it will."""
-        self._listening.Cancel()
-        self._listening.Wait()
-        self._listening.Free()
+        for request in self._listening:
+            request.Cancel()
+            request.Wait()
+            request.Free()
         for communicator in (self._notes, *self.data):
             communicator.Free()
         if self._ours:

@@ -34,8 +34,8 @@ def _close() -> None:
     together = False
     try:
         transport.link = link
-        transport.leave(roster.FAILED if failed else roster.EXITED)
-        with contextlib.suppress(KeyboardInterrupt):
+        with contextlib.suppress(KeyboardInterrupt, RuntimeError):  # MPI's errors are the second
+            transport.leave(roster.FAILED if failed else roster.EXITED)
             together = _await_the_others()
         transport.gpu.close(orderly=together)
         link.finalise() if together else link.abandon()

@@ -41,7 +41,8 @@ class Roster:
         }
         if not lost:
             return None
-        # Others leave in an orderly way because of a rank that did not, so that is the cause.
-        causes = {rank: how for rank, how in lost.items() if not self.gone[rank].orderly} or lost
+        # The worst end is the likely cause of the others.
+        worst = next(each.how for each in (DIED, FAILED, EXITED) if each.how in lost.values())
+        causes = {rank: how for rank, how in lost.items() if how == worst}
         reasons = "; ".join(f"rank {rank} {how}" for rank, how in causes.items())
         return CollectiveError(f"{call.title} failed: {reasons}", tuple(causes))

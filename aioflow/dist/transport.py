@@ -7,6 +7,7 @@ a rank holds up no other, and a rank that has nothing to give still says so.
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import itertools
 import threading
@@ -75,10 +76,14 @@ class Transport:
 
     def poll(self) -> float | None:
         with self.mutex:
-            if self._due_orders and (self.link is not None or self._connect()):
-                self._announce_due()
-            if self.link is not None and (self.live or self.moving or self.unsent):
-                self._hear()
+            try:
+                if self._due_orders and (self.link is not None or self._connect()):
+                    self._announce_due()
+                if self.link is not None and (self.live or self.moving or self.unsent):
+                    self._hear()
+            except Exception as error:  # from MPI, as when a connection drops
+                self.give_up(f"the link to the other ranks broke: {error}")
+                self.unsent.clear()
             for call in list(self.moving):
                 self._advance(call)
             if not (self.live or self.moving or self.unsent):
@@ -105,15 +110,17 @@ class Transport:
         """Fail every call from now on, here and on the other ranks."""
         with self.mutex:
             self.roster.unreachable = reason, (groups.rank(),)
-            self.leave(roster.FAILED)
+            with contextlib.suppress(Exception):
+                self.leave(roster.FAILED)
             for call in [*self.live, *self.moving]:
                 self.end(call, self.roster.doom(call, ()))
 
     def leave(self, departure: roster.Departure) -> None:
         """Tell every rank that this one will issue no more."""
         if self.left is None and self.link is not None:
-            self.unsent += self.link.post(groups.world()._peers, (LEAVING, *departure))
+            self.note_deaths()
             self.left = departure
+            self.unsent += self.link.post(groups.world()._peers, (LEAVING, *departure))
 
     def listen(self) -> bool:
         """Take in the others' news, for exit. False while this rank's own notes are unsent."""
@@ -267,8 +274,10 @@ class Transport:
             self.unsent += self.link.post(call.group._peers, note)
 
     def note_deaths(self) -> None:
-        for rank in self.link.neighbours.dead() if self.link else ():
-            self.roster.gone.setdefault(rank, roster.DIED)
+        if self.link is not None:
+            self.link.dead.update(self.link.neighbours.dead())
+            for rank in self.link.dead:
+                self.roster.gone.setdefault(rank, roster.DIED)
 
     def failure(self, call: Call, error: BaseException) -> Failure:
         failure = Failure(call.instruction, error)

@@ -55,10 +55,10 @@ def assert_all_pass(count, source, *args, **options):
     return done.stdout
 
 
-def play(count, module, device="cpu"):
+def play(count, module, device="cpu", env=None):
     """Run every public coroutine function of `module` in one job, which saves starting many."""
     source = f"from tests.dist.ranks import _play; _play({module.__name__!r}, {device!r})"
-    output = assert_all_pass(count, source)
+    output = assert_all_pass(count, source, env=env)
     assert output.split() == list(_scenarios(module)) != []
 
 

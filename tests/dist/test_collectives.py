@@ -33,6 +33,11 @@ async def test_in_a_single_process(scenario, aioflow_device):
     await scenario(0, 1)
 
 
+def test_as_if_on_two_machines():
+    """MPICH then joins some ranks by its shared memory, and others by its network layer."""
+    play(4, orderings, env={"MPIR_CVAR_NUM_CLIQUES": "2"})
+
+
 def test_a_single_process_loads_no_mpi():
     done = run_python("""
         af.dist.barrier().result(), af.dist.send(af.ones(1), 0)

@@ -135,6 +135,23 @@ def test_an_interrupt_inside_a_brief_call_is_loud_on_both_ranks(where):
     ]
 
 
+def test_an_error_from_mpi_fails_the_call():
+    _, lines = reports(
+        2,
+        """
+        from aioflow.dist import lifetime
+        af.dist.barrier().result()
+        if rank == 0:
+            lifetime.transport.link.next_note = sys.modules["mpi4py.MPI"].COMM_NULL.Barrier
+            report(lambda: af.dist.recv(1))
+        else:
+            report(lambda: af.dist.all_reduce(1))
+        """,
+    )
+    assert lines[0].startswith("0 (0,) recv failed: the link to the other ranks broke: Invalid")
+    assert lines[1] == "1 (0,) all_reduce failed: rank 0 is exiting after a failure"
+
+
 def test_waiting_is_idle_and_shows_in_inspect():
     output = assert_all_pass(
         2,
