@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 LAUNCHERS = {"distributed.md": [MPIEXEC, "-n", "2", sys.executable]}
-LAUNCHERS["testing.md"] = [sys.executable, "-m", "pytest"]
+LAUNCHERS["testing.md"] = [sys.executable, "-m", "pytest", "-c", ROOT / "pyproject.toml"]
 NAMESPACES = "cuda data dist fft fused linalg random testing torch".split()  # noqa: SIM905
 
 
@@ -69,4 +69,6 @@ def test_links_lead_somewhere_and_the_readme_to_every_page():
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
             assert not anchor or anchor in anchors(target), f"{page.name}: {path}#{anchor}"
-    assert [each.name for each in PAGES[1:] if f"docs/{each.name}" not in PAGES[0].read_text()] == []
+    assert [
+        each.name for each in PAGES[1:] if f"docs/{each.name}" not in PAGES[0].read_text()
+    ] == []

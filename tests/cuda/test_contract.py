@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,11 @@ RECEIVERS = {
     "Device": "cupy.cuda.Device",
     "nvtx": "cupy.cuda.nvtx",
     "cupy": "cupy",
+    "nccl": "cupy.cuda.nccl",
+    "handle": "cupy.cuda.nccl.NcclCommunicator",
 }
+NCCL_CONSTANTS = """SUM AVG MIN MAX PROD INT8 UINT8 INT32 UINT32 INT64 UINT64
+    FLOAT16 BFLOAT16 FLOAT32 FLOAT64"""
 # Calls that reach CuPy in ways that `uses` cannot see: name, positional count, keywords.
 TABLE_CALLS = [
     *[[f"cupy.fft.{name}fftn", 1, ["s", "axes", "norm"]] for name in ("", "i", "r", "ir")],
@@ -40,6 +45,11 @@ TABLE_CALLS = [
     ["cupy.ndarray.squeeze", 1, []],
     ["cupy.isclose", 2, ["rtol", "atol", "equal_nan"]],
     ["cupy.add.at", 3, []],
+    *[
+        [f"cupy.cuda.nccl.NcclCommunicator.{name}", 6, []]
+        for name in ("allReduce", "reduceScatter")
+    ],
+    *[[f"cupy.cuda.nccl.NCCL_{name}", 0, []] for name in NCCL_CONSTANTS.split()],
     ["cupy.broadcast_to", 2, []],
     ["cupy.arange", 3, ["dtype"]],
     ["cupy.eye", 3, ["dtype"]],
@@ -54,7 +64,10 @@ TABLE_CALLS = [
 ]
 
 CHECKER = r"""
-import inspect, json, pkgutil, re, cupy, cupy.cuda.nvtx
+import ctypes, inspect, json, pkgutil, re, cupy, cupy.cuda.nvtx
+ctypes.CDLL(sys.argv[2])
+sys.setdlopenflags(os.RTLD_LAZY)
+import cupy.cuda.nccl
 assert not hasattr(cupy, "simulator")
 
 def parameters(thing):
@@ -114,7 +127,12 @@ def uses():
 
 
 def missing_from_real_cupy(calls):
-    done = run_python(CHECKER, json.dumps(calls))
+    """An empty library stands in for NCCL's 300 MB, which is enough to import CuPy's binding."""
+    with tempfile.TemporaryDirectory() as folder:
+        empty = f"{folder}/libnccl.so.2"
+        options = ["-shared", "-Wl,-soname,libnccl.so.2", "-o", empty, "-xc", "/dev/null"]
+        subprocess.run(["cc", *options], check=True)
+        done = run_python(CHECKER, json.dumps(calls), empty)
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()
 
@@ -123,6 +141,7 @@ def test_every_name_and_argument_exists_in_real_cupy():
     found = list(uses())
     assert ["cupy.cuda.Event", 0, ["block", "disable_timing"]] in found
     assert ["cupy.cuda.MemoryPointer.copy_to_host_async", 2, []] in found
+    assert ["cupy.cuda.nccl.NcclCommunicator.broadcast", 6, []] in found
     assert ["cupy.linalg.svd", 1, ["compute_uv"]] in found
     names = [ufunc.__name__ for ufunc in UFUNCS.values()] + ["rint"]
     ufuncs = [[f"cupy.{name}", 0, ["out", "casting"]] for name in names]
@@ -181,4 +200,4 @@ def test_gpu_check_runs_its_tests_and_benchmarks_in_rehearsal(gpu_check, tmp_pat
     done = gpu_check("--rehearse")
     report = (tmp_path / "gpu-check.md").read_text()
     assert done.returncode in (0, 4), report
-    assert "no GPU was used" in report and report.count("| at ") == 4
+    assert "no GPU was used" in report and report.count("| at ") == 6

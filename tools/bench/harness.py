@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import gc
+import json
 import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ import numpy as np
 # A rehearsal only shows that the GPU benchmarks run; its figures mean nothing.
 REHEARSAL = os.environ.get("AIOFLOW_BENCH_REHEARSAL") == "1"
 ROUNDS = 1 if REHEARSAL else 15
+ROOT = Path(__file__).parents[2]
+_SAVED = ROOT / "out" / "bench"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +48,16 @@ Benchmark = Callable[[], Iterator[Figure]]
 
 class NotRun(Exception):
     """This machine lacks something that the benchmark needs."""
+
+
+def save_figures(benchmark: str, figures: list[Figure]) -> None:
+    _SAVED.mkdir(parents=True, exist_ok=True)
+    records = [dataclasses.asdict(figure) for figure in figures]
+    (_SAVED / f"{benchmark}.json").write_text(json.dumps(records, default=float))
+
+
+def saved_figures(benchmark: str) -> list[Figure]:
+    return [Figure(**each) for each in json.loads((_SAVED / f"{benchmark}.json").read_text())]
 
 
 def medians(

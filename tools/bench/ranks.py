@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +33,7 @@ def on_ranks(generate: Callable[..., Iterator[Any]], *args: str) -> list[Any]:
 
 
 def require_gpus(count: int) -> None:
-    import torch
-
-    if torch.cuda.device_count() < count:
+    if not find_spec("torch") or importlib.import_module("torch").cuda.device_count() < count:
         raise NotRun(f"needs {count} GPU{'s' * (count > 1)} and a CUDA build of torch")
 
 
