@@ -109,39 +109,50 @@ def _momentum(
     param -= lr * (grad + momentum * m if nesterov else m)
 
 
-def _adamw(
-    param: Array,
-    grad: Array,
-    m: Array,
-    v: Array,
-    *,
-    lr: float,
-    step: float,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    decay: float,
-) -> None:
-    scratch = grad - m
-    scratch *= 1 - beta1
-    m += scratch
-    np.multiply(grad, 1 - beta2, scratch)
-    scratch *= grad
-    v *= beta2
-    v += scratch
-    # The correction of `v` is moved into two numbers, which saves a pass.
+def _rate(*, lr: float, **_: float) -> dict[str, float]:
+    return {"lr": lr}
+
+
+def _adamw_factors(
+    *, lr: float, step: float, beta1: float, beta2: float, eps: float, decay: float
+) -> dict[str, float]:
+    """The correction of `v` is moved into two of them, which saves a pass."""
     correction = math.sqrt(1 - beta2**step)
+    rate = lr * correction / (1 - beta1**step)
+    return {"least": eps * correction, "rate": rate, "kept": 1 - lr * decay}
+
+
+def _adamw(param: Array, grad: Array, m: Array, v: Array, **settings: float) -> None:
+    least, rate, kept = _adamw_factors(**settings).values()
+    scratch = grad - m
+    scratch *= 1 - settings["beta1"]
+    m += scratch
+    np.multiply(grad, 1 - settings["beta2"], scratch)
+    scratch *= grad
+    v *= settings["beta2"]
+    v += scratch
     np.sqrt(v, scratch)
-    scratch += eps * correction
+    scratch += least
     np.divide(m, scratch, scratch)
-    scratch *= lr * correction / (1 - beta1**step)
-    if decay:
-        param *= 1 - lr * decay
+    scratch *= rate
+    if settings["decay"]:
+        param *= kept
     param -= scratch
 
 
+def _adamw_in_ops(param: Array, grad: Array, m: Array, v: Array, **numbers: Any) -> None:
+    m += (grad - m) * (1 - numbers["beta1"])
+    v *= numbers["beta2"]
+    v += grad * (1 - numbers["beta2"]) * grad
+    if numbers["decay"]:
+        param *= numbers["kept"]
+    param -= m / (np.sqrt(v) + numbers["least"]) * numbers["rate"]
+
+
 _DECAYED = "Real g = decay ? grad + Real(decay) * param : grad;"
-_PLAIN = Rule("sgd_step", ("param", "grad"), _plain, "", f"{_DECAYED} param -= Real(lr) * g;")
+_PLAIN = Rule(
+    "sgd_step", ("param", "grad"), _plain, "", f"{_DECAYED} param -= Real(lr) * g;", _rate, _plain
+)
 _MOMENTUM = Rule(
     "sgd_step",
     ("param", "grad", "m"),
@@ -150,6 +161,8 @@ _MOMENTUM = Rule(
     f"""{_DECAYED}
     m = Real(momentum) * m + g;
     param -= Real(lr) * (nesterov ? g + Real(momentum) * m : m);""",
+    _rate,
+    _momentum,
 )
 _ADAMW = Rule(
     "adamw_step",
@@ -160,4 +173,6 @@ _ADAMW = Rule(
     """m += Real(1 - beta1) * (grad - m);
     v = Real(beta2) * v + Real(1 - beta2) * grad * grad;
     param = Real(1 - lr * decay) * param - m / (sqrt(v) + least) * rate;""",
+    _adamw_factors,
+    _adamw_in_ops,
 )

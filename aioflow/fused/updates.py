@@ -11,10 +11,12 @@ import numpy as np
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array
 from aioflow.fused import common, updates_cuda
-from aioflow.tensor.steps import issue_step
+from aioflow.tensor.spec import spec_of
+from aioflow.tensor.steps import issue_step, tracer
 from aioflow.tensor.tensor import Tensor
 
 _BLOCK_ELEMENTS = 1 << 17
+_MOST_TRACED_AS_OPS = 96
 _LOWEST = {"lr": 0, "step": 1}  # these settings may also be tensors
 _GRADS = 1  # the position of the one list that is only read
 
@@ -27,6 +29,10 @@ class Rule(NamedTuple):
     """Gets a block from each list, and the settings as keywords."""
     cuda_setup: str
     cuda_element: str
+    factors: Callable[..., dict[str, float]]
+    """From the settings, all the numbers that depend on `lr` or `step`."""
+    in_ops: Callable[..., None]
+    """Gets a tensor from each list, and the settings and the factors as keywords."""
 
 
 class Update:
@@ -51,7 +57,9 @@ class Update:
         for label, each in zip(self._varying, reads, strict=False):
             if each.dtype.kind not in "iuf":
                 raise TypeError(f"{self.rule.name}: {label} must be real, not {each.dtype}")
-        if updates:  # never in the caller, where Ctrl-C could leave half a step
+        if tracer.get() is not None and _suit_a_graphs_own_fusion(updates):
+            self._trace_as_ops(updates, reads)
+        elif updates:  # never in the caller, where Ctrl-C could leave half a step
             issue_step(self.rule.name, self.compute, updates=updates, reads=reads)
 
     def take_tensors(
@@ -76,12 +84,10 @@ class Update:
     def compute(
         self, device: Device, _: list[Array], updates: list[Array], reads: list[Array]
     ) -> None:
-        count = len(reads) - len(self._varying)
-        lists = [updates[start : start + count] for start in range(0, len(updates), count)]
-        lists.insert(_GRADS, reads[-count:])
+        lists = self._by_role(updates, reads)
         varying = dict(zip(self._varying, reads, strict=False))
         if device is CPU:
-            varying = {label: self._number(label, each.item()) for label, each in varying.items()}
+            varying = self._numbers(reads)
         run = _run_on_cpu if device is CPU else updates_cuda.run
 
         given = [_in_memory_order(arrays) for arrays in zip(*lists, strict=True) if arrays[0].size]
@@ -91,6 +97,33 @@ class Update:
             for role, original in enumerate(originals):
                 if role != _GRADS and arrays[role] is not original:
                     original[...] = arrays[role]
+
+    @common.quietly
+    def _trace_as_ops(self, updates: list[Tensor], reads: list[Tensor]) -> None:
+        rule, settings = self.rule, self._settings
+        factors: dict[str, Any] = rule.factors(**settings | dict.fromkeys(self._varying, 1.0))
+
+        def work_out(_: Device, results: list[Array], __: list[Array], given: list[Array]) -> None:
+            found = rule.factors(**settings | self._numbers(given))
+            for result, value in zip(results, found.values(), strict=True):
+                result[()] = value
+
+        if varying := reads[: len(self._varying)]:
+            specs = [spec_of((), updates[0].dtype, CPU)] * len(factors)
+            made = issue_step(rule.name, work_out, reads=varying, results=specs)
+            factors = dict(zip(factors, made, strict=True))
+        for tensors in zip(*self._by_role(updates, reads), strict=True):
+            rule.in_ops(*tensors, **settings | factors)
+
+    def _by_role(self, updates: list[Any], reads: list[Any]) -> list[list[Any]]:
+        count = len(reads) - len(self._varying)
+        lists = [updates[start : start + count] for start in range(0, len(updates), count)]
+        lists.insert(_GRADS, reads[-count:])
+        return lists
+
+    def _numbers(self, reads: list[Array]) -> dict[str, float]:
+        given = zip(self._varying, reads, strict=False)
+        return {label: self._number(label, each.item()) for label, each in given}
 
     def _number(self, label: str, value: Any) -> float:
         return common.number(self.rule.name, label, value, _LOWEST[label])
@@ -115,6 +148,14 @@ class Update:
                         f"{name}: {label}[{index}] has {fact} {getattr(each, fact)}, "
                         f"but params[{index}] has {getattr(param, fact)}"
                     )
+
+
+def _suit_a_graphs_own_fusion(updates: list[Tensor]) -> bool:
+    """A graph runs plain ops on the CPU with nothing left to decide, or compiles them."""
+    if not 0 < len(updates) <= _MOST_TRACED_AS_OPS or updates[0].device is not CPU:
+        return False
+    dtype = updates[0].dtype
+    return dtype != np.float16 and all(x.dtype == dtype and x._view is None for x in updates)
 
 
 def _place(tensor: Tensor) -> Hashable:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,16 +36,22 @@ class Cache:
         self.closed = False
         self.calls = self.traces = 0
         self._last_used: dict[Program, int] = {}
+        self._by_specs: dict[Hashable, Program] = {}
         self._lock = threading.RLock()
         _alive.add(weakref.ref(self, _alive.discard))
 
     def find(
         self, function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> tuple[Program, list[Tensor]]:
+    ) -> tuple[Program, Sequence[Tensor]]:
         """The program for these arguments, and the tensors among them."""
         self.check_open()
         if not ledger.started:
             ledger.start()
+        # Most calls pass only tensors, with specs that are the very objects seen before.
+        quick = ledger.options.device, *[x._spec if type(x) is Tensor else None for x in args]
+        if not keywords and (program := self._by_specs.get(quick)) is not None:
+            self._last_used[program] = self.calls
+            return program, args
         leaves: list[Any] = []
         given = (args, dict(sorted(keywords.items()))) if keywords else args
         tree = trees.flatten(given, leaves, _ARGUMENT_LEAVES)
@@ -75,6 +81,10 @@ class Cache:
                     each._awaited_array() if each._spec.nbytes < 0 else None
                 return self.find(function, args, keywords)
         self._last_used[program] = self.calls
+        if not keywords and None not in quick and all(each._spec.nbytes >= 0 for each in args):
+            with self._lock:
+                if self.programs.get(key) is program and len(self._by_specs) < self.size:
+                    self._by_specs[quick] = program
         return program, leaves
 
     def check_open(self) -> None:
@@ -83,7 +93,7 @@ class Cache:
 
     def close(self) -> None:
         self.closed = True
-        self.programs, self._last_used = {}, {}
+        self.programs, self._last_used, self._by_specs = {}, {}, {}
         self.resources.close()
 
     def _compile(self, key: Hashable, record: Callable[[], tracing.Recording]) -> Program:
@@ -96,6 +106,7 @@ class Cache:
                 programs, used = self.programs, self._last_used
                 if len(programs) >= self.size:
                     del programs[min(programs, key=lambda each: used.get(programs[each], 0))]
+                    self._by_specs = {}
                 programs[key] = program
                 self._last_used = {each: used.get(each, 0) for each in programs.values()}
             return program

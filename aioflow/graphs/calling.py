@@ -22,6 +22,8 @@ Result = TypeVar("Result")
 
 def produce(op: Op, spec: Spec, params: dict[str, Any], *arrays: Any) -> Array:
     """An op that allocates for itself, or whose result's shape is known only now."""
+    if spec.nbytes >= 0:
+        return kernels.own_result(op, spec.device, arrays, params)
     result = new_buffer(spec)
     sources: list[Source] = [
         Scalar(each) if type(each) in NUMBERS else new_buffer(spec, each) for each in arrays

@@ -13,17 +13,20 @@ from aioflow.devices.cpu.elementwise import SPLIT_ELEMENTS
 from aioflow.devices.cpu.matmul import SERIAL_PRODUCTS
 from aioflow.devices.interface import Array, Shape
 from aioflow.graphs import blame
-from aioflow.graphs.backends import Call, Unit
+from aioflow.graphs.backends import Call, Frame, Unit
 from aioflow.graphs.nodes import Kind, Node, Operand, Ref, Slot, domain, products, reduced_axes
 from aioflow.tensor.blockwise import BLOCK_ELEMENTS, Blockwise, direct_call
+from aioflow.tensor.ops import TINY_ELEMENTS
 from aioflow.tensor.storage import Scalar
-from aioflow.tensor.table import UFUNCS
+from aioflow.tensor.table import OPS, UFUNCS
 
 if TYPE_CHECKING:
     from aioflow.graphs.lowering import Lowered
 
 _BLOCKED_ELEMENTS = 2 * BLOCK_ELEMENTS
 _SPLIT_PRODUCTS = 1 << 23
+_COPIES = OPS["astype"], OPS["copy"]
+_SILENT = {"divide": "ignore", "over": "ignore", "invalid": "ignore"}
 _COMBINERS: dict[str, np.ufunc] = {
     "sum": np.add,
     "mean": np.add,
@@ -80,14 +83,28 @@ class Numpy:
             return Call(np.matmul, [*node.operands, out])
         if node.kind in (Kind.MAP, Kind.REDUCE) and math.prod(domain(node)) < SPLIT_ELEMENTS:
             function, operands = _direct(node)
+            if node.name in ("maximum", "minimum") and node.targets[0].size <= TINY_ELEMENTS:
+                operands = [_spread(each, node.targets[0]) for each in operands]
             return Call(function, [*operands, *node.targets])
         return Call(node.function, [*node.targets, *node.operands])
 
     def joins(self, unit: Unit) -> bool:
-        return False
+        """Entering an `errstate` takes longer than a small op, so those in a row share one."""
+        node = unit.nodes[0]
+        if len(unit.nodes) > 1 or node.errors != _SILENT or node.name not in UFUNCS:
+            return False
+        # Nothing else can fail, which would spoil them all.
+        return node.kind is Kind.MAP and all(each.dtype.kind == "f" for each in node.refs)  # type: ignore[union-attr]
 
-    def joined(self, units: range, lowered: Lowered) -> None:
-        return None
+    def joined(self, units: range, lowered: Lowered) -> Callable[[Frame], None] | None:
+        calls = lowered.launches_of(units)
+
+        @np.errstate(all="ignore")
+        def run(frame: Frame) -> None:
+            for function, pick in calls:
+                function(*pick(frame))
+
+        return run
 
 
 def is_blocked(nodes: Sequence[Node]) -> bool:
@@ -154,7 +171,13 @@ def _direct(node: Node) -> tuple[Callable[..., object], Sequence[Operand]]:
     assert node.op is not None
     if node.kind is Kind.REDUCE:
         return _reduction(node, keepdims=node.params["keepdims"]), node.operands
+    if node.op in _COPIES and node.refs:
+        return _assign, node.operands
     return direct_call(node.op, node.params), _with_typed_numbers(node)
+
+
+def _assign(value: Array, out: Array) -> None:
+    out[...] = value
 
 
 def _with_typed_numbers(node: Node) -> Sequence[Operand]:
@@ -172,6 +195,12 @@ def _with_typed_numbers(node: Node) -> Sequence[Operand]:
         return Scalar(np.array(each.array, dtype)) if safe else each  # type: ignore[arg-type]
 
     return node.operands if "logical" in node.name else [typed(each) for each in node.operands]
+
+
+def _spread(operand: Operand, out: Ref) -> Operand:
+    """NumPy compares with a whole array four times as fast as with one number."""
+    typed = type(operand) is Scalar and isinstance(operand.array, np.ndarray)
+    return Scalar(np.full(out.shape or (), operand.array)) if typed else operand  # type: ignore[union-attr]
 
 
 def _reduction(node: Node, *, keepdims: bool) -> Callable[[Array, Array], object]:

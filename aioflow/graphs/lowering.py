@@ -38,6 +38,7 @@ class Lowered:
         self._bases = {slot: place for place, slot in enumerate(self.ports)}
         self._block = self._new_place()  # the workspace's
         self.notes = self._new_place()  # a dict for what a backend keeps with the workspace
+        self._guarded: dict[int, Instruction] = {}  # calls again, under their traced `errstate`
         self._scratch: dict[int, Scratch] = {}
         self._allocations: set[int] = set()  # these two list calls
         self._releases: set[int] = set()
@@ -78,13 +79,13 @@ class Lowered:
         return frame[self._block][start : start + spec.nbytes].view(spec.dtype).reshape(spec.shape)
 
     def calls_of(self, units: range) -> list[Instruction]:
-        return self.calls[self.starts[units.start] : self.starts[units.stop]]
+        return [self._guarded.get(at, self.calls[at]) for at in self._numbers(units)]
 
     def allocations_of(self, units: range) -> list[Instruction]:
         return [self.calls[at] for at in self._numbers(units) if at in self._allocations]
 
     def launches_of(self, units: range) -> list[Instruction]:
-        """Their calls but for those that allocate and release."""
+        """Their calls but for those that allocate and release, and under no `errstate`."""
         numbers = self._numbers(units)
         left_out = self._allocations.intersection(numbers) | self._releases.intersection(numbers)
         return [self.calls[at] for at in numbers if at not in left_out]
@@ -135,12 +136,14 @@ class Lowered:
                     spent.remove(over)
         if unit.call is None:
             function = blame.guarded(node, node.function)
-            pick = _picker([self._place(each) for each in node.operands])
+            pick = picker([self._place(each) for each in node.operands])
             self._on_frame(_assign, self.base(node.targets[0].slot), function, pick)
         else:
             function, arguments = unit.call
-            function = blame.guarded(node, function) if len(unit.nodes) == 1 else function
-            self.calls.append((function, _picker([self._place(each) for each in arguments])))
+            pick = picker([self._place(each) for each in arguments])
+            if len(unit.nodes) == 1 and node.errors:
+                self._guarded[len(self.calls)] = blame.guarded(node, function), pick
+            self.calls.append((function, pick))
         for slot in spent:
             if not slot.planned:
                 self._releases.add(len(self.calls))
@@ -215,7 +218,7 @@ def _units(regions: Sequence[Region], shared: Set[Slot], backend: Backend) -> li
     return units
 
 
-def _picker(places: Sequence[int]) -> Callable[[Frame], Sequence[Any]]:
+def picker(places: Sequence[int]) -> Callable[[Frame], Sequence[Any]]:
     if len(places) > 1:
         return itemgetter(*places)
     return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))

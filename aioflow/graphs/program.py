@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from aioflow.graphs import backends, blame, branches, native, regions, simplify, trees
-from aioflow.graphs.nodes import Late, Node, Ref, slots_of
+from aioflow.graphs.lowering import picker
+from aioflow.graphs.nodes import Late, Node, Ref, Slot, slots_of
 from aioflow.graphs.replay import Replay
 from aioflow.graphs.resources import Resources
 from aioflow.graphs.tracing import Recording
 from aioflow.runtime.instruction import build
 from aioflow.runtime.issuing import issue
+from aioflow.runtime.lane import Lane
 from aioflow.runtime.origin import Origin
 from aioflow.tensor import layout
 from aioflow.tensor.layout import Layout
@@ -53,9 +55,8 @@ class Program:
             for task in self.tasks
             if not task.calls_out
         }
-        self._ports_of = {
-            task: [self._port_of[slot] for slot in replay.lowered.ports]
-            for task, replay in self.replays.items()
+        self._issuers = {
+            task: _Issuer(name, replay, self._port_of) for task, replay in self.replays.items()
         }
         written = {ref.slot for node in nodes for ref in node.targets}
         self.updated = [at for at, slot in enumerate(recording.arguments) if slot in written]
@@ -90,32 +91,23 @@ class Program:
         return True
 
     def call(self, arguments: Sequence[Tensor], resources: Resources, where: Origin) -> Any:
-        keys = [action() for action in self._actions]
+        keys = [action() for action in self._actions] if self._actions else ()
         tensors: list[Any] = [each if each._view is None else _packed(each) for each in arguments]
         tensors += self._captured
         compiled = self.calls_until_native <= 0 and native.is_usable()
         self.calls_until_native -= 1
         for task in self.tasks:
-            replay = self.replays.get(task)
-            if replay is None:
+            issuer = self._issuers.get(task)
+            if issuer is None:
                 self._call_out(task.regions[0].nodes[0], tensors)
-                continue
-            ports = self._ports_of[task]
-            for at in replay.made:
-                tensors[ports[at]] = Tensor._on(new_buffer(self.ports[ports[at]].spec))
-            own = [tensors[port] for port in ports]
-            buffers = [each._buffer for each in own]
-            sources = [each._view or each._buffer for each in own]
-            for at in replay.lent:
-                buffers[at].shared = True
-            reads = [buffers[at] for at in replay.read]
-            writes = [buffers[at] for at in replay.written]
-            lane = resources.lane(replay.device, task.branch)
-            given = sources, buffers, keys, compiled
-            issue(build(replay.kind, self.name, replay, given, reads, writes, lane, where))
+            else:
+                lane = resources.lane(issuer.replay.device, task.branch)
+                issuer.issue(tensors, keys, compiled, lane, where)
         for at in self.updated:
             if tensors[at] is not arguments[at]:
                 arguments[at][...] = tensors[at]
+        if self._tree is None:
+            return self._tensor(self.results[0], tensors, writable=self._writable[0])
         results = [
             self._tensor(ref, tensors, writable=writable)
             for ref, writable in zip(self.results, self._writable, strict=True)
@@ -139,6 +131,35 @@ class Program:
         view = _source(base, ref.view, writable)
         assert isinstance(view, (View, LateView))
         return base._through(view, spec_of(ref.shape, ref.dtype, base.device))
+
+
+class _Issuer:
+    """Issues one task. What is the same for every call, its captured buffers, is laid out once."""
+
+    def __init__(self, name: str, replay: Replay, port_of: dict[Slot, int]) -> None:
+        slots = replay.lowered.ports
+        self.replay, self._name = replay, name
+        self._made = [(port_of[slots[at]], slots[at].spec) for at in replay.made]
+        self._buffers: list[Any] = [
+            None if slot.captured is None else slot.captured._buffer for slot in slots
+        ]
+        self._varying = [(at, port_of[x]) for at, x in enumerate(slots) if x.captured is None]
+        self._reads, self._writes = picker(replay.read), picker(replay.written)
+
+    def issue(
+        self, tensors: list[Any], keys: Sequence[Any], compiled: bool, lane: Lane, where: Origin
+    ) -> None:
+        for port, spec in self._made:
+            tensors[port] = Tensor._on(new_buffer(spec))
+        replay, buffers, sources = self.replay, self._buffers.copy(), self._buffers.copy()
+        for at, port in self._varying:
+            tensor = tensors[port]
+            buffers[at], sources[at] = tensor._buffer, tensor._view or tensor._buffer
+        for at in replay.lent:
+            buffers[at].shared = True
+        given = sources, buffers, keys, compiled
+        reads, writes = self._reads(buffers), self._writes(buffers)
+        issue(build(replay.kind, self._name, replay, given, reads, writes, lane, where))
 
 
 def _source(base: Tensor, view: Late | Layout | None, writable: bool) -> Source:

@@ -37,7 +37,7 @@ def produce(op: Op, result: Buffer, sources: Sequence[Source], params: dict[str,
             again = partial(op.compute, device, out, *arrays, **params)
             _make_room(op, device, shortage, None if any(out is a for a in arrays) else again)
     else:
-        out = _own_result(op, device, arrays, params)
+        out = own_result(op, device, arrays, params)
     result.fill(out)
 
 
@@ -77,7 +77,7 @@ def _donated(sources: Sequence[Source], spec: Spec, heir: Weight) -> Array:
     return None
 
 
-def _own_result(op: Op, device: Device, arrays: Sequence[Any], params: dict[str, Any]) -> Array:
+def own_result(op: Op, device: Device, arrays: Sequence[Any], params: dict[str, Any]) -> Array:
     """Run an op that allocates for itself."""
 
     def compute() -> Array:

@@ -66,6 +66,12 @@ class Cpu(Device):
         with np.errstate(over="ignore", under="ignore"):
             return super()._exponentials(x, axes, out)
 
+    def _gather(self, x: Array, key: tuple[Any, ...]) -> Array:
+        rows = key[0] if len(key) == 1 and x.ndim and x.size and x.flags.c_contiguous else None
+        if type(rows) is np.ndarray and rows.dtype.kind == "i":
+            return x.take(rows, 0)  # half the time of indexing
+        return super()._gather(x, key)
+
     def _scatter_add(self, out: Array, key: tuple[Any, ...], value: Array) -> None:
         scattering.add_at(out, key, value)
 
