@@ -104,9 +104,8 @@ class Update:
         factors: dict[str, Any] = rule.factors(**settings | dict.fromkeys(self._varying, 1.0))
 
         def work_out(_: Device, results: list[Array], __: list[Array], given: list[Array]) -> None:
-            found = rule.factors(**settings | self._numbers(given))
-            for result, value in zip(results, found.values(), strict=True):
-                result[()] = value
+            for at, value in enumerate(rule.factors(**settings | self._numbers(given)).values()):
+                results[at][()] = value
 
         if varying := reads[: len(self._varying)]:
             specs = [spec_of((), updates[0].dtype, CPU)] * len(factors)

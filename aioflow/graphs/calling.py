@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from aioflow.devices import Device
+from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array
 from aioflow.graphs import trees
+from aioflow.graphs.nodes import Operand, Ref
 from aioflow.runtime.context import entered_scope
 from aioflow.tensor import custom as custom_ops
 from aioflow.tensor import kernels
-from aioflow.tensor.ops import Op
+from aioflow.tensor.ops import TINY_ELEMENTS, Op
 from aioflow.tensor.spec import Spec
 from aioflow.tensor.storage import Scalar, Source, new_buffer
 from aioflow.tensor.tensor import NUMBERS
@@ -30,6 +31,20 @@ def produce(op: Op, spec: Spec, params: dict[str, Any], *arrays: Any) -> Array:
     ]
     kernels.produce(op, result, sources, params)
     return result.array
+
+
+def takes_few_rows(op: Op, operands: Sequence[Operand], params: dict[str, Any], spec: Spec) -> bool:
+    """Whether it is `x[rows]` for a batch, which `take_rows` can put in planned memory."""
+    if op.name != "index" or spec.device is not CPU or not 0 < spec.size <= TINY_ELEMENTS:
+        return False
+    x, rows = operands[0], operands[-1]
+    if len(params["pattern"]) != 1 or type(x) is not Ref or type(rows) is not Ref:
+        return False
+    return x.view is None and rows.dtype is not None and rows.dtype.kind == "i"
+
+
+def take_rows(out: Array, x: Array, rows: Array) -> None:
+    x.take(rows, 0, out)
 
 
 def step(compute: Compute, device: Device, made: int, updated: int, *arrays: Array) -> None:

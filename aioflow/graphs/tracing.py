@@ -115,7 +115,9 @@ class _Trace:
         operands, device = self._operands(inputs), spec.device
         known = all(type(each) is not Ref or each.known for each in operands)
         function: Callable[..., Any]
-        if spec.nbytes < 0 or not op.fills:
+        if calling.takes_few_rows(op, operands, params, spec):
+            kind, function = Kind.FILL, calling.take_rows
+        elif spec.nbytes < 0 or not op.fills:
             kind, function = Kind.MAKE, partial(calling.produce, op, spec, params)
         else:
             kind, function = Kind.FILL, partial(op.compute, device, **params)

@@ -8,10 +8,23 @@ import importlib.util
 import itertools
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from aioflow.runtime import forking
 from aioflow.runtime.ledger import hooks
+
+_DATA_FIELD = object.__basicsize__  # where NumPy's ABI keeps an array's address
+_FAST_CALL = 0x80  # METH_FASTCALL
+_PYTHON_API = {
+    "PyEval_RestoreThread": "void @{}(ptr)",
+    "PyEval_SaveThread": "ptr @{}()",
+    "PyLong_AsLongLong": "i64 @{}(ptr)",
+    "Py_IncRef": "void @{}(ptr)",
+}
+_new_built_in = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
 
 # llvmlite has a lock of its own, which a forked child must not inherit while it is held.
 lock = threading.RLock()
@@ -30,9 +43,24 @@ def is_installed() -> bool:
     return importlib.util.find_spec("llvmlite") is not None
 
 
+class _Method(ctypes.Structure):
+    """CPython's `PyMethodDef`."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
 @functools.lru_cache(maxsize=256)
-def function(text: str, numbers: int, arrays: int, *, keeps_gil: bool) -> Any:
-    """The function `region`, whose code stays in memory for as long as the result does."""
+def function(text: str, numbers: int, arrays: int, *, keeps_gil: bool) -> Callable[..., Any]:
+    """The function `region` as a built-in, which is called in a tenth of the time that ctypes takes.
+
+    It checks none of its arguments. Its code stays in memory for as long as it does.
+    """
+    text += _entry(numbers, arrays, keeps_gil=keeps_gil)
     with lock:
         _unused_libraries.clear()
         try:
@@ -42,14 +70,39 @@ def function(text: str, numbers: int, arrays: int, *, keeps_gil: bool) -> Any:
                 module.verify()
                 code = machine.emit_object(module)
             builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-            library = builder.export_symbol("region").link(engine, next(_library_names))
+            for name in _PYTHON_API:
+                builder.import_symbol(
+                    name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value
+                )
+            library = builder.export_symbol("entry").link(engine, next(_library_names))
         except (AttributeError, ImportError, OSError, RuntimeError) as error:
             raise Unavailable(str(error)) from error
-    kind = ctypes.PYFUNCTYPE if keeps_gil else ctypes.CFUNCTYPE
-    parameters: list[Any] = [*[ctypes.c_int64] * numbers, *[ctypes.py_object] * arrays]
-    compiled: Any = kind(None, *parameters)(library["region"])
-    weakref.finalize(compiled, _unused_libraries.append, library).atexit = False
-    return compiled
+    method = _Method(b"region", library["entry"], _FAST_CALL)
+    weakref.finalize(method, _unused_libraries.append, library).atexit = False
+    built_in: Callable[..., Any] = _new_built_in(ctypes.addressof(method), method, None)
+    return built_in
+
+
+def _entry(numbers: int, arrays: int, *, keeps_gil: bool) -> str:
+    """Calls `region` with the Python objects' numbers and addresses, and returns its own self."""
+    lines, given = ["define ptr @entry(ptr %self, ptr %arguments, i64 %count) nounwind {"], []
+    for n in range(numbers + arrays):
+        lines.append(f"%at{n} = getelementptr ptr, ptr %arguments, i64 {n}")
+        lines.append(f"%object{n} = load ptr, ptr %at{n}")
+        if n < numbers:
+            lines.append(f"%given{n} = call i64 @PyLong_AsLongLong(ptr %object{n})")
+        else:
+            lines.append(f"%field{n} = getelementptr i8, ptr %object{n}, i64 {_DATA_FIELD}")
+            lines.append(f"%given{n} = load ptr, ptr %field{n}")
+        given.append(f"{'i64' if n < numbers else 'ptr'} %given{n}")
+    call = [f"call void @region({', '.join(given)})"]
+    if not keeps_gil:
+        call.insert(0, "%thread = call ptr @PyEval_SaveThread()")
+        call.append("call void @PyEval_RestoreThread(ptr %thread)")
+    lines += [*call, "call void @Py_IncRef(ptr %self)", "ret ptr %self", "}"]
+    return "\n".join(
+        ["", *lines, *[f"declare {each.format(name)}" for name, each in _PYTHON_API.items()]]
+    )
 
 
 def _unload_unused() -> None:

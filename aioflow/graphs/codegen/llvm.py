@@ -22,13 +22,12 @@ from aioflow.graphs.codegen.vectors import (
 
 LANES = 16
 _BYTE = np.dtype(np.uint8)
-_DATA_FIELD = object.__basicsize__  # where NumPy's ABI keeps an array's address
 
 Totals = dict[Value, Vector]  # the reductions so far
 
 
 class Source:
-    """The function takes a start and an end up to `extent`, the offsets and the slots' arrays.
+    """The function takes a start and an end up to `extent`, the offsets and the slots' addresses.
 
     A start must be a multiple of `LANES` if the nest has one outer axis and vectors along it.
     """
@@ -52,15 +51,12 @@ class Source:
         parameters = ["i64 %start", "i64 %end"]
         parameters += [f"i64 %shift{number}" for number in range(len(loops.shifted))]
         parameters += [f"ptr %array{number}" for number in range(len(loops.slots))]
-        head = f"define void @region({', '.join(parameters)}) nounwind {{\nentry:"
+        head = f"define private void @region({', '.join(parameters)}) nounwind {{\nentry:"
         self.text = "\n".join([head, *self._out.lines, "ret void\n}", *self._out.declarations])
 
     def _open_arrays(self) -> None:
-        loops, emit = self._loops, self._out.emit
-        for access in loops.accesses:
-            array = f"%array{loops.slots.index(access.slot)}"
-            field = emit(f"getelementptr i8, ptr {array}, i64 {_DATA_FIELD}")
-            self._pointers[access] = emit(f"load ptr, ptr {field}")
+        loops = self._loops
+        self._pointers = {each: f"%array{loops.slots.index(each.slot)}" for each in loops.accesses}
         for number, access in enumerate(loops.shifted):
             self._move(f"%shift{number}", {access: 1})
 
