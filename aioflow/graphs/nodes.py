@@ -96,10 +96,14 @@ class Node:
     overwrites: bool = False  # whether it sets all of a target without reading it
     identity: Hashable = None  # equal for nodes that give the same from the same operands
     errors: dict[str, Any] | None = None  # an `np.errstate` entered by the traced function
+    refs: list[Ref] = dataclasses.field(init=False)  # the operands that are tensors
 
-    @property
-    def refs(self) -> list[Ref]:
-        return [each for each in self.operands if type(each) is Ref]
+    def __post_init__(self) -> None:
+        self.set_operands(self.operands)
+
+    def set_operands(self, operands: list[Operand]) -> None:
+        self.operands = operands
+        self.refs = [each for each in operands if type(each) is Ref]
 
     def reads(self) -> list[Slot]:
         """The slots whose earlier values matter to it."""

@@ -37,7 +37,8 @@ def without_repeats(nodes: Sequence[Node], results: Sequence[Ref]) -> tuple[list
         return each._replace(slot=merged[each.slot]) if moved else each
 
     for node in nodes:
-        node.operands = [renamed(each) for each in node.operands]
+        if any(each.slot in merged for each in node.refs):
+            node.set_operands([renamed(each) for each in node.operands])
         if node.identity is not None and (slot := node.targets[0].slot) in single:
             same = _copied(node, writes_left) if slot not in returned else None
             key = node.identity, *[_value(each, writes_left) for each in node.operands]
