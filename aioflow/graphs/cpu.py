@@ -199,8 +199,10 @@ def _with_typed_numbers(node: Node) -> Sequence[Operand]:
 
 def _spread(operand: Operand, out: Ref) -> Operand:
     """NumPy compares with a whole array four times as fast as with one number."""
-    typed = type(operand) is Scalar and isinstance(operand.array, np.ndarray)
-    return Scalar(np.full(out.shape or (), operand.array)) if typed else operand  # type: ignore[union-attr]
+    if type(operand) is not Scalar or not isinstance(operand.array, np.ndarray):
+        return operand
+    spread: Array = np.full(out.shape or (), operand.array)
+    return Scalar(spread)
 
 
 def _reduction(node: Node, *, keepdims: bool) -> Callable[[Array, Array], object]:

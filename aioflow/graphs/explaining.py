@@ -20,11 +20,12 @@ from aioflow.tensor.spec import Spec
 
 def describe(program: Program) -> str:
     tasks = program.tasks
-    regions = [region for task in tasks if not task.calls_out for region in task.regions]
+    lowered = {task: replay.latest for task, replay in program.replays.items()}
+    regions = [region for each in lowered.values() for region in each.regions]
     streams = {_stream(task) for task in tasks if not task.calls_out}
     results = {ref.slot for ref in program.results}
     passed = {slot for slot in program.ports if not slot.external} - results
-    planned = max([0, *[each.lowered.nbytes for each in program.replays.values()]])
+    planned = max([0, *[each.nbytes for each in lowered.values()]])
     lines = [
         f"graph {program.name}({', '.join(_spec(slot.spec) for slot in program.arguments)})",
         f"  ops: {program.traced} traced, {program.dead} dead, {program.repeated} repeated",
@@ -39,18 +40,18 @@ def describe(program: Program) -> str:
         place = "the caller" if task.calls_out else _stream(task)
         earlier = ", ".join(map(str, sorted(numbers[each] for each in task.before)))
         lines.append(f"  task {number} on {place}{f', after {earlier}' if earlier else ''}")
-        lines += [f"    {_region(region)}" for region in task.regions]
+        lines += [f"    {_region(region)}" for region in lowered.get(task, task).regions]
     return "\n".join(lines)
 
 
 def _native_state(program: Program) -> str:
     replays = program.replays.values()
     failed = any(each.compiled is each.lowered for each in replays)
-    if failed or not native.is_enabled() or program.calls_until_native == math.inf:
+    if failed or not native.is_enabled() or program.until_native.calls == math.inf:
         return "off"
     if any(each.compiled for each in replays):
         return "in use"
-    return f"NumPy for {max(program.calls_until_native, 0)} more calls, or until a warmup"
+    return f"NumPy for {program.until_native.calls} more calls, or until a warmup"
 
 
 def _stream(task: Task) -> str:

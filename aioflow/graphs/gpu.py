@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from aioflow.graphs.lowering import Lowered
 
 # CuPy cannot capture cuBLAS, so a product that takes less than its launch gets a kernel of ours.
-_GENERATED_PRODUCTS = 1 << 22
+_GENERATED_PRODUCTS = 1 << 20
 # Other ops that are known to do nothing but launch kernels and copy within the device.
 _CAPTURABLE = frozenset(
     [

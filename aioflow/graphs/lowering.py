@@ -30,7 +30,7 @@ class Lowered:
     def __init__(self, regions: Sequence[Region], ports: Sequence[Slot], backend: Backend) -> None:
         nodes, shared = [node for region in regions for node in region.nodes], set(ports)
         self.device = regions[0].device
-        self.ports = ports
+        self.regions, self.ports = regions, ports
         self.calls: list[Instruction] = []
         self.units = _units(regions, shared, backend)
         self.starts: list[int] = []  # of each unit's calls, and the end of the last

@@ -1,7 +1,7 @@
 """Graphs on the CPU with the `native` extra: a region is one compiled function.
 
 Compiling takes a while, so a program begins with NumPy, and changes over once that will pay. Which
-call is the first to do so depends on the program alone, and so its results can be reproduced.
+call is the first to do so depends on no clock, so results can be reproduced.
 """
 
 from __future__ import annotations
@@ -24,37 +24,61 @@ from aioflow.graphs.codegen.nests import Sweep
 from aioflow.graphs.codegen.values import Value
 from aioflow.graphs.lowering import Lowered
 from aioflow.graphs.nodes import Node, Slot, domain, products
+from aioflow.graphs.resources import Resources
 from aioflow.runtime import teamwork
 from aioflow.runtime.ledger import ledger
 from aioflow.tensor.storage import Scalar
 
-_COMPILING_MICROSECONDS = 100_000
-_COMPILING_MICROSECONDS_PER_NODE = 1000
+_ELEMENTS_PER_MICROSECOND = 2000
+_LOADING_MICROSECONDS = 100_000
+_MICROSECONDS_PER_NODE = 1000
 _FEW_ELEMENTS = 32
 _FEWEST_ROWS = 4
 _BRIEF_WORK = 1 << 19  # elements times ops: handing over the GIL would cost more than it frees
 _PIECES_PER_CORE = 8
-_QUIET_MODES = frozenset({"ignore", "warn"})
+_QUIET_MODES = frozenset({"ignore", "warn"})  # native code reports no floating-point error
 
 
-def calls_before_compiling(tasks: Sequence[Task]) -> float:
-    """As many as take about the time that compiling would, and at least one."""
-    nodes = [node for task in tasks if task.device is CPU for node in task.nodes]
-    nodes = [node for node in nodes if node.op is not None and products(node) is None]
-    if not nodes or not jit.is_installed():
-        return math.inf
-    sizes = [math.prod(domain(node)) for node in nodes]
-    cost = _COMPILING_MICROSECONDS + _COMPILING_MICROSECONDS_PER_NODE * len(nodes)
-    return math.ceil(cost / (len(nodes) + sum(sizes) / 2000))
+class Countdown:
+    """Until a program's calls have taken about as long as compiling it would, and all its graph's
+    calls as long as loading the compiler. Threads that race on it only move the change."""
+
+    def __init__(self, tasks: Sequence[Task], resources: Resources) -> None:
+        nodes = [node for task in tasks if task.device is CPU for node in task.nodes]
+        nodes = [node for node in nodes if node.op is not None and products(node) is None]
+        self._resources = resources
+        self._per_call = sum(
+            1 + math.prod(domain(node)) / _ELEMENTS_PER_MICROSECOND for node in nodes
+        )
+        self._left = (
+            _MICROSECONDS_PER_NODE * len(nodes) if nodes and jit.is_installed() else math.inf
+        )
+        self._needs_loading = True
+
+    def count_call(self) -> bool:
+        """Whether this call is to run native code."""
+        if self._microseconds() <= 0:
+            return ledger.options.native and _QUIET_MODES.issuperset(np.geterr().values())
+        self._left -= self._per_call
+        self._resources.microseconds += self._per_call
+        return False
+
+    def end(self) -> None:
+        if self._left < math.inf:
+            self._left, self._needs_loading = 0, False
+
+    @property
+    def calls(self) -> float:
+        left = self._microseconds()
+        return math.inf if left == math.inf else max(math.ceil(left / self._per_call), 0)
+
+    def _microseconds(self) -> float:
+        loading = _LOADING_MICROSECONDS - self._resources.microseconds
+        return max(self._left, loading) if self._needs_loading else self._left
 
 
 def is_enabled() -> bool:
     return ledger.options.native and jit.is_installed()
-
-
-def is_usable() -> bool:
-    """Not under an `errstate` that needs floating-point errors: compiled code reports none."""
-    return ledger.options.native and _QUIET_MODES.issuperset(np.geterr().values())
 
 
 def lower(task: Task, plain: Lowered) -> Lowered:

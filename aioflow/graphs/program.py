@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -37,8 +36,7 @@ class Program:
         self.repeated = self.traced - self.dead - len(nodes)
         backend_of = functools.cache(backends.new)
         self.tasks = branches.cut(regions.fuse(nodes, backend_of), backend_of)
-        # How many more calls NumPy makes alone. Threads that race on it only move the change.
-        self.calls_until_native = native.calls_before_compiling(self.tasks)
+        self.until_native = native.Countdown(self.tasks, resources)
         self.results = results
         users = Counter(slot for task in self.tasks for slot in slots_of(task.nodes))
         shared = dict.fromkeys([*recording.arguments, *[each.slot for each in results]])
@@ -68,8 +66,7 @@ class Program:
         """Do now what the first calls, or later ones, would have to wait for."""
         for replay in self.replays.values():
             replay.compile()
-        if self.calls_until_native < math.inf:
-            self.calls_until_native = 0
+        self.until_native.end()
 
     def accepts(self, arguments: Sequence[Tensor]) -> bool:
         """False if it would write to memory that it also knows by another name."""
@@ -94,8 +91,7 @@ class Program:
         keys = [action() for action in self._actions] if self._actions else ()
         tensors: list[Any] = [each if each._view is None else _packed(each) for each in arguments]
         tensors += self._captured
-        compiled = self.calls_until_native <= 0 and native.is_usable()
-        self.calls_until_native -= 1
+        compiled = self.until_native.count_call()
         for task in self.tasks:
             issuer = self._issuers.get(task)
             if issuer is None:

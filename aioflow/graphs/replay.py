@@ -43,6 +43,10 @@ class Replay:
         self.lent = [at for at, slot in enumerate(ports) if slot in lent]
         self.kind = self._kind(backend)
 
+    @property
+    def latest(self) -> Lowered:
+        return self.compiled if self.compiled and native.is_enabled() else self.lowered
+
     def compile(self) -> None:
         if self.device is not CPU:
             from aioflow.graphs import gpu

@@ -29,6 +29,7 @@ class _OwnStream(Stream):
 class Resources:
     def __init__(self, name: str, origin: Origin) -> None:
         self.workspaces = Workspaces()
+        self.microseconds = 0.0  # an estimate of what its calls have spent in NumPy
         self._name, self._origin = name, origin
         self._streams: dict[tuple[str, int], _OwnStream] = {}
 

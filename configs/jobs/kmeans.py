@@ -98,6 +98,7 @@ def nearest(points: af.Tensor, centres: af.Tensor) -> af.Tensor:
     return af.argmin(af.sum(centres * centres, axis=1) - points @ (2 * centres).T, axis=1)
 
 
+@af.graph
 def improve(points: af.Tensor, centres: af.Tensor) -> af.Tensor:
     """Moves each centre to the mean of its points. One that has none stays."""
     membership = af.eye(centres.shape[0], dtype=af.float32)[nearest(points, centres)]

@@ -85,7 +85,7 @@ def test_every_ufunc_in_one_region(backend, kernels, dtype):
     ("shape", "axis", "dtype"),
     [
         ((5, 37), 1, "f"),
-        ((19, 21), 0, "d"),
+        ((70, 21), 0, "d"),
         ((3, 5, 18), (0, 2), "i"),
         ((2, 3), None, "e"),
         ((3, 4, 5), 1, "?"),

@@ -106,7 +106,8 @@ def outcomes(function, seed):
 )
 def test_random_graphs_equal_eager(aioflow_session, device, plan, monkeypatch):
     af.configure(device=device, native="native" in plan)
-    monkeypatch.setattr(native, "calls_before_compiling", lambda tasks: 1)
+    monkeypatch.setattr(native, "_LOADING_MICROSECONDS", 1)  # so it takes over at the second call
+    monkeypatch.setattr(native, "_MICROSECONDS_PER_NODE", 0)
     if "large" in plan:
         monkeypatch.setattr(blockwise, "BLOCK_ELEMENTS", 24)
         monkeypatch.setattr(cpu, "_BLOCKED_ELEMENTS", 2)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from harness import Figure, against, medians
 
+import aioflow as af
+
 _JOBS = Path(__file__).parents[2] / "configs" / "jobs"
 _BATCH_SIZE = 32
 
@@ -16,6 +18,7 @@ _BATCH_SIZE = 32
 def embedding() -> Iterator[Figure]:
     sys.path.insert(0, str(_JOBS))
     import embed
+    import llvmlite  # noqa: F401 (without it, both rows would be NumPy's)
     import pretrained
     import torch
     import transformers
@@ -27,7 +30,8 @@ def embedding() -> Iterator[Figure]:
     model.pooler = None
     sentences, random = embed.read_lines(embed.SAMPLE), np.random.default_rng(0)
 
-    def aioflow(lines: list[str]) -> Any:
+    def aioflow(lines: list[str], native: bool) -> Any:
+        af.configure(native=native)
         vectors = np.empty((len(lines), encoder.dimensions), np.float32)
         asyncio.run(embed.embed(lines, tokenizer, encoder, _BATCH_SIZE, vectors, int))
         return vectors
@@ -49,11 +53,14 @@ def embedding() -> Iterator[Figure]:
     for kind, count, joined in [("short lines", 192, (1, 3)), ("paragraphs", 64, (4, 8))]:
         lines = [" ".join(random.choice(sentences, n)) for n in random.integers(*joined, count)]
         contenders = {
-            "aioflow": lambda lines=lines: aioflow(lines),
+            "NumPy alone": lambda lines=lines: aioflow(lines, native=False),
+            "native code": lambda lines=lines: aioflow(lines, native=True),
             "PyTorch": lambda lines=lines: pytorch(lines),
         }
         seconds = medians(contenders, rounds=7, tolerance=1e-4, settle=0.05)
-        yield against(f"all-MiniLM-L6-v2, {count} {kind}", seconds, 1.0, unit="ms")
+        for install in ("NumPy alone", "native code"):
+            pair = {"aioflow": seconds[install], "PyTorch": seconds["PyTorch"]}
+            yield against(f"all-MiniLM-L6-v2, {count} {kind}, {install}", pair, 1.0, unit="ms")
 
 
 BENCHMARKS = [embedding]

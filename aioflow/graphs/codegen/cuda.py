@@ -80,7 +80,9 @@ class Source:
             for each in loops.accesses
         )
         most = THREADS if self._side_by_side else THREADS // min(_rounded_up(sweep.outer), _WARP)
-        self._lanes = min(_rounded_up(-(-sweep.inner // 4)), most)
+        # Lanes that lie apart are of use only to shorten a long loop.
+        share = 4 if self._side_by_side else _WARP
+        self._lanes = min(_rounded_up(-(-sweep.inner // share)), most)
         self._points = THREADS // self._lanes  # outer ones, in each block
         self.groups = -(-sweep.outer // self._points)
         self._parts = 1

@@ -56,7 +56,7 @@ class _Method(ctypes.Structure):
 
 @functools.lru_cache(maxsize=256)
 def function(text: str, numbers: int, arrays: int, *, keeps_gil: bool) -> Callable[..., Any]:
-    """The function `region` as a built-in, which is called in a tenth of the time that ctypes takes.
+    """The function `region` as a built-in, whose call takes a tenth of the time of ctypes's.
 
     It checks none of its arguments. Its code stays in memory for as long as it does.
     """

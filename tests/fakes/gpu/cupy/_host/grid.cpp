@@ -29,9 +29,10 @@ static Word arguments[MOST_ARGUMENTS], offered[MOST_THREADS];
 static const Span *spans, *spans_end;
 static const char* stack_top;
 static char fault[200];
-static jmp_buf abandon;
-static ucontext_t scheduler, *contexts;  // no contexts unless the kernel has barriers
-static char* stacks;
+// Threads take turns by `_longjmp`, since `swapcontext` makes a system call each time.
+static jmp_buf scheduler, paused[MOST_THREADS];
+static char* stacks;  // none unless the kernel has barriers
+static unsigned started;
 static State states[MOST_THREADS];
 static unsigned current;
 static bool backwards;
@@ -39,8 +40,7 @@ static bool backwards;
 template <class... Details> static void fail(const char* format, Details... details) {
     int length = snprintf(fault, sizeof fault, "thread %u of block %u: ", current, blockIdx.x);
     snprintf(fault + length, sizeof fault - length, format, details...);
-    if (contexts) setcontext(&scheduler);
-    longjmp(abandon, 1);
+    _longjmp(scheduler, 1);
 }
 
 static void check(const char* at, size_t size, bool writes) {
@@ -67,7 +67,7 @@ static void choose_thread(unsigned turn) {
 
 static void pause(State state) {
     states[current] = state;
-    swapcontext(&contexts[current], &scheduler);
+    if (!_setjmp(paused[current])) _longjmp(scheduler, 1);
 }
 
 void wait_for_block() { pause(AT_BLOCK_BARRIER); }
@@ -90,31 +90,41 @@ static bool release(State barrier) {
     return any;
 }
 
-static void run_to_the_end() {
-    run_thread(arguments);
-    pause(ENDED);
+static void run_in_every_block() {
+    for (;;) {
+        pause(ENDED);
+        run_thread(arguments);
+    }
+}
+
+static void start_thread() {
+    ucontext_t context;
+    getcontext(&context);
+    context.uc_stack.ss_sp = stacks + current * STACK;
+    context.uc_stack.ss_size = STACK;
+    makecontext(&context, run_in_every_block, 0);
+    if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+static void resume_thread() {
+    if (!_setjmp(scheduler)) _longjmp(paused[current], 1);
 }
 
 static void run_block_in_turns() {
-    for (unsigned thread = 0; thread < count(blockDim); thread++) {
-        getcontext(&contexts[thread]);
-        contexts[thread].uc_stack.ss_sp = stacks + thread * STACK;
-        contexts[thread].uc_stack.ss_size = STACK;
-        makecontext(&contexts[thread], run_to_the_end, 0);
-        states[thread] = RUNNING;
-    }
+    for (; started < count(blockDim); started++) current = started, start_thread();
+    for (unsigned thread = 0; thread < count(blockDim); thread++) states[thread] = RUNNING;
     do {
         for (unsigned turn = 0; turn < count(blockDim) && !*fault; turn++) {
             choose_thread(turn);
             stack_top = stacks + (current + 1) * STACK;
-            if (states[current] == RUNNING) swapcontext(&scheduler, &contexts[current]);
+            if (states[current] == RUNNING) resume_thread();
         }
     } while (!*fault && (release(AT_WARP_BARRIER) || release(AT_BLOCK_BARRIER)));
 }
 
 static void run_block_straight() {
     stack_top = (char*)__builtin_frame_address(0);
-    if (setjmp(abandon)) return;
+    if (_setjmp(scheduler)) return;
     for (unsigned turn = 0; turn < count(blockDim); turn++) {
         choose_thread(turn);
         run_thread(arguments);
@@ -130,13 +140,12 @@ EXPORTED const char* host_launch(const dim3* sizes, const Word* words, int word_
     spans = arrays, spans_end = arrays + array_count;
     backwards = in_reverse;
     *fault = 0;
-    contexts = has_barriers ? (ucontext_t*)malloc(count(blockDim) * sizeof(ucontext_t)) : nullptr;
     stacks = has_barriers ? (char*)malloc(count(blockDim) * STACK) : nullptr;
+    started = 0;
     for (unsigned turn = 0; turn < count(gridDim) && !*fault; turn++) {
         blockIdx = position(backwards ? count(gridDim) - 1 - turn : turn, gridDim);
         has_barriers ? run_block_in_turns() : run_block_straight();
     }
-    free(contexts);
     free(stacks);
     return fault;
 }
