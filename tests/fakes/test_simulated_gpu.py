@@ -449,6 +449,58 @@ class TestPool:
         assert (pool.used_bytes(), simulator.races) == (0, [])
 
 
+class TestCapture:
+    def test_captured_work_runs_only_when_its_graph_is_launched(self, first):
+        total = settled([0.0])
+        with first:
+            first.begin_capture()
+            total += 1
+            graph = first.end_capture()
+            assert total.get() == 0
+            graph.launch()
+            graph.launch()
+            assert total.get() == 2
+
+    def test_a_graph_keeps_no_array_alive(self, first):
+        with first:
+            first.begin_capture()
+            cupy.ones(4)
+            graph = first.end_capture()
+            bystander = cupy.zeros(4)
+            graph.launch()
+            assert bystander.get().tolist() == [1] * 4
+
+    def test_a_launched_graph_can_race(self, first, second):
+        total = settled([0.0])
+        with first:
+            first.begin_capture()
+            total += 1
+            graph = first.end_capture()
+        graph.launch(first)
+        graph.launch(second)
+        assert simulator.races
+
+    @pytest.mark.parametrize("wait", ["synchronize", "record"])
+    def test_waiting_invalidates_it(self, first, wait):
+        first.begin_capture()
+        with pytest.raises(runtime.CUDARuntimeError, match="CaptureUnsupported"):
+            getattr(first, wait)()
+        with pytest.raises(runtime.CUDARuntimeError, match="CaptureInvalidated"):
+            first.end_capture()
+        assert not first.is_capturing()
+
+    def test_it_refuses_transfers_cublas_and_the_legacy_stream(self, first):
+        x = settled([[1.0]])
+        with first:
+            first.begin_capture()
+            for refused in (x.get, lambda: cupy.asarray([1.0]), lambda: x @ x):
+                with pytest.raises(RuntimeError, match="captur"):
+                    refused()
+            first.end_capture()
+        with pytest.raises(RuntimeError, match="legacy"):
+            cuda.Stream.null.begin_capture()
+
+
 class TestFaults:
     def test_a_fault_surfaces_late_and_stays(self, first, second):
         ran = []

@@ -120,6 +120,18 @@ def test_long_reductions_are_accurate_and_repeatable(backend, kernels, shape, ax
     assert [("tickets" in each.source) for each in kernels] == [True] * (backend == "cuda")
 
 
+def test_a_long_region_is_cut_to_fit_a_kernel(backend, kernels):
+    def function(xp, x):
+        total, found = x[0], {}
+        for n in range(1, 40):
+            total = total + x[n]
+            found |= {n: xp.sum(total), -n: total * 2}
+        return found
+
+    assert_like_numpy(function, np.random.default_rng(0).random((40, 9)))
+    assert len(kernels) == 2 * (backend == "cuda")
+
+
 def test_views_broadcasts_and_updates_in_place(backend):
     def function(xp, x, row):
         x = x * 1

@@ -137,3 +137,17 @@ def test_the_plain_install_needs_no_compiler():
         """
     )
     assert done.stdout.startswith("6.0") and "native code: off" in done.stdout, done.stderr
+
+
+def test_native_code_may_take_over_while_the_process_exits():
+    pytest.importorskip("llvmlite")
+    done = run_python(
+        """
+        graph, x = af.graph(lambda x: x * 2 - x), af.ones(4_000_000, dtype=af.float32)
+        af.submit(lambda: [time.sleep(0.001) for _ in iter(af.is_shutting_down, True)], writes=[x])
+        for _ in range(30):
+            x = graph(x)
+        af.submit(lambda x: print(x.mean(), "llvmlite.binding" in sys.modules), x)
+        """
+    )
+    assert (done.stdout, done.stderr) == ("1.0 True\n", "")

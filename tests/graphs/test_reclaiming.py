@@ -12,7 +12,7 @@ import pytest
 import aioflow as af
 from aioflow import devices
 from aioflow.runtime import threads
-from aioflow.runtime.ledger import ledger
+from aioflow.runtime.ledger import ledger, locked
 from aioflow.testing import assert_close
 from tests.support import LIMIT, SIMULATOR_PATH, python_command, run_python
 
@@ -23,8 +23,9 @@ def held(device):
     """The threads of graphs and the live bytes, once all that is ending has ended."""
     af.synchronize()
     gc.collect()
-    for worker in list(threads.departing):
-        worker.join(LIMIT)
+    for worker in locked(lambda: [*ledger.workers.values(), *threads.departing]):
+        if worker.dismissed:
+            worker.join(LIMIT)
     owned = sum(worker.lane.owner == "graph" for worker in list(ledger.workers.values()))
     return owned, devices.find(device)._memory()[0]
 
@@ -188,3 +189,23 @@ def test_a_forked_child_uses_its_parents_graph_on_threads_of_its_own():
         env={"PYTHONPATH": SIMULATOR_PATH},
     )
     assert (done.stdout, done.stderr) == ("16.0 48.0 1\n0 16.0\n", "")
+
+
+def test_after_a_gpu_fault_a_graph_fails_and_makes_no_further_call():
+    done = run_python(
+        f"""
+    import cupy
+    {STEP}
+    af.submit(cupy.simulator.fault, writes=[x])
+    for _ in range(2):
+        try:
+            float(step(x))
+        except af.DeviceError:
+            print("failed")
+    before = cupy.simulator.counts.calls_after_fault
+    step.close()
+    print(cupy.simulator.counts.graphs_alive, cupy.simulator.counts.calls_after_fault - before)
+    """,
+        env={"AIOFLOW_DEVICE": "cuda", "PYTHONPATH": SIMULATOR_PATH},
+    )
+    assert done.stdout == "failed\nfailed\n1 0\n", done.stderr

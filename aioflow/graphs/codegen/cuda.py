@@ -118,6 +118,9 @@ class Source:
             "const long long outer = active ? own : count - 1;" if lanes > 1 else
             "if (!active) continue;\nconst long long outer = own;",
         ]  # fmt: skip
+        reduced = {each.dtype: None for one in loops.passes for each in one.reductions}
+        for dtype in reduced if lanes > 1 else ():
+            self._lines.append(f"__shared__ {C_TYPES[dtype]} of_lanes_{dtype}[{THREADS}];")
         for number, access in enumerate(loops.accesses):
             shift = f"s{loops.shifted.index(access)} + " if access.offset else ""
             place = _place("outer", loops.outer, access)
@@ -157,9 +160,8 @@ class Source:
             return
         step = 1 if self._side_by_side else self._points
         for each in reductions:
-            name, slots = self._names[each], f"of_lanes{len(self._lines)}"
+            name, slots = self._names[each], f"of_lanes_{each.dtype}"
             self._lines += [
-                f"__shared__ {_type(each)} {slots}[{THREADS}];",
                 f"for (int half = {self._lanes // 2}; half; half /= 2) {{",
                 f"if (lane >= half && lane < 2 * half) {slots}[threadIdx.x] = {name};",
                 "__syncthreads();",

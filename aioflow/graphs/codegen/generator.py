@@ -11,7 +11,8 @@ from aioflow.graphs.codegen.values import Value, in_order
 from aioflow.graphs.nodes import Node, Slot, dependencies, products
 from aioflow.tensor.table import UFUNCS
 
-_MOST_NODES = 96  # a CUDA kernel's parameters may take 4 KB, and compilers slow down on more
+_MOST_NODES = 96  # compilers slow down on more
+_MOST_ACCESSES = 200  # a CUDA kernel's parameters may take 4 KB
 _OPEN_NESTS = 8
 
 
@@ -74,7 +75,8 @@ class Generator(ABC):
         return Loops(nest, inner)
 
     def _joined(self, nest: Nest, node: Node, own: Sweep) -> bool:
-        return len(nest.nodes) < _MOST_NODES and nest.add(node, own, self.allows)
+        has_room = len(nest.nodes) < _MOST_NODES and len(nest.values) < _MOST_ACCESSES
+        return has_room and nest.add(node, own, self.allows)
 
     def _checked_sweep(self, node: Node) -> Sweep | None:
         own, count = sweep_of(node), products(node)
