@@ -209,16 +209,17 @@ def test_an_error_that_passes_does_not_lose_the_gpu(cupy, simulator, monkeypatch
 
 
 async def test_a_gpu_that_is_not_used_is_never_made_current(cupy, simulator, monkeypatch):
-    restored, leave = [], cupy.cuda.Device.__exit__
+    chosen, choose = [], cupy.cuda.runtime.setDevice
 
-    def note(device, *exception):
-        leave(device, *exception)
-        restored.append(cupy.cuda.runtime.getDevice())
+    def note(index):
+        chosen.append(index)
+        choose(index)
 
-    monkeypatch.setattr(cupy.cuda.Device, "__exit__", note)
+    await af.session().areset()
+    monkeypatch.setattr(cupy.cuda.runtime, "setDevice", note)
     assert (await af.ones(100_000, device="cuda:1"))[0] == 1
     await af.session().areset()
-    assert set(restored) == {1}
+    assert set(chosen) == {1}
 
 
 def test_a_stream_works_even_if_its_second_thread_is_refused(monkeypatch):
