@@ -38,3 +38,26 @@ def test_a_graph_trains_as_eager_code_does_and_is_traced_once(device, rows):
     assert_close(losses, af.stack([eager(anchors, rate) for rate in rates]))
     assert_close(af.stack(found), af.stack(expected))
     assert len(traces) == 1 and losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_a_step_that_a_graph_takes_apart_stays_quiet_and_checked(aioflow_session, native):
+    def new_step():
+        param, momentum = af.ones(3, dtype=af.float32), af.zeros(3, dtype=af.float32)
+
+        def step(grad, lr):
+            options = {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}
+            af.fused.sgd_step([param], [grad], [momentum], lr=lr, **options)
+            return param
+
+        return step
+
+    af.configure(native=native)
+    grad, lr = af.asarray([1.0, -2.0, np.inf], dtype=af.float32), af.asarray(0.1)
+    graph, eager = af.graph(new_step()), new_step()
+    graph.warmup(grad, lr)
+    for _ in range(2):
+        np.testing.assert_allclose(graph(grad, lr).numpy(), eager(grad, lr).numpy(), rtol=1e-6)
+    assert "fused" in graph.explain()
+    with pytest.raises(ValueError, match="lr must be at least 0"):
+        graph(grad, -lr).numpy()

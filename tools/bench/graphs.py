@@ -79,6 +79,7 @@ def graph_memory() -> Iterator[Figure]:
     host = _operands()
     ours = [af.asarray(row) for row in host]
     expected = _expression(np, *host[:, ::1000])
+    assert_close = np.testing.assert_allclose  # importing it takes several MB
     for install, native in _INSTALLS.items():
         af.configure(native=native)
         graph = af.graph(partial(_expression, af))
@@ -87,7 +88,7 @@ def graph_memory() -> Iterator[Figure]:
         af.session().reset()  # so that no cached block serves the output
         before = _restart_peak()
         for _ in range(20):
-            np.testing.assert_allclose(graph(*ours).numpy()[::1000], expected, 1e-4, 1e-4)
+            assert_close(graph(*ours).numpy()[::1000], expected, 1e-4, 1e-4)
         extra = _status("VmHWM") - before
         detail = f"peak grew by {extra / 1e6:.1f} MB for an output of 32 MB"
         detail += f"; loading the compiler took {(before - start) / 1e6:.0f} MB, once" * native
