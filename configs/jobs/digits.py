@@ -87,7 +87,7 @@ def load_digits() -> Table:
     try:
         from sklearn import datasets
     except ImportError:
-        raise BadTable("the digits come with scikit-learn: install aioflow[examples]") from None
+        raise BadTable("the digits come with scikit-learn: install the `examples` extra") from None
     digits = datasets.load_digits()
     return Table(digits.data, digits.target, [str(name) for name in digits.target_names])
 

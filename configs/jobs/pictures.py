@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 try:
     from PIL import Image, ImageCms, ImageOps
 except ModuleNotFoundError:
-    raise SystemExit("reading pictures needs Pillow: install aioflow[examples]") from None
+    raise SystemExit("reading pictures needs Pillow: install the `examples` extra") from None
 
 LOSSLESS_FORMATS = {".png": "PNG", ".tif": "TIFF", ".tiff": "TIFF", ".webp": "WEBP"}
 OPAQUE_FORMATS = {".bmp": "BMP", ".gif": "GIF"}
@@ -31,7 +31,7 @@ def sample_photograph() -> Path:
     # Found without importing scikit-learn, which takes a second.
     package = util.find_spec("sklearn")
     if package is None or package.origin is None:
-        raise BadPicture("the photograph comes with scikit-learn: install aioflow[examples]")
+        raise BadPicture("the photograph comes with scikit-learn: install the `examples` extra")
     return Path(package.origin).parent / "datasets" / "images" / "china.jpg"
 
 

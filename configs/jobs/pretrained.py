@@ -13,7 +13,7 @@ try:
     import huggingface_hub
     from tokenizers import Tokenizer
 except ModuleNotFoundError as error:
-    raise SystemExit(f"embedding needs {error.name}: install aioflow[examples]") from None
+    raise SystemExit(f"embedding needs {error.name}: install the `examples` extra") from None
 
 NEEDED = ["config.json", "model.safetensors", "tokenizer.json"]
 OPTIONAL = ["modules.json", "sentence_bert_config.json", "1_Pooling/config.json"]

@@ -21,7 +21,7 @@ try:
     from starlette.responses import JSONResponse, Response
     from starlette.routing import Route
 except ModuleNotFoundError as missing:
-    sys.exit(f"the server needs {missing.name}: install aioflow[examples]")
+    sys.exit(f"the server needs {missing.name}: install the `examples` extra")
 
 LONGEST_BODY = 1 << 16
 SEVEN = ".######. .....##. ....##.. ..#####. ...##... ...##... ..##.... ..##...."
