@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
@@ -25,7 +26,8 @@ class DistributedDataParallel(torch.nn.Module):
     """Keeps the ranks' copies of `module` equal: after `backward`, gradients are their mean.
 
     Making one blocks until every rank has the first rank's parameters and buffers. All ranks must
-    wrap their modules in the same order. Parameters that a pass does not use need no option.
+    wrap their modules in the same order. Parameters that a pass does not use need no option;
+    `find_unused_parameters` is accepted only so that code written for torch's class runs.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class DistributedDataParallel(torch.nn.Module):
         group: groups.Group | None = None,
         broadcast_buffers: bool = True,
         bucket_bytes: int = BUCKET_BYTES,
+        find_unused_parameters: bool = True,
     ) -> None:
         super().__init__()
         if not isinstance(module, torch.nn.Module):
@@ -54,26 +57,28 @@ class DistributedDataParallel(torch.nn.Module):
             self._refuse_different_modules()
             for bucket in fill_buckets([*module.parameters(), *module.buffers()], bucket_bytes):
                 bucket.copy_from_first_rank(self._group, self._key)
-            trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
-            self._reducer = Reducer(trained, bucket_bytes, self._group, self._key)
+            parameters = dict(module.named_parameters())
+            self._reducer = Reducer(parameters, bucket_bytes, self._group, self._key)
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
         """In training, it first copies the first rank's buffers. Evaluation needs no other rank."""
         reducer = self._reducer
         if reducer is None:
             return self.module(*args, **keywords)
-        reducer.give_up_pass()
+        if torch._C._current_graph_task_id() < 0:  # else a checkpoint is computing it again
+            reducer.give_up_pass()
         if not torch.is_grad_enabled():
             return self.module(*args, **keywords)
         if self._buffers_due and self.module.training:
             self._copy_buffers()
+        reducer.take_on_unfrozen()
         reducer.enabled = self._syncing
         self._buffers_due = self._syncing and self._broadcast_buffers
         output = self.module(*args, **keywords)
         # A pass that reaches no parameter on this rank must still take part.
-        for leaf in _pytree.tree_leaves(output) if self._syncing else ():
-            if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
-                leaf.register_hook(reducer.begin_pass)  # type: ignore[no-untyped-call]
+        for each in _tensors_in(output) if self._syncing else ():
+            if each.grad_fn is not None:
+                each.register_hook(reducer.reach_output)  # type: ignore[no-untyped-call]
         return output
 
     @contextlib.contextmanager
@@ -120,3 +125,11 @@ class DistributedDataParallel(torch.nn.Module):
         padded = asarray(memoryview(raw.ljust(longest + 1)), device="cpu")
         gathered = collectives.all_gather(padded, **options).numpy()
         return [row.tobytes().decode().rstrip() for row in gathered]
+
+
+def _tensors_in(output: Any) -> Iterator[torch.Tensor]:
+    for leaf in _pytree.tree_leaves(output):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            yield from _tensors_in([getattr(leaf, f.name, None) for f in dataclasses.fields(leaf)])

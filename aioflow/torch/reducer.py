@@ -16,7 +16,7 @@ from aioflow.dist.groups import Group
 from aioflow.runtime.errors import AioflowError, CollectiveError
 from aioflow.tensor.creation import asarray
 from aioflow.tensor.tensor import Tensor
-from aioflow.torch.buckets import block_until_ready, fill_buckets
+from aioflow.torch.buckets import Bucket, block_until_ready, fill_buckets
 
 
 class Reducer:
@@ -26,27 +26,41 @@ class Reducer:
         self, named: Mapping[str, torch.Tensor], limit: int, group: Group, key: issuing.Key
     ) -> None:
         self.enabled = False
-        self._group, self._key = group, key
-        # Backward tends to reach the last parameters first.
-        self._buckets = list(fill_buckets(list(named.values())[::-1], limit))
-        names = {parameter: name for name, parameter in named.items()}
-        self._slots = [
-            (parameter, view, number, names[parameter])
-            for number, bucket in enumerate(self._buckets)
-            for parameter, view in zip(bucket.members, bucket.views, strict=True)
-        ]
-        self._used = np.zeros(len(self._slots), bool)  # since the last average
+        self._group, self._key, self._limit = group, key, limit
+        self._frozen = dict(named)  # those that have never needed a gradient
+        self._buckets: list[Bucket] = []
+        self._slots: list[tuple[torch.Tensor, torch.Tensor, int, str]] = []
+        self._used = np.zeros(0, bool)  # by slot, since the last average
         self._under_way = False
         self._arrived: set[int] = set()
         self._missing: list[int] = []  # by bucket
         self._started: list[Tensor] = []
-        # Weakly, so that the module goes back to plain gradients once its wrapper is dropped.
-        arrive = weakref.WeakMethod(self._arrive)
-        for index, (parameter, *_) in enumerate(self._slots):
-            hook = parameter.register_post_accumulate_grad_hook(partial(_if_alive, arrive, index))  # type: ignore[no-untyped-call]
-            weakref.finalize(self, hook.remove)
+        self.take_on_unfrozen()
 
-    def begin_pass(self, *_: object) -> None:
+    def take_on_unfrozen(self) -> None:
+        """Add buckets for the parameters that have come to need a gradient."""
+        names = {each: name for name, each in self._frozen.items() if each.requires_grad}
+        if not names or self._under_way:
+            return
+        # Weakly, so that the module goes back to plain gradients once its wrapper is dropped.
+        arrive = partial(_if_alive, weakref.WeakMethod(self._arrive))
+        # Backward tends to reach the last parameters first.
+        for bucket in fill_buckets(list(names)[::-1], self._limit):
+            for parameter, view in zip(bucket.members, bucket.views, strict=True):
+                on_gradient = partial(arrive, len(self._slots))
+                hook = parameter.register_post_accumulate_grad_hook(on_gradient)  # type: ignore[no-untyped-call]
+                weakref.finalize(self, hook.remove)
+                self._slots.append((parameter, view, len(self._buckets), names[parameter]))
+                del self._frozen[names[parameter]]
+            self._buckets.append(bucket)
+        self._used = np.pad(self._used, (0, len(names)))
+
+    def reach_output(self, _: torch.Tensor) -> None:
+        # False inside `torch.autograd.grad`, which leaves no gradient to average.
+        if torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
+            self._begin_pass()
+
+    def _begin_pass(self) -> None:
         """Called inside backward, as early as can be."""
         if self.enabled and not self._under_way:
             self._under_way, self._arrived, self._started = True, set(), []
@@ -67,7 +81,7 @@ class Reducer:
         self._used[index] = True
         if not self.enabled:
             return
-        self.begin_pass()
+        self._begin_pass()
         parameter, view, number, name = self._slots[index]
         if index in self._arrived:
             raise AioflowError(

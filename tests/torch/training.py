@@ -1,6 +1,7 @@
 """Scenarios for every rank: our DistributedDataParallel beside torch's, on the same modules."""
 
 import copy
+import dataclasses
 import functools
 import gc
 import os
@@ -149,6 +150,38 @@ async def checkpointing_and_a_rank_that_uses_no_parameter(rank, ranks):
     model = DistributedDataParallel(Optional(1, 1))
     model(torch.ones(1, requires_grad=True)).sum().backward()
     assert model.module.bias.grad.item() == pytest.approx((ranks - 1) / ranks)
+
+
+async def outputs_in_a_dataclass(rank, ranks):
+    """Rank 0 reaches no parameter, and the others reach theirs first in a nested pass."""
+    Output = dataclasses.make_dataclass("Output", ["y"])
+
+    class Optional(nn.Linear):
+        def forward(self, x):
+            return Output([checkpoint(super().forward, x, use_reentrant=True) if rank else x * 2])
+
+    model = DistributedDataParallel(Optional(1, 1), find_unused_parameters=True)
+    model(torch.ones(1, requires_grad=True)).y[0].sum().backward()
+    assert model.module.bias.grad.item() == pytest.approx((ranks - 1) / ranks)
+
+
+async def input_gradients_and_recomputing_need_no_other_rank(rank, ranks):
+    model, x = DistributedDataParallel(nn.Linear(1, 1)), torch.ones(1, requires_grad=True)
+    if rank == 0:
+        torch.autograd.grad(model(x).sum(), x)
+    output = model(x) if rank else checkpoint(model, x, use_reentrant=False)
+    (output * rank).sum().backward()
+    assert model.module.bias.grad.item() == pytest.approx((ranks - 1) / 2)
+
+
+async def a_parameter_that_is_unfrozen_later(rank, ranks):
+    module = nn.Linear(1, 1)
+    module.weight.requires_grad_(False)
+    model = DistributedDataParallel(module)
+    (model(torch.ones(1)) * rank).sum().backward()
+    module.requires_grad_(True).zero_grad()
+    (model(torch.ones(1)) * rank).sum().backward()
+    assert [p.grad.item() for p in module.parameters()] == [pytest.approx((ranks - 1) / 2)] * 2
 
 
 async def a_failed_backward_fails_the_others_and_training_goes_on(rank, ranks):
