@@ -11,6 +11,7 @@ from aioflow.dist import arithmetic, groups, issuing
 from aioflow.dist.call import Call
 from aioflow.dist.groups import Group
 from aioflow.dist.issuing import Key
+from aioflow.runtime.context import entered_scope
 from aioflow.runtime.instruction import Instruction
 from aioflow.runtime.submit import submit
 from aioflow.tensor import dispatch, steps
@@ -133,7 +134,12 @@ def recv(
     if device is not None and devices.find(device) is not out.device:
         raise ValueError(f"recv: device is {device}, but out is on {out.device}")
     call.expected = out.shape, out.dtype
-    out[...] = issuing.exchange(call, None, spec_of(*call.expected, out.device))
+    message = issuing.exchange(call, None, spec_of(*call.expected, out.device))
+    scope = entered_scope.set(None)  # cancelling the copy would lose the message
+    try:
+        out[...] = message
+    finally:
+        entered_scope.reset(scope)
     return out
 
 

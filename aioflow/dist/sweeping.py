@@ -30,10 +30,11 @@ def end_the_doomed(transport: Transport, now: float) -> None:
             transport.end(call, call.failure or Failure(call.instruction, None))
         transport.unsent.clear()
         return
+    stalemate = transport.stalemate.is_reached(transport, now)
     for call, awaited, timed in _waits(transport):
-        late = timed and now - call.since > ledger.options.collective_timeout
+        late = timed and (stalemate or now - call.since > ledger.options.collective_timeout)
         if late and transport.roster.doom(call, awaited) is None:
-            _time_out(transport, call, awaited)
+            _give_up(transport, call, awaited, stalemate=stalemate)
         if (error := transport.roster.doom(call, awaited)) is not None:
             transport.end(call, call.failure or error)
     transport.gpu.launch_due()
@@ -55,10 +56,14 @@ def _waits(transport: Transport) -> list[_Wait]:
     return waits
 
 
-def _time_out(transport: Transport, call: Call, awaited: Sequence[int]) -> None:
+def _give_up(transport: Transport, call: Call, awaited: Sequence[int], *, stalemate: bool) -> None:
     ranks = tuple(awaited or call.group._peers or call.group.ranks)
     reason = verdicts.overdue(call, ranks, "arrive" if awaited else "carry on")
-    if transport.link is None and len(ranks) > 1:  # MPI cannot say who has yet to start it
+    if stalemate:
+        reason = (
+            f"every rank's program has ended, and {verdicts.named(ranks)} never met {call.title}"
+        )
+    elif transport.link is None and len(ranks) > 1:  # MPI cannot say who has yet to start it
         reason = f"one or more of {reason}"
     if call.name == "recv" and call.steps is None:  # nothing is out of step
         transport.end(call, CollectiveError(reason, ranks))

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import itertools
 import threading
 from collections.abc import Iterable
-from time import monotonic
+from itertools import count, islice
+from time import monotonic, thread_time
 from typing import Any
 
 import numpy as np
@@ -22,10 +22,11 @@ from aioflow.dist import connection, groups, headers, host, roster, sweeping, ve
 from aioflow.dist.agreement import Ticket
 from aioflow.dist.call import Call, Header, Steps
 from aioflow.dist.channels import Channel
-from aioflow.dist.connection import ARRIVED, BROKEN, LEAVING, MESSAGE, PROPOSAL
+from aioflow.dist.connection import ARRIVED, BROKEN, LEAVING, MESSAGE, PROPOSAL, STALLED
 from aioflow.dist.gpu import GpuLaunches
 from aioflow.dist.messages import Messages
 from aioflow.dist.orders import Orders
+from aioflow.dist.stalemate import Stalemate
 from aioflow.runtime import polling
 from aioflow.runtime.errors import CollectiveError
 from aioflow.runtime.failure import Failure
@@ -38,6 +39,8 @@ _SPIN, _SPIN_WHILE_MOVING = 150e-6, 400e-6
 _SLEEP_SHARE, _SLEEP_SHARE_WHILE_MOVING = 1 / 8, 1 / 32
 _LONGEST_SLEEP = 0.004
 _SWEEP_PERIOD = 0.02
+_SWEEP_SHARE = 1 / 20  # of the time, at most: a sweep looks at every call
+_SLICE = 16  # calls
 _LONG_TRANSFER_BYTES = 2 << 20
 
 
@@ -51,6 +54,7 @@ class Transport:
         self.channels: dict[str, Channel] = {}
         self.messages = Messages(self)
         self.roster = roster.Roster()
+        self.stalemate = Stalemate()
         self.gpu = GpuLaunches(self._tell_proposal, self.lane.poll_soon)
         self.link: connection.Connection | None = None
         self.live: dict[Call, None] = {}  # ready, and not ended
@@ -58,9 +62,10 @@ class Transport:
         self.announced = self.completed = 0  # of the transport order
         self.left: roster.Departure | None = None
         self._due_orders: dict[str, None] = {}
+        self._rota: list[Call] = []
         self.unsent: list[Any] = []  # requests for notes that no call waits for
         self._abandoned: list[object] = []  # MPI or NCCL may still touch their memory
-        self._serials = itertools.count()
+        self._serials = count()
         self._quiet = contextvars.Context()  # costs a tenth of `np.errstate`
         self._quiet.run(np.seterr, all="ignore")
         self._stirred = False
@@ -84,7 +89,7 @@ class Transport:
             except Exception as error:  # from MPI, as when a connection drops
                 self.give_up(f"the link to the other ranks broke: {error}")
                 self.unsent.clear()
-            for call in list(self.moving):
+            for call in list(self.moving) if len(self.moving) <= 3 * _SLICE else self._sample():
                 self._advance(call)
             if not (self.live or self.moving or self.unsent):
                 return None
@@ -92,15 +97,29 @@ class Transport:
             if self._stirred:
                 self._stirred, self._stirred_at = False, now
             if now >= self._sweep_at:
-                self._sweep_at = now + _SWEEP_PERIOD
-                sweeping.end_the_doomed(self, now)
-                if now - self._stirred_at > _SWEEP_PERIOD / 2:
-                    self.messages.fetch_early()
+                self._sweep(now)
             waited = now - self._stirred_at
             if waited < (_SPIN_WHILE_MOVING if self.moving else _SPIN):
                 return 0
             share = _SLEEP_SHARE_WHILE_MOVING if self.moving else _SLEEP_SHARE
             return min(waited * share, _LONGEST_SLEEP)
+
+    def _sample(self) -> list[Call]:
+        """Of a long backlog, which few polls change: the oldest, the newest, the rest in turn."""
+        if not self._rota:
+            self._rota = list(reversed(self.moving))
+        in_turn, self._rota[-_SLICE:] = self._rota[-_SLICE:], []
+        ends = *islice(self.moving, _SLICE), *islice(reversed(self.moving), _SLICE)
+        return [call for call in dict.fromkeys((*ends, *in_turn)) if not call.ended]
+
+    def _sweep(self, now: float) -> None:
+        began = thread_time()
+        self._sweep_at = now
+        sweeping.end_the_doomed(self, now)
+        if now - self._stirred_at > _SWEEP_PERIOD / 2:
+            self.messages.fetch_early()
+        if self._sweep_at:  # else it has found cause for another at once
+            self._sweep_at += max(_SWEEP_PERIOD, (thread_time() - began) / _SWEEP_SHARE)
 
     def is_idle(self) -> bool:
         busy = self.live or self.moving or self.unsent or self.orders.waiting
@@ -183,6 +202,8 @@ class Transport:
                 self.messages.take_in(rank, fields[0], Header(*fields[1:]))
             elif kind == PROPOSAL:
                 self._hear_proposal(rank, *fields)
+            elif kind == STALLED:
+                self.stalemate.hear(rank)
             elif kind == BROKEN:
                 self.roster.broken.setdefault(fields[0], (fields[1], fields[2]))
             else:

@@ -191,6 +191,7 @@ class _Run:
         if self._watchdog.reason is not None:
             return None  # the job caught the stop and returned; its pending work is not wanted
         result = to_json(value)
+        shutdown.note_program_end()
         af.synchronize()
         return result
 

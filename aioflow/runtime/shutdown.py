@@ -36,6 +36,7 @@ class _Exit:
         self.hurried = False  # work has been cancelled, so every further wait has a limit
         self.stuck = False  # a limit has passed, so nothing waits again
         self.interrupted = False  # by a Ctrl-C that nothing caught
+        self.program_ended = False  # said by a runner, which finishes the work before it exits
         self.done = False
 
 
@@ -86,6 +87,16 @@ def limit_waiting() -> None:
 def is_hurried() -> bool:
     """Whether the process is exiting after a bad end."""
     return ledger.shutting_down and _exit.hurried
+
+
+def note_program_end() -> None:
+    """The main thread will issue nothing more until the pending work is done."""
+    _exit.program_ended = True
+
+
+def only_finishing_work() -> bool:
+    """Whether the program has ended, with all the threads that Python would wait for."""
+    return (ledger.shutting_down or _exit.program_ended) and not _lasting_threads()
 
 
 def install() -> None:

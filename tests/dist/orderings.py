@@ -169,6 +169,29 @@ async def a_cancelled_scope_does_not_wait_for_it(rank, ranks):
     await barrier
 
 
+async def a_cancelled_scope_loses_no_message(rank, ranks):
+    out = af.zeros(3)
+    await out.ready()
+    if rank == 0:
+        with _raises(TimeoutError):
+            async with af.scope(timeout=0.01):
+                await dist.recv(1, out=out)
+    await dist.barrier(key="rank 0 has left its scope")
+    if rank == 1:
+        dist.send(af.ones(3), 0)
+    assert (await out == (rank == 0)).all()
+
+
+async def a_backlog_holds_up_no_other_call(rank, ranks):
+    """More sends than one poll looks at, received from the middle outwards."""
+    keys = sorted(range(70), key=lambda key: abs(key - 35))
+    for key in range(70) if rank == 0 else ():
+        dist.send(af.full((5000,), key), 1, key=key)
+    assert (await dist.all_reduce(af.ones(5000)) == ranks).all()
+    for key in keys if rank == 1 else ():
+        assert (await dist.recv(0, key=key) == key).all()
+
+
 async def waiting_behind_itself_is_refused(rank, ranks):
     t, gate = af.ones(3, device="cpu"), Gate()
 

@@ -89,6 +89,33 @@ def test_a_late_rank_is_named_and_fails_too(device):
         assert line.split("failed: ")[1].startswith(("rank 1 ", "ranks 1, 2 "))
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_calls_that_nobody_is_left_to_meet_do_not_hold_up_the_exit(count):
+    source = """
+        af.dist.recv(af.dist.world_size() - 1 - rank) + 1
+        af.dist.barrier(key=rank)
+    """
+    done = on_ranks(count, source, env={"AIOFLOW_COLLECTIVE_TIMEOUT": "600"}, timeout=30)
+    assert "every rank's program has ended, and rank" in done.stderr
+
+
+def test_exit_waits_for_a_thread_that_has_yet_to_make_its_call():
+    assert_all_pass(
+        2,
+        """
+        import threading
+        from aioflow.dist import stalemate
+        stalemate._SETTLED = 0.02
+        af.dist.barrier().result()
+        message = af.dist.recv(1 - rank)
+        if rank == 0:
+            threading.Timer(0.4, af.dist.send, (1, 1)).start()
+        else:
+            af.dist.send(message, 0)
+        """,
+    )
+
+
 def test_a_rank_that_never_starts_mpi_is_named():
     done, lines = reports(
         2,
