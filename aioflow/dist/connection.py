@@ -16,7 +16,7 @@ from aioflow.runtime.errors import AioflowError, ForkError
 from aioflow.runtime.ledger import hooks, ledger
 
 ORDERED, KEYED, POINT_TO_POINT = range(3)  # kinds of traffic, each with a communicator
-ARRIVED, MESSAGE, PROPOSAL, BROKEN, LEAVING, STALLED = range(6)  # kinds of note
+ARRIVED, MESSAGE, PROPOSAL, BROKEN, LEAVING, STALLED, FLUSH = range(7)  # kinds of note
 
 _LONGEST_NOTE = 16 << 10
 _CREATION_TAG = 0x0AF1

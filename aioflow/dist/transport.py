@@ -11,7 +11,7 @@ import contextlib
 import contextvars
 import threading
 from collections.abc import Iterable
-from itertools import count, islice
+from itertools import count, islice, repeat
 from time import monotonic, thread_time
 from typing import Any
 
@@ -22,7 +22,7 @@ from aioflow.dist import connection, groups, headers, host, roster, sweeping, ve
 from aioflow.dist.agreement import Ticket
 from aioflow.dist.call import Call, Header, Steps
 from aioflow.dist.channels import Channel
-from aioflow.dist.connection import ARRIVED, BROKEN, LEAVING, MESSAGE, PROPOSAL, STALLED
+from aioflow.dist.connection import ARRIVED, BROKEN, FLUSH, LEAVING, MESSAGE, PROPOSAL, STALLED
 from aioflow.dist.gpu import GpuLaunches
 from aioflow.dist.messages import Messages
 from aioflow.dist.orders import Orders
@@ -41,6 +41,7 @@ _LONGEST_SLEEP = 0.004
 _SWEEP_PERIOD = 0.02
 _SWEEP_SHARE = 1 / 20  # of the time, at most: a sweep looks at every call
 _SLICE = 16  # calls
+_PUSHES = 32  # a test of a request may send only one of the packets that are queued before it
 _LONG_TRANSFER_BYTES = 2 << 20
 
 
@@ -63,6 +64,7 @@ class Transport:
         self.left: roster.Departure | None = None
         self._due_orders: dict[str, None] = {}
         self._rota: list[Call] = []
+        self._owed: set[int] = set()  # ranks for which MPI may hold back a receipt
         self.unsent: list[Any] = []  # requests for notes that no call waits for
         self._abandoned: list[object] = []  # MPI or NCCL may still touch their memory
         self._serials = count()
@@ -84,6 +86,8 @@ class Transport:
             try:
                 if self._due_orders and (self.link is not None or self._connect()):
                     self._announce_due()
+                if self._owed and not self.moving:
+                    self._flush()
                 if self.link is not None and (self.live or self.moving or self.unsent):
                     self._hear()
             except Exception as error:  # from MPI, as when a connection drops
@@ -91,7 +95,7 @@ class Transport:
                 self.unsent.clear()
             for call in list(self.moving) if len(self.moving) <= 3 * _SLICE else self._sample():
                 self._advance(call)
-            if not (self.live or self.moving or self.unsent):
+            if not (self.live or self.moving or self.unsent or self._owed):
                 return None
             now = monotonic()
             if self._stirred:
@@ -103,6 +107,15 @@ class Transport:
                 return 0
             share = _SLEEP_SHARE_WHILE_MOVING if self.moving else _SLEEP_SHARE
             return min(waited * share, _LONGEST_SLEEP)
+
+    def _flush(self) -> None:
+        """Keep polling until a note has gone out behind the receipts, which senders wait for.
+
+        MPI queues those if a rank's inbox is full, and sends them only while this one polls.
+        """
+        ranks, self._owed = tuple(self._owed - self.roster.gone.keys()), set()
+        if self.link is not None and self.left is None:
+            self.unsent += self.link.post(ranks, (FLUSH,))
 
     def _sample(self) -> list[Call]:
         """Of a long backlog, which few polls change: the oldest, the newest, the rest in turn."""
@@ -206,11 +219,11 @@ class Transport:
                 self.stalemate.hear(rank)
             elif kind == BROKEN:
                 self.roster.broken.setdefault(fields[0], (fields[1], fields[2]))
-            else:
+            elif kind == LEAVING:
                 self.roster.gone[rank] = roster.Departure(*fields)
             if kind in (BROKEN, LEAVING):
                 self._sweep_at = 0.0
-        if self.unsent and self.link.all_complete(self.unsent):
+        if self.unsent and any(map(self.link.all_complete, repeat(self.unsent, _PUSHES))):
             self.unsent = []
 
     def _channel(self, name: str) -> Channel:
@@ -255,6 +268,9 @@ class Transport:
 
     def move(self, call: Call, steps: Steps) -> None:
         call.steps, call.since = steps, monotonic()
+        # One collective at a time fills no inbox, and a payload in a header needs no receipt.
+        if (self.moving or call.name == "recv") and call.header.payload is None:
+            self._owed.update(call.group._peers)
         self.moving[call] = None
 
     def fail(self, call: Call, error: CollectiveError) -> None:

@@ -116,6 +116,41 @@ def test_exit_waits_for_a_thread_that_has_yet_to_make_its_call():
     )
 
 
+def test_a_sender_whose_inbox_was_full_gets_its_receipts_from_an_idle_rank():
+    assert_all_pass(
+        2,
+        """
+        import asyncio, contextlib
+        from aioflow.dist.lifetime import transport
+
+        def meet(name):  # without MPI, whose progress would hide the fault
+            open(os.path.join(os.environ["TMPDIR"], name), "rw"[rank]).close()
+
+        for name in ("announced", "stopped", "fetched", "sent") * rank:
+            os.mkfifo(os.path.join(os.environ["TMPDIR"], name))
+        af.dist.barrier().result()
+        if rank == 0:
+            for _ in range(200):
+                af.dist.send(af.ones(5000), 1)
+            meet("announced")
+            with transport.mutex:
+                meet("stopped"), meet("fetched")
+            af.synchronize()
+        else:
+            while len(list(transport.messages.mailbox.unfetched())) < 200:
+                with transport.mutex:
+                    transport.listen()
+            meet("announced"), meet("stopped")
+            messages = [af.dist.recv(0) for _ in range(200)]
+            # Without single-copy transfers, the data moves only once the sender polls again.
+            with contextlib.suppress(TimeoutError):
+                asyncio.run(asyncio.wait_for(af.drain(), 2))
+            meet("fetched")
+        meet("sent")
+        """,
+    )
+
+
 def test_a_rank_that_never_starts_mpi_is_named():
     done, lines = reports(
         2,
