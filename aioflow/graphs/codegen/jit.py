@@ -70,10 +70,7 @@ def function(text: str, numbers: int, arrays: int, *, keeps_gil: bool) -> Callab
                 module.verify()
                 code = machine.emit_object(module)
             builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-            for name in _PYTHON_API:
-                builder.import_symbol(
-                    name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value
-                )
+            _import_python_api(builder)
             library = builder.export_symbol("entry").link(engine, next(_library_names))
         except (AttributeError, ImportError, OSError, RuntimeError) as error:
             raise Unavailable(str(error)) from error
@@ -81,6 +78,11 @@ def function(text: str, numbers: int, arrays: int, *, keeps_gil: bool) -> Callab
     weakref.finalize(method, _unused_libraries.append, library).atexit = False
     built_in: Callable[..., Any] = _new_built_in(ctypes.addressof(method), method, None)
     return built_in
+
+
+def _import_python_api(builder: Any) -> None:
+    for name in _PYTHON_API:
+        builder.import_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
 
 
 def _entry(numbers: int, arrays: int, *, keeps_gil: bool) -> str:

@@ -21,7 +21,7 @@ _MPIEXEC_CHATTER = re.compile(rb"Ctrl-C")  # its answer to a SIGINT that it is t
 
 
 class Event(NamedTuple):
-    kind: str  # started, begun, outcome or ended, of a rank; signal or closed, of the supervisor
+    kind: str  # started, begun, outcome or ended, of a rank; else signal, print or closed
     rank: int = 0
     content: Any = None
 

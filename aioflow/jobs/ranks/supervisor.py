@@ -68,7 +68,7 @@ class Supervisor:
         if self._trace is not None:
             traces.clear(self._trace, self._plan.world_size)
         self._process = self._start()
-        listener = Listener(self._plan, self._view, self._logs, self._events.put)
+        listener = Listener(self._plan, self._view, self._logs, self._post)
         threading.Thread(target=listener.listen, args=(self._process.stdout,), daemon=True).start()
         printer = threading.Thread(target=self._print_reports, daemon=True)
         printer.start()
@@ -106,6 +106,15 @@ class Supervisor:
             cause = f"cannot run {plan.command[0]}: {error.strerror}"
             raise ConfigError(Place("environment"), cause) from None
 
+    def _post(self, event: Event) -> None:
+        """On the listener's thread: output waits, so that the first failure is shown first."""
+        decisive = self._cause is None and event.kind in ("outcome", "ended")
+        self._events.put(event)
+        if decisive:
+            shown = threading.Event()
+            self._events.put(Event("print", 0, shown.set))
+            shown.wait(_TO_PRINT)
+
     def _step(self) -> None:
         for alarm, due in list(self._alarms.items()):
             if due <= time.monotonic() and alarm in self._alarms:
@@ -139,6 +148,8 @@ class Supervisor:
                 self._process.send_signal(number)
             case ("signal", _, number):
                 self._interrupt(signal.Signals(number))
+            case ("print", _, report):
+                self._reports.put(report)
             case ("closed", _, _):
                 self._over = True
 
