@@ -51,7 +51,7 @@ def issue(new: Instruction[Any], place: Callable[[Instruction[Any]], None] = lin
 
 def _pause(new: Instruction[Any]) -> None:
     if not ledger.options.blocking:
-        pressure.let_streams_catch_up()
+        pressure.let_streams_catch_up(new)
     elif new._kind not in (FETCH, COLLECTIVE):  # a collective may need what is issued next
         with contextlib.suppress(DeadlockError):  # nested work that has to wait for its issuer
             waiting.block(new, None)

@@ -12,13 +12,18 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from aioflow.runtime import origin, scheduler, threads, waiting
 from aioflow.runtime.context import this_thread
 from aioflow.runtime.errors import BackPressureWarning, Overloaded
 from aioflow.runtime.ledger import change, ledger, locked
-from aioflow.runtime.states import USER
+from aioflow.runtime.states import TINY, USER
 from aioflow.runtime.wakeups import ThreadWakeup
+
+if TYPE_CHECKING:
+    from aioflow.runtime.instruction import Instruction
+    from aioflow.runtime.lane import Lane
 
 # How far past the high-water marks an event loop may issue before it is blocked.
 _LOOP_COUNT_SLACK = 16
@@ -28,8 +33,9 @@ _LOOP_BYTES_SLACK = 4
 _PATIENCE = 1.0
 _BRIEF_PATIENCE = 0.02
 
-_SHORT_BURST = 80
+_SHORT_BURST = 112  # instructions that fit between two runs of the garbage collector
 _LONG_BURST = 1024  # while the streams are slow or stuck, and handing over is no use
+_LONGEST_HANDOVER = 0.001
 
 _burst = _SHORT_BURST
 _refused_at: tuple[int, int] | None = None  # the queue's size at the last `Overloaded`
@@ -62,7 +68,7 @@ async def throttle() -> None:
     change(_move_marks_out)
 
 
-def let_streams_catch_up() -> None:
+def let_streams_catch_up(newest: Instruction[Any]) -> None:
     """Called every so often in a burst, to hand the GIL to streams that are waiting for it.
 
     They would get it only after 5 ms. By then the backlog has left the cache and been walked by the
@@ -71,12 +77,20 @@ def let_streams_catch_up() -> None:
     global _burst
     before = len(ledger.pending)
     if before > _SHORT_BURST // 2 and ledger.awake and this_thread.worker is None:
-        time.sleep(0)
+        if newest._kind == TINY and not this_thread.polling and _on_tiny_op(newest._lane):
+            waiting.sleep_until_done(newest, _LONGEST_HANDOVER)
+        else:
+            time.sleep(0)  # which may end before a thread has woken
         caught_up = 2 * len(ledger.pending) < before
         _burst = _SHORT_BURST if caught_up else min(2 * _burst, _LONG_BURST)
     else:
         _burst = _SHORT_BURST
     ledger.next_pause = ledger.issued + _burst
+
+
+def _on_tiny_op(lane: Lane) -> bool:
+    doing = [worker.current or worker.successor for worker in lane.workers]
+    return any(each is not None and each._kind == TINY for each in doing)
 
 
 def admit() -> None:

@@ -66,6 +66,17 @@ def block(
     return target._done
 
 
+def sleep_until_done(target: Instruction[Any], longest: float) -> None:
+    """A brief pause of aioflow's own, so with none of the checks that `block` makes."""
+    wakeup = ThreadWakeup()
+    try:
+        _subscribe(target, wakeup)
+        wakeup.wait(longest)
+    finally:
+        if not target._done:
+            _unsubscribe(target, wakeup)
+
+
 @contextlib.contextmanager
 def off_duty(target: Instruction[Any] | None = None, *, for_good: bool = False) -> Iterator[None]:
     """While a stream's thread blocks, for `target` if given, let its pool use another."""
