@@ -58,7 +58,8 @@ class Update:
             if each.dtype.kind not in "iuf":
                 raise TypeError(f"{self.rule.name}: {label} must be real, not {each.dtype}")
         if tracer.get() is not None and _suit_a_graphs_own_fusion(updates):
-            self._trace_as_ops(updates, reads)
+            with np.errstate(all="ignore"):  # a decorator's frame would pass for the user's line
+                self._trace_as_ops(updates, reads)
         elif updates:  # never in the caller, where Ctrl-C could leave half a step
             issue_step(self.rule.name, self.compute, updates=updates, reads=reads)
 
@@ -98,7 +99,6 @@ class Update:
                 if role != _GRADS and arrays[role] is not original:
                     original[...] = arrays[role]
 
-    @common.quietly
     def _trace_as_ops(self, updates: list[Tensor], reads: list[Tensor]) -> None:
         rule, settings = self.rule, self._settings
         factors: dict[str, Any] = rule.factors(**settings | dict.fromkeys(self._varying, 1.0))

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -59,5 +61,6 @@ def test_a_step_that_a_graph_takes_apart_stays_quiet_and_checked(aioflow_session
     for _ in range(2):
         np.testing.assert_allclose(graph(grad, lr).numpy(), eager(grad, lr).numpy(), rtol=1e-6)
     assert "fused" in graph.explain()
+    assert set(re.findall(r"\((\S+\.py):\d+\)", graph.explain())) == {"test_in_graphs.py"}
     with pytest.raises(ValueError, match="lr must be at least 0"):
         graph(grad, -lr).numpy()
