@@ -38,6 +38,6 @@ def draw(path: Path) -> None:
         labels = [f"{speed:.2f}x {peer}" for speed, peer in zip(speeds, peers, strict=True)]
         axes.bar_label(drawn, labels, padding=6)
         axes.axvline(1, color="#444", linewidth=0.8, linestyle="--")
-        axes.set(xlim=(0, max(speeds) * 1.45), xlabel="speed against the peer, on two CPU cores")
+        axes.set(xlim=(0, max(speeds) * 1.6), xlabel="speed against the peer, on two CPU cores")
         axes.spines[["top", "right"]].set_visible(False)
         picture.savefig(path, metadata={"Date": None})
