@@ -255,7 +255,7 @@ def test_hosts_are_reached_through_mpiexec(cli):
     shell.write_text("#!/bin/sh\necho no route to the host >&2; exit 255\n")
     done = cli("run", config, "--json", env=env)
     assert (done.code, done.json["error"]["type"]) == (1, "LaunchError")
-    assert "[mpiexec] no route to the host" in done.err
+    assert done.err.startswith("[mpiexec] ") and "check that `ssh HOST true` works" in done.err
 
 
 def under_mpiexec(cli, source):

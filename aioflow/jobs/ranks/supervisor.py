@@ -219,7 +219,10 @@ class Supervisor:
         if self._cause is None and (silent := set(self._plan.ranks) - verdict.outcomes.keys()):
             how = "ended" if self._started else "could not start the ranks: it ended"
             message = f"mpiexec {how} with status {launcher_status}, with no word from "
-            failure = Failure("LaunchError", message + name_ranks(sorted(silent)))
+            message += name_ranks(sorted(silent))
+            if self._config.hosts and not self._started:  # mpiexec may exit before it relays why
+                message += "; check that `ssh HOST true` works for each host, with no password"
+            failure = Failure("LaunchError", message)
             self._announce(Outcome(status="failed", exit_code=EXIT_FAILED, error=failure))
         for rank, each in verdict.outcomes.items():
             if each.error is not None:
