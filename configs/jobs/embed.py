@@ -104,7 +104,8 @@ def npy_file(path: Path, shape: tuple[int, int]) -> Iterator[NDArray[np.float32]
     """An array on the disk, which takes the place of `path` only once it is complete."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.parent.exists():  # if it is a file, writing gives the better message
+            path.parent.mkdir(parents=True, exist_ok=True)
         array = np.lib.format.open_memmap(draft, "w+", np.float32, shape)
         with draft.open("r+b") as file:  # a full disk is then an error now, not a SIGBUS later
             os.posix_fallocate(file.fileno(), 0, draft.stat().st_size)

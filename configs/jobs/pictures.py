@@ -89,7 +89,8 @@ def write_picture(
         image = image.convert("RGB")
         image.putalpha(Image.fromarray(original.alpha))
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.parent.exists():  # if it is a file, writing gives the better message
+            path.parent.mkdir(parents=True, exist_ok=True)
         image.save(path, output_format(path, original), lossless=True)
     except OSError as error:
         raise BadPicture(f"{path}: cannot write it: {error.strerror or error}") from None

@@ -166,7 +166,7 @@ def test_an_earlier_output_survives_a_run_that_stops(job, tmp_path):
     with pytest.raises(asyncio.CancelledError), job.embed.npy_file(output, (2, 3)):
         raise asyncio.CancelledError
     assert list(tmp_path.iterdir()) == [output] and output.read_text() == "earlier"
-    with pytest.raises(SystemExit, match="cannot write it"):
+    with pytest.raises(SystemExit, match="cannot write it: Not a directory"):
         job.embed.npy_file(output / "below.npy", (2, 3)).__enter__()
 
 
