@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from aioflow.runtime import host
+
 
 class _Process(NamedTuple):
     machine: str | None
@@ -29,11 +31,11 @@ class Neighbours:
         self._ranks: dict[int, int] = {}  # by descriptor
         self._endings = select.poll()
         for other, each in local.items():
-            if other != rank and each.pid_namespace == own.pid_namespace:
-                with contextlib.suppress(AttributeError, OSError):  # the timeout then names it
-                    descriptor = os.pidfd_open(each.pid)
-                    self._ranks[descriptor] = other
-                    self._endings.register(descriptor, select.POLLIN)
+            visible = other != rank and each.pid_namespace == own.pid_namespace
+            # One that cannot be watched is named by the timeout instead.
+            if visible and (descriptor := host.watch_process(each.pid)) is not None:
+                self._ranks[descriptor] = other
+                self._endings.register(descriptor, select.POLLIN)
 
     def dead(self) -> list[int]:
         """Those whose process has ended. MPI itself would wait for them."""

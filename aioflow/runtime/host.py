@@ -15,6 +15,7 @@ _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # Python has no wrapper for it
 _SCHED_ATTR = struct.Struct("IIQiIQQQ")
 _LONG_SLICE_NANOSECONDS = 20_000_000
+_PIDFD_OPEN = 434  # on every current architecture
 _syscall = ctypes.CDLL(None).syscall
 
 
@@ -88,3 +89,11 @@ def _numbers(file: Path) -> list[int]:
     except OSError:
         return []
     return [int(word) for word in words] if all(map(str.isdigit, words)) else []
+
+
+def watch_process(pid: int) -> int | None:
+    """A descriptor that becomes readable when it ends. Conda's Python has no `os.pidfd_open`."""
+    if sys.platform != "linux":
+        return None
+    descriptor: int = _syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0)))
+    return descriptor if descriptor >= 0 else None
