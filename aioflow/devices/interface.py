@@ -130,6 +130,6 @@ def reduce(name: str, x: Array, axes: Shape, **options: Any) -> Array:
     return getattr(x, name)(axis=axis, keepdims=True, **options)
 
 
-def assign(value: Any, *, out: Array) -> None:
+def assign(value: Any, out: Array) -> None:
     """The elementwise function that copies, casting as assignment does."""
     out[...] = value

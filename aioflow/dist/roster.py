@@ -25,9 +25,8 @@ class Roster:
         # By group: the reason, and the ranks at fault. Some ranks have given up a call that others
         # may still begin, so none of its later calls can be trusted to meet the right one.
         self.broken: dict[str, tuple[str, tuple[int, ...]]] = {}
-        self.unreachable: tuple[str, tuple[int, ...]] | None = (
-            None  # if this rank has given up on all
-        )
+        # The same, once this rank has given up on all the others.
+        self.unreachable: tuple[str, tuple[int, ...]] | None = None
 
     def doom(self, call: Call, awaited: Collection[int]) -> CollectiveError | None:
         """The error if `call` can never end. It has yet to hear from the `awaited` ranks."""

@@ -86,10 +86,9 @@ class Update:
         self, device: Device, _: list[Array], updates: list[Array], reads: list[Array]
     ) -> None:
         lists = self._by_role(updates, reads)
-        varying = dict(zip(self._varying, reads, strict=False))
-        if device is CPU:
-            varying = self._numbers(reads)
-        run = _run_on_cpu if device is CPU else updates_cuda.run
+        on_cpu = device is CPU
+        varying = self._numbers(reads) if on_cpu else dict(zip(self._varying, reads, strict=False))
+        run = _run_on_cpu if on_cpu else updates_cuda.run
 
         given = [_in_memory_order(arrays) for arrays in zip(*lists, strict=True) if arrays[0].size]
         dense = [[x if x.flags.c_contiguous else x.copy("C") for x in arrays] for arrays in given]

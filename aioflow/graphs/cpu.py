@@ -11,7 +11,7 @@ import numpy as np
 
 from aioflow.devices.cpu.elementwise import SPLIT_ELEMENTS
 from aioflow.devices.cpu.matmul import SERIAL_PRODUCTS
-from aioflow.devices.interface import Array, Shape
+from aioflow.devices.interface import Array, Shape, assign
 from aioflow.graphs import blame
 from aioflow.graphs.backends import Call, Frame, Unit
 from aioflow.graphs.nodes import Kind, Node, Operand, Ref, Slot, domain, products, reduced_axes
@@ -172,12 +172,8 @@ def _direct(node: Node) -> tuple[Callable[..., object], Sequence[Operand]]:
     if node.kind is Kind.REDUCE:
         return _reduction(node, keepdims=node.params["keepdims"]), node.operands
     if node.op in _COPIES and node.refs:
-        return _assign, node.operands
+        return assign, node.operands
     return direct_call(node.op, node.params), _with_typed_numbers(node)
-
-
-def _assign(value: Array, out: Array) -> None:
-    out[...] = value
 
 
 def _with_typed_numbers(node: Node) -> Sequence[Operand]:

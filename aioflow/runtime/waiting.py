@@ -52,6 +52,13 @@ def block(
             "aioflow itself. Issue the work without waiting for it"
         )
     advice.warn_if_on_a_debugged_loop()
+    return sleep_until_done(target, timeout, wakeup)
+
+
+def sleep_until_done(
+    target: Instruction[Any], timeout: float | None, wakeup: ThreadWakeup | None = None
+) -> bool:
+    """`block` without its refusal and its warning, for a brief pause of aioflow's own."""
     wakeup = wakeup or ThreadWakeup()
     try:
         _subscribe(target, wakeup)
@@ -64,17 +71,6 @@ def block(
         if not target._done:
             _unsubscribe(target, wakeup)
     return target._done
-
-
-def sleep_until_done(target: Instruction[Any], longest: float) -> None:
-    """A brief pause of aioflow's own, so with none of the checks that `block` makes."""
-    wakeup = ThreadWakeup()
-    try:
-        _subscribe(target, wakeup)
-        wakeup.wait(longest)
-    finally:
-        if not target._done:
-            _unsubscribe(target, wakeup)
 
 
 @contextlib.contextmanager
