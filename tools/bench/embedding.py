@@ -3,22 +3,19 @@
 import asyncio
 import sys
 from collections.abc import Iterator
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
-from harness import Figure, against, medians
+from harness import JOBS, Figure, medians
+from installs import for_each_install, with_each_install
 
-import aioflow as af
-
-_JOBS = Path(__file__).parents[2] / "configs" / "jobs"
 _BATCH_SIZE = 32
 
 
 def embedding() -> Iterator[Figure]:
-    sys.path.insert(0, str(_JOBS))
+    sys.path.insert(0, str(JOBS))
     import embed
-    import llvmlite  # noqa: F401 (without it, both rows would be NumPy's)
     import pretrained
     import torch
     import transformers
@@ -30,8 +27,7 @@ def embedding() -> Iterator[Figure]:
     model.pooler = None
     sentences, random = embed.read_lines(embed.SAMPLE), np.random.default_rng(0)
 
-    def aioflow(lines: list[str], native: bool) -> Any:
-        af.configure(native=native)
+    def aioflow(lines: list[str]) -> Any:
         vectors = np.empty((len(lines), encoder.dimensions), np.float32)
         asyncio.run(embed.embed(lines, tokenizer, encoder, _BATCH_SIZE, vectors, int))
         return vectors
@@ -52,15 +48,10 @@ def embedding() -> Iterator[Figure]:
 
     for kind, count, joined in [("short lines", 192, (1, 3)), ("paragraphs", 64, (4, 8))]:
         lines = [" ".join(random.choice(sentences, n)) for n in random.integers(*joined, count)]
-        contenders = {
-            "NumPy alone": lambda lines=lines: aioflow(lines, native=False),
-            "native code": lambda lines=lines: aioflow(lines, native=True),
-            "PyTorch": lambda lines=lines: pytorch(lines),
-        }
+        contenders = with_each_install(partial(aioflow, lines))
+        contenders["PyTorch"] = partial(pytorch, lines)
         seconds = medians(contenders, rounds=7, tolerance=1e-4, settle=0.05)
-        for install in ("NumPy alone", "native code"):
-            pair = {"aioflow": seconds[install], "PyTorch": seconds["PyTorch"]}
-            yield against(f"all-MiniLM-L6-v2, {count} {kind}, {install}", pair, 1.0, unit="ms")
+        yield from for_each_install(f"all-MiniLM-L6-v2, {count} {kind}", seconds, 1.0, unit="ms")
 
 
 BENCHMARKS = [embedding]

@@ -8,40 +8,18 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import REHEARSAL, Figure, against, medians
+from harness import JOBS, REHEARSAL, Figure, against, medians
+from installs import INSTALLS, for_each_install, with_each_install
 
 import aioflow as af
 
-_JOBS = Path(__file__).parents[2] / "configs" / "jobs"
 _EXPRESSION = "`tanh(a*b+c)*a+(b-c)*(a+c)*0.5` as a graph"
-_INSTALLS = {"NumPy alone": False, "native code": True}
 _ELEMENTS = 4096 if REHEARSAL else 8_000_000
 _STEPS = 3 if REHEARSAL else 200
 _RATE = 5e-3
-
-
-def _with_each_install(run: Callable[[], Any]) -> dict[str, Callable[[], Any]]:
-    def contender(native: bool) -> Any:
-        af.configure(native=native)
-        return run()
-
-    return {install: partial(contender, native) for install, native in _INSTALLS.items()}
-
-
-def _for_each_install(
-    work: str, seconds: dict[str, float], target: float, beside: str, **units: Any
-) -> Iterator[Figure]:
-    """The contender `beside` is reported, but sets no target."""
-    peers = {name: value for name, value in seconds.items() if name not in {beside, *_INSTALLS}}
-    aside = against(work, {"aioflow": 0, beside: seconds[beside]}, target, **units).detail
-    for install in _INSTALLS:
-        one = against(work, {"aioflow": seconds[install], **peers}, target, **units)
-        detail = f"{one.detail}; {aside.partition(', ')[2]}"
-        yield Figure(f"{work}, {install}", detail, one.value, "x", target)
 
 
 def _expression(xp: Any, a: Any, b: Any, c: Any) -> Any:
@@ -54,7 +32,6 @@ def _operands() -> Any:
 
 def graph_expression() -> Iterator[Figure]:
     import jax
-    import llvmlite  # noqa: F401 (without it, both rows would be NumPy's)
     import torch
 
     host = _operands()
@@ -64,7 +41,7 @@ def graph_expression() -> Iterator[Figure]:
     graph.warmup(*ours)
     jitted = jax.jit(partial(_expression, jax.numpy))
     compiled = torch.compile(lambda a, b, c: _expression(torch, a, b, c))
-    contenders = _with_each_install(lambda: graph(*ours).numpy()) | {
+    contenders = with_each_install(lambda: graph(*ours).numpy()) | {
         "PyTorch": lambda: _expression(torch, *theirs).numpy(),
         "jax.jit": lambda: np.asarray(jitted(*placed)),
         "torch.compile": lambda: compiled(*theirs).numpy(),
@@ -72,7 +49,7 @@ def graph_expression() -> Iterator[Figure]:
     with torch.inference_mode():
         seconds = medians(contenders, rounds=9, tolerance=1e-4, settle=0.05)
     work = f"{_EXPRESSION}, 8M float32"
-    yield from _for_each_install(work, seconds, 0.5, "torch.compile", unit="ms")
+    yield from for_each_install(work, seconds, 0.5, "torch.compile", unit="ms")
 
 
 def graph_memory() -> Iterator[Figure]:
@@ -80,7 +57,7 @@ def graph_memory() -> Iterator[Figure]:
     ours = [af.asarray(row) for row in host]
     expected = _expression(np, *host[:, ::1000])
     assert_close = np.testing.assert_allclose  # importing it takes several MB
-    for install, native in _INSTALLS.items():
+    for install, native in INSTALLS.items():
         af.configure(native=native)
         graph = af.graph(partial(_expression, af))
         start = _restart_peak()
@@ -110,7 +87,7 @@ class _Training:
     """The model, optimizer and sizes of configs/digits.yaml, on batches of random rows."""
 
     def __init__(self) -> None:
-        sys.path.insert(0, str(_JOBS))
+        sys.path.insert(0, str(JOBS))
         import digits
 
         rng = np.random.default_rng(0)
@@ -178,17 +155,16 @@ def _with_autograd(torch: Any, training: _Training) -> float:
 
 
 def graph_training_step() -> Iterator[Figure]:
-    import llvmlite  # noqa: F401
     import torch
 
     training = _Training()
-    contenders = _with_each_install(lambda: training.run(training.graph)) | {
+    contenders = with_each_install(lambda: training.run(training.graph)) | {
         "PyTorch by hand": lambda: _by_hand_in_pytorch(torch, training),
         "with autograd": lambda: _with_autograd(torch, training),
     }
     seconds = medians(contenders, tolerance=0.05, settle=0.02)
     work = "the digits training step as a graph"
-    yield from _for_each_install(work, seconds, 0.7, "with autograd", per=_STEPS)
+    yield from for_each_install(work, seconds, 0.7, "with autograd", per=_STEPS)
 
 
 def graph_first_call() -> Iterator[Figure]:

@@ -18,6 +18,7 @@ import numpy as np
 REHEARSAL = os.environ.get("AIOFLOW_BENCH_REHEARSAL") == "1"
 ROUNDS = 1 if REHEARSAL else 15
 ROOT = Path(__file__).parents[2]
+JOBS = ROOT / "configs" / "jobs"
 _SAVED = ROOT / "out" / "bench"
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import ranks
-from harness import ROOT, ROUNDS, Figure, medians, speed_up
+from harness import JOBS, ROUNDS, Figure, medians, speed_up
 
 BATCHES = [int(each) for each in os.environ.get("AIOFLOW_BENCH_BATCHES", "1 2 4 8 16").split()]
 TARGETS = {"cpu": {1: 1.15}, "cuda": {1: 1.7, 16: 1.15}}  # no slower at the other sizes
@@ -105,7 +105,7 @@ def _trainer(device: str, wrap: Callable[[Any], Any]) -> Callable[[int], Callabl
     """Gives the whole step for a batch size: forward, backward and SGD with momentum."""
     import torch
 
-    sys.path.append(str(ROOT / "configs" / "jobs"))
+    sys.path.append(str(JOBS))
     from resnet import ResNet50
 
     torch.manual_seed(0)
