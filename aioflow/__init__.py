@@ -7,15 +7,16 @@ from math import e, inf, nan, pi
 import numpy as _numpy
 from numpy import dtype, errstate
 
+# `_platform` comes first, since it decides whether the core is loaded compiled.
+from aioflow import _platform as _platform
 from aioflow import cuda
+from aioflow import runtime as _runtime
 from aioflow.devices import Device, default_device
 from aioflow.jobs.progress import progress
 from aioflow.monitor import service as _service
 from aioflow.monitor import trace as _trace
 from aioflow.monitor.trace import trace_to
-from aioflow.runtime import forking as _forking
-from aioflow.runtime import shutdown as _shutdown
-from aioflow.runtime.errors import (
+from aioflow.runtime import (
     AioflowError,
     BackPressureWarning,
     ClosedError,
@@ -25,41 +26,27 @@ from aioflow.runtime.errors import (
     DeviceError,
     DeviceUnavailable,
     ForkError,
+    Instruction,
     InstructionCancelled,
     InstructionError,
     OutOfMemoryError,
     Overloaded,
+    Resource,
+    Session,
+    Stream,
     ThreadLimitError,
+    after,
+    configure,
+    drain,
+    is_shutting_down,
+    scope,
+    session,
+    submit,
+    synchronize,
+    throttle,
 )
-from aioflow.runtime.instruction import Instruction
-from aioflow.runtime.pressure import throttle
-from aioflow.runtime.resource import Resource
-from aioflow.runtime.scope import scope
-from aioflow.runtime.session import Session, configure, drain, session, synchronize
-from aioflow.runtime.shutdown import is_shutting_down
-from aioflow.runtime.stream import Stream
-from aioflow.runtime.submit import submit
 from aioflow.tensor import Tensor, random
-from aioflow.tensor.arranging import meshgrid, pad, repeat, roll, tile, tril, triu
-from aioflow.tensor.combining import concat, matmul, stack
-from aioflow.tensor.contracting import dot, einsum, tensordot, vecdot
-from aioflow.tensor.creation import (
-    arange,
-    asarray,
-    astype,
-    empty,
-    empty_like,
-    eye,
-    full,
-    full_like,
-    linspace,
-    ones,
-    ones_like,
-    zeros,
-    zeros_like,
-)
-from aioflow.tensor.custom import op
-from aioflow.tensor.dtypes import (
+from aioflow.tensor.core.dtypes import (
     bool,
     complex64,
     complex128,
@@ -75,7 +62,34 @@ from aioflow.tensor.dtypes import (
     uint32,
     uint64,
 )
-from aioflow.tensor.elementwise import (
+from aioflow.tensor.custom import op
+from aioflow.tensor.inspection import (
+    __array_api_version__,
+    __array_namespace_info__,
+    can_cast,
+    finfo,
+    iinfo,
+    isdtype,
+    result_type,
+)
+from aioflow.tensor.interop.dlpack import from_dlpack
+from aioflow.tensor.ops.creation import (
+    arange,
+    asarray,
+    astype,
+    empty,
+    empty_like,
+    eye,
+    full,
+    full_like,
+    linspace,
+    ones,
+    ones_like,
+    zeros,
+    zeros_like,
+)
+from aioflow.tensor.ops.einsum import dot, einsum, matmul, tensordot, vecdot
+from aioflow.tensor.ops.elementwise import (
     abs,
     acos,
     acosh,
@@ -145,7 +159,19 @@ from aioflow.tensor.elementwise import (
     trunc,
     where,
 )
-from aioflow.tensor.everyday import (
+from aioflow.tensor.ops.manipulation import (
+    concat,
+    meshgrid,
+    pad,
+    repeat,
+    roll,
+    stack,
+    tile,
+    tril,
+    triu,
+)
+from aioflow.tensor.ops.nn import gelu, layer_norm, log_softmax, relu, sigmoid, softmax
+from aioflow.tensor.ops.numpy_compat import (
     absolute,
     allclose,
     amax,
@@ -192,18 +218,7 @@ from aioflow.tensor.everyday import (
     unravel_index,
     vstack,
 )
-from aioflow.tensor.inspection import (
-    __array_api_version__,
-    __array_namespace_info__,
-    can_cast,
-    finfo,
-    iinfo,
-    isdtype,
-    result_type,
-)
-from aioflow.tensor.interchange import from_dlpack
-from aioflow.tensor.neural import gelu, layer_norm, log_softmax, relu, sigmoid, softmax
-from aioflow.tensor.reductions import (
+from aioflow.tensor.ops.reductions import (
     all,
     any,
     argmax,
@@ -217,10 +232,17 @@ from aioflow.tensor.reductions import (
     sum,
     var,
 )
-from aioflow.tensor.scans import cumprod, cumsum, cumulative_prod, cumulative_sum, diff
-from aioflow.tensor.searching import isin, nonzero, scatter_add, searchsorted, take, take_along_axis
-from aioflow.tensor.signals import convolve, interp
-from aioflow.tensor.sorting import (
+from aioflow.tensor.ops.scans import cumprod, cumsum, cumulative_prod, cumulative_sum, diff
+from aioflow.tensor.ops.searching import (
+    isin,
+    nonzero,
+    scatter_add,
+    searchsorted,
+    take,
+    take_along_axis,
+)
+from aioflow.tensor.ops.signals import convolve, interp
+from aioflow.tensor.ops.sorting import (
     argsort,
     sort,
     topk,
@@ -230,7 +252,7 @@ from aioflow.tensor.sorting import (
     unique_inverse,
     unique_values,
 )
-from aioflow.tensor.statistics import (
+from aioflow.tensor.ops.statistics import (
     average,
     bincount,
     corrcoef,
@@ -246,7 +268,7 @@ from aioflow.tensor.statistics import (
     percentile,
     quantile,
 )
-from aioflow.tensor.views import (
+from aioflow.tensor.ops.views import (
     broadcast_arrays,
     broadcast_shapes,
     broadcast_to,
@@ -335,6 +357,7 @@ __all__ = [
     "acos",
     "acosh",
     "add",
+    "after",
     "all",
     "allclose",
     "amax",
@@ -591,7 +614,7 @@ __all__ = [
     "zeros_like",
 ]
 
-_shutdown.install()
-_forking.install()
+_runtime.install_exit_hooks()
+_runtime.install_fork_hooks()
 _service.install()
 _trace.install()

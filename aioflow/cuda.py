@@ -5,11 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from aioflow import devices
-from aioflow.runtime import origin
-from aioflow.runtime.instruction import Instruction, build
-from aioflow.runtime.issuing import issue
-from aioflow.runtime.ledger import ledger
-from aioflow.runtime.states import KERNEL
+from aioflow.runtime import KERNEL, Instruction, get_options, issue, prepare
 
 __all__ = ["device_count", "wait"]
 
@@ -25,12 +21,12 @@ def wait(stream_or_event: Any, /) -> Instruction[None]:
 
     Await it, or put it in the `reads` of other GPU work, which then waits on the device.
     """
-    ledger.start()
+    get_options()
     devices.cuda.require("cuda.wait")
     from aioflow.devices.cuda import foreign
 
     gpu, event = foreign.as_event(stream_or_event)
-    lane, where = foreign.idle_lane(gpu), origin.capture()
-    new = build(KERNEL, "cuda.wait", foreign.wait_on_running_stream, (event,), (), (), lane, where)
+    wait = foreign.wait_on_running_stream
+    new = prepare(KERNEL, "cuda.wait", wait, (event,), (), (), foreign.idle_queue(gpu))
     issue(new)
-    return new
+    return Instruction(new)

@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from aioflow import devices
-from aioflow.tensor import dispatch, dtypes, elementwise, fourier, shapes
-from aioflow.tensor.creation import DeviceLike
-from aioflow.tensor.operands import call
-from aioflow.tensor.tensor import Tensor
+from aioflow.tensor.core import dtypes, shapes
+from aioflow.tensor.core.tensor import Tensor, apply
+from aioflow.tensor.interop.from_host import call
+from aioflow.tensor.ops import elementwise
+from aioflow.tensor.ops import fft as rows
+from aioflow.tensor.ops.creation import DeviceLike
 
 __all__ = [
     "fft",
@@ -134,12 +136,12 @@ def rfftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: DeviceLike
 
 def fftshift(x: Tensor, /, axes: int | Numbers = None) -> Tensor:
     """A spectrum rolled so that frequency zero is in the middle."""
-    return call(fourier.SHIFT, x, axis=shapes.optional_axes("fftshift", axes))
+    return call(rows.SHIFT, x, axis=shapes.optional_axes("fftshift", axes))
 
 
 def ifftshift(x: Tensor, /, axes: int | Numbers = None) -> Tensor:
     """The inverse of `fftshift`."""
-    return call(fourier.UNSHIFT, x, axis=shapes.optional_axes("ifftshift", axes))
+    return call(rows.UNSHIFT, x, axis=shapes.optional_axes("ifftshift", axes))
 
 
 def _transform(name: str, kind: str, x: Tensor, lengths: Any, axes: Any, norm: Norm) -> Tensor:
@@ -149,7 +151,7 @@ def _transform(name: str, kind: str, x: Tensor, lengths: Any, axes: Any, norm: N
         if name != kind and min(lengths) < 1:  # only `s` may hold -1, for the input's length
             raise ValueError(f"{name}: cannot transform {min(lengths)} points")
     axes = shapes.optional_axes(name, axes)
-    return call(fourier.transform(name, kind), x, lengths=lengths, axes=axes, norm=norm)
+    return call(rows.transform(name, kind), x, lengths=lengths, axes=axes, norm=norm)
 
 
 def _frequencies(
@@ -161,4 +163,4 @@ def _frequencies(
     if dtype.kind != "f":
         raise TypeError(f"{name}: frequencies are real floats, not {dtype}")
     params = {"shape": (n if signed else n // 2 + 1,), "dtype": dtype, "signed": signed}
-    return dispatch.apply(fourier.FREQUENCIES, (n, float(d)), params, devices.find(device))
+    return apply(rows.FREQUENCIES, (n, float(d)), params, devices.find(device))

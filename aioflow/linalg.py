@@ -11,24 +11,16 @@ from typing import Any, Literal, NamedTuple, overload
 
 from numpy.linalg import LinAlgError
 
-from aioflow.tensor import (
-    creation,
-    dispatch,
-    elementwise,
-    everyday,
-    matrices,
-    reductions,
-    shapes,
-    views,
-)
-from aioflow.tensor.combining import matmul
-from aioflow.tensor.contracting import tensordot, vecdot
-from aioflow.tensor.operands import TensorLike, as_tensors, call
-from aioflow.tensor.ops import blaming
-from aioflow.tensor.reductions import Axes
-from aioflow.tensor.table import OPS
-from aioflow.tensor.tensor import Tensor
-from aioflow.tensor.views import matrix_transpose
+from aioflow.tensor.core import shapes
+from aioflow.tensor.core.shapes import blaming
+from aioflow.tensor.core.table import OPS
+from aioflow.tensor.core.tensor import Tensor
+from aioflow.tensor.interop.from_host import TensorLike, as_tensor, as_tensors, call
+from aioflow.tensor.ops import creation, elementwise, numpy_compat, reductions, views
+from aioflow.tensor.ops import linalg as rows
+from aioflow.tensor.ops.einsum import matmul, tensordot, vecdot
+from aioflow.tensor.ops.reductions import Axes
+from aioflow.tensor.ops.views import matrix_transpose
 
 __all__ = [
     "LinAlgError",
@@ -87,17 +79,17 @@ class SVDResult(NamedTuple):
 
 def cholesky(x: Tensor, /, *, upper: bool = False) -> Tensor:
     """The lower, or upper, triangular factor of a positive definite matrix."""
-    return call(matrices.CHOLESKY, x, upper=bool(upper))
+    return call(rows.CHOLESKY, x, upper=bool(upper))
 
 
 def cross(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     """The cross products of the vectors of length 3 along `axis`."""
-    return call(matrices.CROSS, x1, x2, axis=shapes.whole_number("cross", "axis", axis))
+    return call(rows.CROSS, x1, x2, axis=shapes.whole_number("cross", "axis", axis))
 
 
 def det(x: Tensor, /) -> Tensor:
     """The determinant."""
-    return call(matrices.DET, x)
+    return call(rows.DET, x)
 
 
 def diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
@@ -107,27 +99,27 @@ def diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
 
 def eig(x: Tensor, /) -> EigResult:
     """The eigenvalues, and the eigenvectors as columns. Both are always complex."""
-    return EigResult(*matrices.eig(x))
+    return EigResult(*rows.eig(x))
 
 
 def eigh(x: Tensor, /) -> EigResult:
     """`eig` of a symmetric or Hermitian matrix, with real eigenvalues in ascending order."""
-    return EigResult(*matrices.eigh(x))
+    return EigResult(*rows.eigh(x))
 
 
 def eigvals(x: Tensor, /) -> Tensor:
     """The eigenvalues of `eig` alone."""
-    return call(matrices.EIGVALS, x)
+    return call(rows.EIGVALS, x)
 
 
 def eigvalsh(x: Tensor, /) -> Tensor:
     """The eigenvalues of `eigh` alone."""
-    return call(matrices.EIGVALSH, x)
+    return call(rows.EIGVALSH, x)
 
 
 def inv(x: Tensor, /) -> Tensor:
     """The inverse."""
-    return call(matrices.INV, x)
+    return call(rows.INV, x)
 
 
 def lstsq(a: Tensor, b: Tensor, /, rcond: float | None = None) -> tuple[Tensor, ...]:
@@ -141,7 +133,7 @@ def lstsq(a: Tensor, b: Tensor, /, rcond: float | None = None) -> tuple[Tensor, 
     if a._spec.shape and b._spec.shape and len(a) != len(b):
         raise LinAlgError(f"lstsq: shapes {a.shape} and {b.shape} do not align")
     solution, rank = pinv(a, rtol=rcond) @ b, matrix_rank(a, rtol=rcond)
-    squares = everyday.atleast_1d((abs(a @ solution - b) ** 2).sum(0))
+    squares = numpy_compat.atleast_1d((abs(a @ solution - b) ** 2).sum(0))
     # Counted by ops, because the shape may depend on data.
     rows, columns = (creation.ones_like(a.any(axis)).sum() for axis in (1, 0))
     determined, _ = views.broadcast_arrays((rank == columns) & (rows > columns), squares)
@@ -150,12 +142,12 @@ def lstsq(a: Tensor, b: Tensor, /, rcond: float | None = None) -> tuple[Tensor, 
 
 def matrix_power(x: Tensor, n: int, /) -> Tensor:
     """`x` multiplied by itself `n` times; for a negative `n`, its inverse is."""
-    return call(matrices.POWER, x, n=shapes.whole_number("matrix_power", "n", n))
+    return call(rows.POWER, x, n=shapes.whole_number("matrix_power", "n", n))
 
 
 def matrix_rank(x: Tensor, /, *, rtol: TensorLike | None = None) -> Tensor:
     """How many singular values exceed `rtol` times the greatest; by default, rounding error."""
-    return call(matrices.RANK, x, *([] if rtol is None else [rtol]))
+    return call(rows.RANK, x, *([] if rtol is None else [rtol]))
 
 
 def outer(x1: Tensor, x2: Tensor, /) -> Tensor:
@@ -163,28 +155,28 @@ def outer(x1: Tensor, x2: Tensor, /) -> Tensor:
     left, right = as_tensors("outer", (x1, x2))
     if {left._spec.ndim, right._spec.ndim} - {1, None}:
         raise ValueError(f"outer: needs two vectors, not {left.ndim} and {right.ndim} dimensions")
-    return everyday.outer(left, right)
+    return numpy_compat.outer(left, right)
 
 
 def pinv(x: Tensor, /, *, rtol: TensorLike | None = None) -> Tensor:
     """The pseudoinverse, from the singular values that `matrix_rank` counts."""
-    return call(matrices.PINV, x, *([] if rtol is None else [rtol]))
+    return call(rows.PINV, x, *([] if rtol is None else [rtol]))
 
 
 def qr(x: Tensor, /, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
     """`Q` with orthonormal columns and upper triangular `R`, whose product is `x`."""
     shapes.check_choice("qr", "mode", mode, ("reduced", "complete"))
-    return QRResult(*matrices.qr(x, mode=mode))
+    return QRResult(*rows.qr(x, mode=mode))
 
 
 def slogdet(x: Tensor, /) -> SlogdetResult:
     """The determinant as its sign and the logarithm of its magnitude."""
-    return SlogdetResult(*matrices.slogdet(x))
+    return SlogdetResult(*rows.slogdet(x))
 
 
 def solve(x1: Tensor, x2: Tensor, /) -> Tensor:
     """The `x` for which `x1 @ x` is `x2`. Only an `x2` with one axis is taken as a vector."""
-    return call(matrices.SOLVE, x1, x2)
+    return call(rows.SOLVE, x1, x2)
 
 
 @overload
@@ -197,17 +189,17 @@ def svd(x: Tensor, /, full_matrices: bool = True, compute_uv: bool = True) -> SV
     """The singular value decomposition, with the values in descending order."""
     if not compute_uv:
         return svdvals(x)
-    return SVDResult(*matrices.svd(x, full=bool(full_matrices)))
+    return SVDResult(*rows.svd(x, full=bool(full_matrices)))
 
 
 def svdvals(x: Tensor, /) -> Tensor:
     """The singular values alone."""
-    return call(matrices.SVDVALS, x)
+    return call(rows.SVDVALS, x)
 
 
 def trace(x: Tensor, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
     """The sum of a diagonal of each matrix."""
-    return everyday.trace(x, offset, -2, -1, dtype)
+    return numpy_compat.trace(x, offset, -2, -1, dtype)
 
 
 def vector_norm(
@@ -216,7 +208,7 @@ def vector_norm(
     """`sum(abs(x) ** ord) ** (1 / ord)`, or its limit. Order 0 counts what is not zero."""
     if isinstance(ord, str) or math.isnan(ord):
         raise ValueError(f"vector_norm: ord must be a number, not {ord!r}")
-    x, ord = dispatch.as_tensor("vector_norm", x), float(ord)
+    x, ord = as_tensor("vector_norm", x), float(ord)
     axes, dtype = shapes.optional_axes("vector_norm", axis), x._spec.dtype
     if x._spec.shape is not None:
         with blaming("vector_norm"):
@@ -225,7 +217,7 @@ def vector_norm(
         x = call(OPS["floating"], x)
     sizes = x if ord == 2 and dtype is not None and dtype.kind != "c" else abs(x)
     if ord == math.inf:
-        return call(matrices.LARGEST_MAGNITUDE, sizes, axis=axes, keepdims=bool(keepdims))
+        return call(rows.LARGEST_MAGNITUDE, sizes, axis=axes, keepdims=bool(keepdims))
     if ord == -math.inf:
         return reductions.min(sizes, axes, keepdims=keepdims)
     if ord == 2:
@@ -258,7 +250,7 @@ def norm(
     x: Tensor, /, ord: MatrixOrder = None, axis: Axes = None, keepdims: bool = False
 ) -> Tensor:
     """NumPy's form: `vector_norm` along one axis, `matrix_norm` along two."""
-    x, axes = dispatch.as_tensor("norm", x), shapes.optional_axes("norm", axis)
+    x, axes = as_tensor("norm", x), shapes.optional_axes("norm", axis)
     if ord is None:
         return vector_norm(x, axis=axes, keepdims=keepdims)
     axes = tuple(range(x.ndim)) if axes is None else axes

@@ -54,7 +54,7 @@ def test_the_tutorials_commands_work(tmp_path):
 def test_the_api_page_has_every_public_name():
     listed = set(re.findall(r"`(\w+)`", (DOCS / "api.md").read_text()))
     for name in ["aioflow", *[f"aioflow.{each}" for each in NAMESPACES]]:
-        module = importlib.import_module("aioflow.tensor.random" if "random" in name else name)
+        module = importlib.import_module("aioflow.tensor.ops.random" if "random" in name else name)
         assert set(module.__all__) <= listed, name
 
 

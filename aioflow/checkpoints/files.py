@@ -6,31 +6,33 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, overload
 
 from aioflow import devices
 from aioflow.checkpoints import safetensors
 from aioflow.checkpoints.drafts import Draft
 from aioflow.devices import CPU, Device
-from aioflow.runtime import forking, origin
-from aioflow.runtime.context import entered_stream
-from aioflow.runtime.instruction import Instruction, build
-from aioflow.runtime.issuing import issue
-from aioflow.runtime.lane import Lane, coroutine_lane
-from aioflow.runtime.ledger import ledger
-from aioflow.runtime.resource import Record, Resource
-from aioflow.runtime.states import USER
-from aioflow.tensor import importing
-from aioflow.tensor.storage import Source
-from aioflow.tensor.tensor import Tensor
+from aioflow.runtime import (
+    USER,
+    Instruction,
+    Node,
+    Resource,
+    entered_stream,
+    get_options,
+    hold_while_forking,
+    issue,
+    new_queue,
+    prepare,
+)
+from aioflow.tensor import Source, Tensor, adopt, from_host
 
 Path = str | os.PathLike[str]
 
-_lane = Lane("files", None, coroutines=coroutine_lane)  # a slow disk takes no thread from compute
+_queue = new_queue("files", pooled=True)  # a slow disk takes no thread from compute
 _records: weakref.WeakValueDictionary[str, Resource] = weakref.WeakValueDictionary()
 _records_lock = threading.RLock()
-forking.hold_while_forking(_records_lock)
+hold_while_forking(_records_lock)
 
 
 class Checkpoint(dict[str, Tensor]):
@@ -56,20 +58,20 @@ def save(path: Any, tensors: Any, metadata: Mapping[str, str] | None = None) -> 
     """
     if _is_path(tensors) and not _is_path(path):
         path, tensors = tensors, path
-    ledger.start()
+    get_options()
     shown, target = _resolve("save", path)
     notes = _checked_metadata(metadata)
     named = {name: each.to_device(CPU) for name, each in _checked_tensors(tensors).items()}
     sources = {name: each._view or each._buffer for name, each in named.items()}
-    buffers = list({each._buffer: None for each in named.values()})
+    buffers = tuple({each._buffer: None for each in named.values()})
     record = _record(target)
     # In two steps, so that later writers of the tensors do not wait for the disk's flush.
-    draft = _instruction("save", _write, (shown, target, sources, notes), buffers, (record,))
-    commit = _instruction("save", _commit, (draft,), (), (record,))
-    commit._inputs = commit._args
+    arguments = shown, target, sources, notes
+    draft = prepare(USER, "save", _write, arguments, buffers, (record,), _queue)
+    commit = prepare(USER, "save", _commit, (draft,), (), (record,), _queue, inputs=(draft,))
     issue(draft)
     issue(commit)
-    return commit
+    return Instruction(commit)
 
 
 def load(path: Path, device: Device | str | None = None) -> Instruction[Checkpoint]:
@@ -79,9 +81,10 @@ def load(path: Path, device: Device | str | None = None) -> Instruction[Checkpoi
     bfloat16 arrives as float32, which holds it exactly.
     """
     shown, target = _resolve("load", path)
-    new = _instruction("load", _read, (shown, target, devices.find(device)), (_record(target),), ())
+    arguments = shown, target, devices.find(device)
+    new = prepare(USER, "load", _read, arguments, (_record(target),), (), _queue)
     issue(new)
-    return new
+    return Instruction(new)
 
 
 def _write(
@@ -98,8 +101,8 @@ def _write(
     return shown, draft
 
 
-def _commit(written: tuple[str, Draft]) -> None:
-    shown, draft = written
+def _commit(written: Node) -> None:
+    shown, draft = written.value
     with _explaining("save", shown), contextlib.closing(draft):
         draft.commit()
 
@@ -113,7 +116,7 @@ def _read(shown: str, target: str, device: Device) -> Checkpoint:
             entries, loaded.metadata = safetensors.read_header(file)
             for entry in entries:
                 array = safetensors.read_array(file, entry, CPU._empty)
-                loaded[entry.name] = importing.adopt(array).to_device(device)
+                loaded[entry.name] = adopt(array).to_device(device)
         except safetensors.BadFile as problem:
             raise ValueError(f"load: {shown!r} {problem}") from None
     return loaded
@@ -130,16 +133,6 @@ def _explaining(caller: str, shown: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise OSError(error.errno, f"{caller}: {error.strerror or error}", shown) from None
-
-
-def _instruction(
-    name: str,
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    reads: Sequence[Record],
-    writes: Sequence[Record],
-) -> Instruction[Any]:
-    return build(USER, name, function, args, reads, writes, _lane, origin.capture(2))
 
 
 def _record(target: str) -> Resource:
@@ -176,7 +169,7 @@ def _checked_tensors(tensors: Any) -> dict[str, Tensor]:
         if isinstance(value, (str, bytes)):
             raise TypeError(f"save: {name!r} is text, not a tensor; put it in metadata=")
         if not isinstance(value, Tensor):
-            value = importing.from_host(f"save: {name!r}", value, CPU)
+            value = from_host(f"save: {name!r}", value, CPU)
         if value._spec.dtype is not None:
             safetensors.code_of(name, value._spec.dtype)
         checked[name] = value

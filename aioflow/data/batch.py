@@ -15,13 +15,15 @@ from aioflow.data.randomness import BATCH, EpochKey
 from aioflow.data.recipe import Failed, Source, Stop, Task, blame, without_our_frames
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array
-from aioflow.runtime import speculation
-from aioflow.runtime.errors import InstructionCancelled
-from aioflow.runtime.failure import add_note
-from aioflow.runtime.origin import Origin
-from aioflow.tensor import Tensor
-from aioflow.tensor.spec import spec_of
-from aioflow.tensor.storage import new_buffer
+from aioflow.runtime import (
+    Callsite,
+    InstructionCancelled,
+    add_note,
+    issue_unthrottled,
+    prepare_background,
+    result_of,
+)
+from aioflow.tensor import Tensor, adopt
 
 NOTHING = object()  # the value of a batch whose samples were all skipped
 _FINISH = -1  # claimed like a row, once all rows are in
@@ -31,7 +33,7 @@ class Plan(NamedTuple):
     """What all the batches of an epoch have in common."""
 
     name: str
-    origin: Origin
+    origin: Callsite
     key: EpochKey
     split: Split
     length: int | None  # of an indexable dataset
@@ -178,12 +180,9 @@ def _as_tensors(arrays: list[Array], plan: Plan) -> list[Tensor]:
     if plan.device is not CPU and arrays:
         gpu: Any = plan.device
         hosts = arrays
-        upload = speculation.prepare(
-            "upload", lambda: [*map(gpu._upload, hosts)], gpu._upload_lane, plan.origin, Context()
+        upload = prepare_background(
+            "upload", lambda: [*map(gpu._upload, hosts)], gpu._upload_queue, plan.origin, Context()
         )
-        speculation.issue(upload)
-        arrays = upload.result()
-    return [
-        Tensor._on(new_buffer(spec_of(each.shape, each.dtype, plan.device), each))
-        for each in arrays
-    ]
+        issue_unthrottled(upload)
+        arrays = result_of(upload)
+    return [adopt(each, plan.device) for each in arrays]

@@ -22,7 +22,7 @@ from aioflow.data.processes import Reply, Setup
 from aioflow.data.randomness import EpochKey
 from aioflow.data.recipe import Failed, Recipe
 from aioflow.data.wire import ChildSide, SharedFile
-from aioflow.runtime.failure import add_note
+from aioflow.runtime import add_note
 
 _HOLD_NO_ARRAY = (bool, int, float, complex, str, bytes, type(None))
 

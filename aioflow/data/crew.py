@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from aioflow.data.posts import Leaver, Post
 from aioflow.data.recipe import Recipe, Source, Stop
-from aioflow.runtime.origin import Origin
+from aioflow.runtime import Callsite
 
 if TYPE_CHECKING:
     from aioflow.data.processes import Child
@@ -20,7 +20,7 @@ class Crew:
     """Threads and processes start on first use, and again after a pause."""
 
     def __init__(
-        self, name: str, origin: Origin, recipe: Recipe, size: int, *, processes: bool
+        self, name: str, origin: Callsite, recipe: Recipe, size: int, *, processes: bool
     ) -> None:
         self.posts = [Post(f"load-{name}", origin) for _ in range(size)]
         self.recipe = recipe

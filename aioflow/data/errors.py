@@ -1,6 +1,6 @@
 """What can go wrong in a loader, apart from the dataset's own exceptions."""
 
-from aioflow.runtime.errors import AioflowError
+from aioflow.runtime import AioflowError
 
 
 class WorkerError(AioflowError, RuntimeError):

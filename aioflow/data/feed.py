@@ -22,9 +22,7 @@ from aioflow.data.posts import Job, Leaver, Post
 from aioflow.data.readers import Reader
 from aioflow.data.recipe import Stop
 from aioflow.data.standby import Standby
-from aioflow.runtime import origin, speculation
-from aioflow.runtime.errors import ClosedError, ForkError
-from aioflow.runtime.ledger import hooks, ledger
+from aioflow.runtime import ClosedError, ForkError, detached_context, get_options, hooks, locate
 
 NOT_YET = object()
 END = object()
@@ -53,14 +51,14 @@ class Feed:
         self.plan = plan
         self.cursor = cursor
         self.inline = inline
-        self.context = speculation.detached_context()
+        self.context = detached_context()
         self.closed = False
         self.leaving: list[Leaver] = []  # the threads that `close` has told to end
         self.waiters: list[Callable[[], object]] = []  # each is called once, at the next change
         self.waited_seconds = 0.0
         self.added = 0
         self._crew = workers
-        self._standby = Standby(len(workers.posts) if workers.processes else ledger.options.cores)
+        self._standby = Standby(len(workers.posts) if workers.processes else get_options().cores)
         self._prefetch = prefetch
         self._on_error = on_error
         self._keep_crew = keep_crew
@@ -250,7 +248,7 @@ class Feed:
             "skipped": self.cursor.skipped,
             "workers": 0 if self.inline else len(self._crew.posts),
             "processes": len(self._crew.pids()),
-            "made_at": origin.locate(plan.origin),
+            "made_at": locate(plan.origin),
         }
 
 
@@ -280,7 +278,7 @@ def _disown_all() -> None:
         registry.clear()
 
 
-hooks.pause_speculation.append(_pause_all)
-hooks.close_speculation.append(_close_all)
+hooks.pause_background.append(_pause_all)
+hooks.close_background.append(_close_all)
 hooks.forked.append(_disown_all)
 hooks.activities["loaders"] = lambda: [feed.describe() for feed in _alive(_living)]

@@ -9,12 +9,10 @@ from functools import partial
 from time import monotonic
 from typing import Any, Self
 
+from aioflow._platform import running_loop
 from aioflow.data.feed import END, NOT_YET, Feed
 from aioflow.data.posts import Leaver
-from aioflow.runtime import waiting
-from aioflow.runtime.context import this_thread
-from aioflow.runtime.ledger import holding_lock, ledger
-from aioflow.runtime.wakeups import ThreadWakeup
+from aioflow.runtime import ThreadWakeup, blocking_section, current_worker, holding_lock, is_closed
 
 _PATIENCE = 1.0  # for workers to end; one in a slower sample ends by itself
 
@@ -25,7 +23,7 @@ class _Handle:
         self._loader = loader  # which may be owed its workers back
 
     def __del__(self) -> None:
-        if not ledger.closed:
+        if not is_closed():
             self._feed.close()
             join_if_harmless(self._feed.leaving)
 
@@ -86,7 +84,7 @@ class AsyncBatches(_Handle):
 
 def join_if_harmless(workers: list[Leaver]) -> None:
     """For finalizers, which may run on an event loop, on a stream or inside aioflow itself."""
-    if not holding_lock() and this_thread.worker is None and asyncio._get_running_loop() is None:
+    if not holding_lock() and current_worker() is None and running_loop() is None:
         _join(workers)
 
 
@@ -118,7 +116,7 @@ def _listening(feed: Feed, wakeup: Callable[[], object]) -> Iterator[None]:
 
 
 def _block(feed: Feed) -> Any:
-    with waiting.off_duty():
+    with blocking_section():
         while True:
             wakeup = ThreadWakeup()
             with _listening(feed, wakeup):

@@ -18,8 +18,7 @@ from aioflow.data.iterators import AsyncBatches, Batches, join_if_harmless
 from aioflow.data.order import Cursor, Shuffled, Split
 from aioflow.data.randomness import EpochKey
 from aioflow.data.recipe import Recipe
-from aioflow.runtime import origin, placement
-from aioflow.runtime.ledger import ledger
+from aioflow.runtime import capture_callsite, find_placement, get_options, is_closed
 
 _MOST_DEFAULT_WORKERS = 8
 _SEED_BITS = 48  # exact in any reader of JSON
@@ -59,7 +58,7 @@ class Loader:
         self._kept: list[Crew] = []
         self._dataset = Dataset(dataset)
         self._device = devices.find(device)
-        self._origin = origin.capture()
+        self._origin = capture_callsite()
         self._split = Split(
             _integer("batch_size", batch_size, 1),
             _flag("drop_last", drop_last),
@@ -83,7 +82,7 @@ class Loader:
         self._skips = on_error != "raise"
 
         if workers is None:
-            workers = min(ledger.options.cores, _MOST_DEFAULT_WORKERS)
+            workers = min(get_options().cores, _MOST_DEFAULT_WORKERS)
         self._workers = _integer("workers", workers, 0)
         has_work = self._workers > 0 and (self._dataset.indexable or transform is not None)
         self._processes = _flag("processes", processes) and has_work
@@ -173,7 +172,7 @@ class Loader:
             join_if_harmless(self._kept.pop().close())
 
     def __del__(self) -> None:
-        if getattr(self, "_kept", None) and not ledger.closed:
+        if getattr(self, "_kept", None) and not is_closed():
             self.close()
 
     def __reduce__(self) -> Any:
@@ -246,10 +245,10 @@ def _function(name: str, value: Any) -> Any:
 
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if world_size is None:
-        world_size = placement.find().world_size
+        world_size = find_placement().world_size
     world_size = _integer("world_size", world_size, 1)
     if rank is None and world_size > 1:
-        found = placement.find()
+        found = find_placement()
         if found.world_size != world_size:
             raise ValueError(f"Loader: world_size={world_size} is not the job's, so give rank too")
         rank = found.rank

@@ -22,7 +22,7 @@ from aioflow.data.errors import Interrupted, WorkerError
 from aioflow.data.randomness import EpochKey
 from aioflow.data.recipe import Failed, Recipe, Stop, Task
 from aioflow.data.wire import Parcel, ParentSide, SharedFile, Span
-from aioflow.runtime.failure import add_note
+from aioflow.runtime import add_note
 
 _LOOK_PERIOD_MS = 50
 _GRACE = 0.25  # seconds between SIGTERM and SIGKILL

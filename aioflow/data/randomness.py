@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-import aioflow.tensor.random
+from aioflow.tensor import random as tensor_random
 
 # What the numbers are for, so that no two uses share any.
 ORDER, READ, SAMPLE, BATCH, GLOBALS = range(5)
@@ -51,6 +51,6 @@ def seed_globals(key: EpochKey, index: int) -> None:
     python, _, own, for_torch = words.view(np.uint64).tolist()
     random.seed(python)
     np.random.seed(words[2:4])
-    aioflow.tensor.random.seed(own)
+    tensor_random.seed(own)
     if (torch := sys.modules.get("torch")) is not None:
         torch.default_generator.manual_seed(for_torch)

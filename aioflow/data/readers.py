@@ -9,12 +9,13 @@ import time
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from aioflow._platform import running_loop
 from aioflow.data import randomness
 from aioflow.data.batch import Batch, Ending
 from aioflow.data.posts import Leaver, Post
 from aioflow.data.randomness import READ
 from aioflow.data.recipe import Stop, blame, without_our_frames
-from aioflow.runtime.errors import AioflowError
+from aioflow.runtime import AioflowError
 
 if TYPE_CHECKING:
     from aioflow.data.feed import Feed
@@ -169,7 +170,7 @@ class AsyncReader(_ItemReader):
         if self._ended:
             return
         if self._task is None:
-            loop = asyncio.new_event_loop() if self._own_loop else asyncio._get_running_loop()
+            loop = asyncio.new_event_loop() if self._own_loop else running_loop()
             if loop is None:  # `aiter` was called outside one
                 return
             name, context = f"aioflow-read-{self._plan.name}", self._feed.context.copy()

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from aioflow._platform import is_ours
 from aioflow.data import randomness, samples
 from aioflow.data.errors import Interrupted
 from aioflow.data.randomness import SAMPLE, EpochKey
-from aioflow.runtime import origin
-from aioflow.runtime.errors import InstructionCancelled, InstructionError
-from aioflow.runtime.failure import add_note
+from aioflow.runtime import InstructionCancelled, InstructionError, add_note
 
 Stop = Callable[[], bool]  # whether the worker has been told to stop
 Task = tuple[int, Any]  # a sample's index, and the item if an iterable gave it
@@ -60,7 +59,7 @@ class Recipe(NamedTuple):
 
 def without_our_frames(error: BaseException) -> BaseException:
     traceback = error.__traceback__
-    while traceback is not None and origin.is_ours(traceback.tb_frame.f_code):
+    while traceback is not None and is_ours(traceback.tb_frame.f_code):
         traceback = traceback.tb_next
     return BaseException.with_traceback(error, traceback)
 

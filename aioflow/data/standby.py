@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from aioflow.runtime.wakeups import Latch
+from aioflow.runtime import Latch
 
 _BUSY_SHARE = 0.75  # of the cores; below that, more threads gain more than they cost
 _PRESUMED_SHARE = 0.9

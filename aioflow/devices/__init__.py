@@ -8,9 +8,7 @@ import re
 from aioflow.devices import cuda
 from aioflow.devices.cpu import CPU
 from aioflow.devices.interface import Device
-from aioflow.runtime import placement
-from aioflow.runtime.errors import DeviceUnavailable
-from aioflow.runtime.ledger import hooks, ledger
+from aioflow.runtime import DeviceUnavailable, get_options, has_gpus_to_itself, hooks, mpi_placement
 
 __all__ = [
     "CPU",
@@ -31,10 +29,9 @@ def find(device: Device | str | None) -> Device:
 
     For a rank of a job, "cuda" and "auto" mean its own GPU.
     """
-    if not ledger.started:
-        ledger.start()
+    get_options()
     if device is None:
-        device = ledger.options.device
+        device = get_options().device
     if isinstance(device, Device):
         return device
     if not isinstance(device, str):
@@ -82,15 +79,15 @@ def default_device() -> Device:
 
 def auto_fallback_reason() -> str | None:
     """Why the default device is the CPU although "auto" was asked for."""
-    ledger.start()
-    return _why_no_own_gpu() if ledger.options.device == "auto" else None
+    get_options()
+    return _why_no_own_gpu() if get_options().device == "auto" else None
 
 
 @functools.cache  # every new tensor may ask
 def _own_gpu() -> tuple[int, int]:
     """This rank's index among the ranks that see the same GPUs, and their number."""
-    here = placement.in_mpi_world()
-    return (0, 1) if placement.has_gpus_to_itself() else (here.local_rank, here.local_size)
+    here = mpi_placement()
+    return (0, 1) if has_gpus_to_itself() else (here.local_rank, here.local_size)
 
 
 def _why_no_own_gpu() -> str | None:

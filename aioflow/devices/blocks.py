@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from aioflow.devices.interface import Array, DType, Shape
-from aioflow.runtime.ledger import ledger
+from aioflow.runtime import state
 
 
 def block_size(nbytes: int) -> int:
@@ -29,7 +29,7 @@ class BlockCache:
         self._blocks: dict[int, tuple[int, Any]] = {}  # by ticket, oldest first; popping claims one
         self._tickets: dict[int, list[int]] = {}  # by size; may name blocks that were evicted
         self._next_ticket = itertools.count().__next__
-        self._ledger = ledger  # module globals may be gone when the last block comes back
+        self._state = state  # module globals may be gone when the last block comes back
 
     def take(self, size: int) -> Any:
         """The most recently returned block of this size, or None."""
@@ -53,8 +53,8 @@ class BlockCache:
         return isinstance(array, _Lease) and array._cache is self
 
     def give_back(self, block: Any, size: int) -> None:
-        limit = self._ledger.options.cache_bytes
-        if size <= limit and not self._ledger.closed:
+        limit = self._state.options.cache_bytes
+        if size <= limit and not self._state.closed:
             self.shrink_to(limit - size)
             ticket = self._next_ticket()
             self._blocks[ticket] = size, block

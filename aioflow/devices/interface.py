@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from aioflow.runtime.lane import Lane
-from aioflow.runtime.launcher import Launcher
+from aioflow.runtime import Launcher, RunQueue
 
 Array = Any  # the back end's own array type
 DType = np.dtype[Any]
@@ -24,7 +23,7 @@ class Device(ABC):
 
     name: str
     _xp: Any  # a namespace with NumPy's functions
-    _lane: Lane  # where its work runs when no stream is named
+    _queue: RunQueue  # where its work runs when no stream is named
     _new_launcher: Callable[[], Launcher] | None = None  # if its work runs after its launch
 
     @abstractmethod

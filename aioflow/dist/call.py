@@ -10,13 +10,11 @@ import numpy as np
 
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array, DType, Shape
-from aioflow.tensor.fetching import COLLECTIVE_SNAPSHOT
+from aioflow.runtime import Failure, Node
+from aioflow.tensor import COLLECTIVE_SNAPSHOT, Buffer, Source
 
 if TYPE_CHECKING:
     from aioflow.dist.groups import Group
-    from aioflow.runtime.failure import Failure
-    from aioflow.runtime.instruction import Instruction
-    from aioflow.tensor.storage import Buffer, Source
 
 # A call's work once all ranks have arrived. It yields the MPI requests that it is waiting for,
 # or None to be asked again later.
@@ -63,11 +61,10 @@ class Call:
     root = 0  # a position in the group
     bfloat16 = False  # whether its 16-bit integers stand for that
     expected: tuple[Shape, DType] | None = None  # of a message that is received into a tensor
-    entry: Instruction[Any] | None = None  # its turn on the current stream, without overlap
+    entry: Node | None = None  # its turn on the current stream, without overlap
     refusal: str | None = None  # why it was rejected at issue
-    instruction: Instruction[Any] | None = None
+    instruction: Node | None = None
 
-    queued = False
     ready = False
     ended = False
     failure: Failure | None = None
@@ -78,7 +75,7 @@ class Call:
     output: Array = None
     steps: Steps | None = None
     requests: list[Any]
-    launch: Instruction[Any] | None = None  # on a GPU
+    launch: Node | None = None  # on a GPU
     heir: Call | None = None  # of a message: the `recv` that has claimed it
     error: BaseException | None = None  # of a message
 

@@ -11,13 +11,8 @@ from aioflow.dist import arithmetic, groups, issuing
 from aioflow.dist.call import Call
 from aioflow.dist.groups import Group
 from aioflow.dist.issuing import Key
-from aioflow.runtime.context import entered_scope
-from aioflow.runtime.instruction import Instruction
-from aioflow.runtime.submit import submit
-from aioflow.tensor import dispatch, steps
-from aioflow.tensor.creation import astype
-from aioflow.tensor.spec import Spec, spec_of
-from aioflow.tensor.tensor import Tensor
+from aioflow.runtime import Instruction, entered_scope, submit
+from aioflow.tensor import Spec, Tensor, as_tensor, creation, spec_of, tracer
 
 Reduction = Literal["sum", "mean", "min", "max", "prod", "product"]
 
@@ -100,18 +95,20 @@ def barrier(*, key: Key | None = None, group: Group | None = None) -> Instructio
     """Ends once every rank has issued it. It does not wait for compute; `af.drain` does."""
     call = _call("barrier", group, key)
     _refuse_tracing("barrier")
-    return issuing.start(call, None) if call.group.size > 1 else submit(_alone, name="barrier")
+    if call.group.size == 1:
+        return submit(_alone, name="barrier")
+    return Instruction(issuing.start(call, None))
 
 
 def send(t: Any, to: int, *, key: Key | None = None) -> Instruction[None]:
     """Send `t` to rank `to`. Messages with the same key arrive in issue order."""
     call = issuing.message("send", groups.rank(), groups.checked_rank("send", to), key)
     _refuse_tracing("send")
-    tensor = dispatch.as_tensor("send", t)
+    tensor = as_tensor("send", t)
     if call.group.size == 1:
         tensor = copy.copy(tensor)
         tensor._record()  # its array becomes the message, so the buffer may not be reused
-    return issuing.start(call, tensor)
+    return Instruction(issuing.start(call, tensor))
 
 
 def recv(
@@ -144,19 +141,19 @@ def recv(
 
 
 def run(call: Call, t: Any, out: Tensor | None, overlap: bool) -> Tensor:
-    tensor = t if type(t) is Tensor else dispatch.as_tensor(call.name, t)
-    tracer = steps.tracer.get()
+    tensor = t if type(t) is Tensor else as_tensor(call.name, t)
+    trace = tracer.get()
     if out is not None:
         _check_writable(call, out)
     try:
         spec = issuing.result_spec(call, tensor, out)
     except (TypeError, ValueError) as error:
-        if tracer is None:
+        if trace is None:
             issuing.refuse(call, error)
         raise
     if call.group.size == 1:
         return _on_one_rank(call, tensor, spec, out)
-    if tracer is None:
+    if trace is None:
         return issuing.exchange(call, tensor, spec if out is None else out, overlap=overlap)
 
     def again(real: Tensor, real_out: Tensor | None = None) -> list[Tensor]:
@@ -164,8 +161,8 @@ def run(call: Call, t: Any, out: Tensor | None, overlap: bool) -> Tensor:
         return [result] if real_out is None else []
 
     if out is None:
-        return tracer.call_out(call.name, again, [tensor], [], [spec])[0]
-    tracer.call_out(call.name, again, [tensor], [out], [])
+        return trace.call_out(call.name, again, [tensor], [], [spec])[0]
+    trace.call_out(call.name, again, [tensor], [out], [])
     return out
 
 
@@ -188,8 +185,8 @@ def _check_writable(call: Call, out: Any) -> None:
 
 
 def _refuse_tracing(name: str) -> None:
-    if (tracer := steps.tracer.get()) is not None:
-        tracer.refuse(f"call {name}")
+    if (trace := tracer.get()) is not None:
+        trace.refuse(f"call {name}")
 
 
 def _on_one_rank(call: Call, t: Tensor, spec: Spec, out: Tensor | None) -> Tensor:
@@ -197,7 +194,7 @@ def _on_one_rank(call: Call, t: Tensor, spec: Spec, out: Tensor | None) -> Tenso
     if out is not None:
         out[...] = result
         return out
-    return copy.copy(result) if spec.dtype is None else astype(result, spec.dtype)
+    return copy.copy(result) if spec.dtype is None else creation.astype(result, spec.dtype)
 
 
 def _alone() -> None:

@@ -9,11 +9,10 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
+from aioflow._platform import HelperThread
 from aioflow.dist import startup
 from aioflow.dist.neighbours import Neighbours
-from aioflow.runtime import placement, spawning
-from aioflow.runtime.errors import AioflowError, ForkError
-from aioflow.runtime.ledger import hooks, ledger
+from aioflow.runtime import AioflowError, ForkError, Placement, find_placement, get_options, hooks
 
 ORDERED, KEYED, POINT_TO_POINT = range(3)  # kinds of traffic, each with a communicator
 ARRIVED, MESSAGE, PROPOSAL, BROKEN, LEAVING, STALLED, FLUSH = range(7)  # kinds of note
@@ -26,7 +25,7 @@ _OWNER_VARIABLE = "AIOFLOW_RANK_PID"  # children inherit the launcher's variable
 class Connection:
     """Made on a thread of its own, then used by one thread at a time."""
 
-    def __init__(self, expected: placement.Placement) -> None:
+    def __init__(self, expected: Placement) -> None:
         mpi, self._ours = startup.load_mpi()
         world = mpi.COMM_WORLD
         if (world.rank, world.size) != expected[:2]:
@@ -93,8 +92,8 @@ _starting = threading.Lock()
 def connect() -> Future[Connection] | None:
     """Join the other ranks in the background, once. None if there are none."""
     global _attempt
-    if _attempt is None and (place := placement.find()).world_size > 1:
-        ledger.start()  # so that exit tells the others
+    if _attempt is None and (place := find_placement()).world_size > 1:
+        get_options()  # so that exit tells the others
         with _starting:
             if _attempt is None:
                 _attempt = _start(place)
@@ -105,7 +104,7 @@ def attempt() -> Future[Connection] | None:
     return _attempt
 
 
-def _start(place: placement.Placement) -> Future[Connection]:
+def _start(place: Placement) -> Future[Connection]:
     pid = str(os.getpid())
     children = sys.modules.get("multiprocessing")
     if (children and children.parent_process()) or os.environ.setdefault(
@@ -115,7 +114,7 @@ def _start(place: placement.Placement) -> Future[Connection]:
     # Or MPICH would spin until the last rank starts. Set here, so that it holds on every rank
     # whichever thread initialises MPI.
     os.environ.setdefault("MPIR_CVAR_INIT_SKIP_PMI_BARRIER", "0")
-    return spawning.Aside(lambda: Connection(place), "aioflow-connect").outcome
+    return HelperThread(lambda: Connection(place), "aioflow-connect").outcome
 
 
 def _refusal() -> Future[Connection]:

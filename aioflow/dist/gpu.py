@@ -12,11 +12,16 @@ from aioflow.devices import Device
 from aioflow.dist import arithmetic
 from aioflow.dist.agreement import Agreement, Ticket
 from aioflow.dist.call import Call, Signature, Steps
-from aioflow.runtime import scheduler
-from aioflow.runtime.instruction import build
-from aioflow.runtime.lane import Lane
-from aioflow.runtime.ledger import change
-from aioflow.runtime.states import COLLECTIVE
+from aioflow.runtime import (
+    COLLECTIVE,
+    RunQueue,
+    detach,
+    issue_unthrottled,
+    new_queue,
+    on_end,
+    prepare,
+    result_of,
+)
 
 if TYPE_CHECKING:
     from aioflow.devices.cuda.nccl import Communicator
@@ -30,7 +35,7 @@ class GpuLaunches:
         self.device: Device | None = None
         self._tell = tell
         self._wake = wake
-        self._lane: Lane
+        self._queue: RunQueue
         self._ids: dict[str, bytes] = {}  # this and the next by group
         self._communicators: dict[str, Communicator] = {}
 
@@ -41,8 +46,9 @@ class GpuLaunches:
         nccl.require()
         if self.device is None:
             self.device = call.device
-            self._lane = Lane(f"{self.device}-nccl", None, new_launcher=self.device._new_launcher)
-            self._lane.owner = "transport"
+            self._queue = new_queue(
+                f"{self.device}-nccl", new_launcher=self.device._new_launcher, owner="transport"
+            )
         if call.device is not self.device:
             raise ValueError(
                 f"{call.name}: a rank communicates from one GPU, and this one has used "
@@ -58,23 +64,22 @@ class GpuLaunches:
             yield None  # the receiver's proposal is its arrival
         self._tell(call, ticket, self.agreement.propose(ticket, call, call.group.size))
         self.launch_due()
-        while call.launch is None or not call.launch._done:
+        while call.launch is None or not call.launch.done:
             if (communicator := self._communicators.get(call.group._id)) is not None:
                 communicator.check()
             yield None
-        call.launch.result()
+        result_of(call.launch)
 
     def launch_due(self) -> None:
         for call in self.agreement.due():
             arguments = call, call.source, call.buffer, call.target, call.entry
-            where = call.instruction._origin if call.instruction else []
-            launch = build(
-                COLLECTIVE, call.name, self._launch, arguments, (), (), self._lane, where
+            where = call.instruction.callsite if call.instruction else []
+            launch = prepare(
+                COLLECTIVE, call.name, self._launch, arguments, (), (), self._queue, where
             )
-            launch._scope = launch._parent = None
-            launch._waiters = [self._wake]
+            on_end(detach(launch, launch.context), self._wake)
             call.launch = launch
-            change(scheduler.link, launch)
+            issue_unthrottled(launch)
 
     def abandon(self, call: Call) -> None:
         """Its kernel would wait for the other ranks for ever, and hold up all behind it."""
@@ -109,7 +114,7 @@ class GpuLaunches:
             reduction=call.reduction,
             root=call.root,
             bfloat16=call.bfloat16,
-            stream=entry and entry._value,
+            stream=entry and entry.value,
         )
 
 

@@ -8,9 +8,7 @@ from typing import Any, TypeVar, overload
 from aioflow.dist import groups
 from aioflow.dist.collectives import all_reduce
 from aioflow.dist.issuing import Key
-from aioflow.tensor.combining import concat
-from aioflow.tensor.tensor import Tensor
-from aioflow.tensor.views import reshape
+from aioflow.tensor import Tensor, manipulation, views
 
 Name = TypeVar("Name")
 BUCKET_BYTES = 25 << 20
@@ -61,12 +59,12 @@ def average_gradients(
     kinds = [(each.dtype, each.device) for each in tensors]
     sizes = [each.size * each.dtype.itemsize for each in tensors]
     for bucket in list(buckets(kinds, sizes, bucket_bytes)):
-        flat = concat([reshape(tensors[index], (-1,)) for index in bucket])
+        flat = manipulation.concat([views.reshape(tensors[index], (-1,)) for index in bucket])
         all_reduce(flat, "mean", out=flat, key=key, group=group)
         start = 0
         for index in bucket:
             shape, size = tensors[index].shape, tensors[index].size
-            tensors[index] = reshape(flat[start : start + size], shape)
+            tensors[index] = views.reshape(flat[start : start + size], shape)
             start += size
     return tensors
 

@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 from aioflow.dist import connection
-from aioflow.runtime import placement
+from aioflow.runtime import find_placement
 
 _made: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(itertools.count)
 
@@ -39,7 +39,7 @@ class Group:
 
 @functools.cache
 def world() -> Group:
-    place = placement.find()
+    place = find_placement()
     connection.connect()  # so that the others learn of it if this rank goes before its first call
     return Group(tuple(range(place.world_size)), "", place.rank)
 
@@ -51,7 +51,7 @@ def rank() -> int:
 
 def local_rank() -> int:
     """This process's number among the ranks on its machine."""
-    return placement.find().local_rank
+    return find_placement().local_rank
 
 
 def world_size() -> int:

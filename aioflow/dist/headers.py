@@ -9,8 +9,7 @@ from aioflow.devices import CPU
 from aioflow.devices.interface import Array
 from aioflow.dist import arithmetic, host, verdicts
 from aioflow.dist.call import Call, Header
-from aioflow.runtime import origin
-from aioflow.runtime.failure import Failure
+from aioflow.runtime import Callsite, locate, new_failure
 
 _MOST_LINES = 1024
 _lines: dict[tuple[CodeType | int, ...], str] = {}
@@ -19,7 +18,7 @@ _lines: dict[tuple[CodeType | int, ...], str] = {}
 def header_for(call: Call, serial: int, prepare_gpu: Callable[[Call], bytes | None]) -> Header:
     """If it tells of trouble, the call has its `failure` too."""
     assert call.instruction is not None
-    line = _line(call.instruction._origin)
+    line = _line(call.instruction.callsite)
     signature: tuple[object, ...] = call.name, "", (), "", False
     payload = None
     trouble = call.refusal
@@ -33,8 +32,8 @@ def header_for(call: Call, serial: int, prepare_gpu: Callable[[Call], bytes | No
             signature = call.name, detail, source.shape, source.dtype.str, call.device is not CPU
             payload = _prepare(call, source, prepare_gpu)
         except Exception as error:
-            call.failure = Failure(call.instruction, error)
-            call.failure.record_unseen()
+            call.failure = new_failure(call.instruction, error)
+            call.failure.report()
             trouble = f"{type(error).__name__}: {error}"
     return Header(serial, signature, line, trouble and verdicts.shortened(trouble), payload)
 
@@ -55,10 +54,10 @@ def _prepare(
     return host.prepare(call, source, target) if call.device is CPU else prepare_gpu(call)
 
 
-def _line(where: origin.Origin) -> str:
+def _line(where: Callsite) -> str:
     key = tuple(where[:2])
     if key not in _lines:
         if len(_lines) >= _MOST_LINES:
             _lines.clear()
-        _lines[key] = verdicts.shortened(origin.locate(where) or "an unrecorded line")
+        _lines[key] = verdicts.shortened(locate(where) or "an unrecorded line")
     return _lines[key]

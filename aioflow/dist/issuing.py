@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,15 +10,8 @@ from aioflow.dist import arithmetic, groups, host, lifetime
 from aioflow.dist.call import Call
 from aioflow.dist.connection import KEYED, ORDERED, POINT_TO_POINT
 from aioflow.dist.orders import TRANSPORT_ORDER
-from aioflow.runtime import origin, scheduler
-from aioflow.runtime.instruction import Instruction, build
-from aioflow.runtime.issuing import issue
-from aioflow.runtime.ledger import locked
-from aioflow.runtime.states import COLLECTIVE
-from aioflow.tensor import dispatch
-from aioflow.tensor.spec import Spec, spec_of
-from aioflow.tensor.storage import Buffer, new_buffer
-from aioflow.tensor.tensor import Tensor
+from aioflow.runtime import COLLECTIVE, Node, capture_callsite, issue, issue_and_poll_here, prepare
+from aioflow.tensor import Buffer, Spec, Tensor, queue_for, spec_of, tensor_on
 
 Key = str | int | tuple["Key", ...]
 
@@ -61,7 +53,7 @@ def exchange(
     call: Call, t: Tensor | None, result: Spec | Tensor, *, overlap: bool = True
 ) -> Tensor:
     """Issue `call`, which reads `t` and fills `result`, or a new tensor of that spec."""
-    out = result if isinstance(result, Tensor) else Tensor._on(new_buffer(result))
+    out = result if isinstance(result, Tensor) else tensor_on(Buffer(result))
     buffer = call.buffer = out._buffer
     call.target, call.device = out._view or buffer, out.device
     whole = out is not result or (out._view is None and buffer.spec.nbytes >= 0)
@@ -72,27 +64,27 @@ def exchange(
 def start(
     call: Call,
     t: Tensor | None,
-    reads: Sequence[Buffer] = (),
-    writes: Sequence[Buffer] = (),
+    reads: tuple[Buffer, ...] = (),
+    writes: tuple[Buffer, ...] = (),
     *,
     overlap: bool = True,
-) -> Instruction[None]:
-    transport, where = lifetime.transport, origin.capture_outside(2)
+) -> Node:
+    transport, where = lifetime.transport, capture_callsite()
     if t is not None:
         call.source, call.device, reads = t._view or t._buffer, t.device, (t._buffer, *reads)
-    new = build(
-        COLLECTIVE, call.name, partial(_begin, call), (), reads, writes, transport.lane, where
-    )
-    if not overlap and (lane := dispatch.lane_for(call.device)) is not CPU._lane:
-        call.entry = build(COLLECTIVE, call.name, _enter, (call,), (), (), lane, where)
+    inputs: tuple[Node, ...] = ()
+    if not overlap and (queue := queue_for(call.device)) is not CPU._queue:
+        call.entry = prepare(COLLECTIVE, call.name, _enter, (call,), (), (), queue, where)
         issue(call.entry)
-        new._inputs = (call.entry,)
+        inputs = (call.entry,)
+    begin = partial(transport.begin, call)
+    new = prepare(COLLECTIVE, call.name, begin, (), reads, writes, transport.queue, where, inputs)
     call.instruction = new
-    place = partial(_take_place, call)
-    if _is_brief(call, t) and new._parent is None and transport.is_idle():
-        transport.lane.issue_and_poll_here(new, place)
+    take_place = partial(transport.orders.add, call)
+    if _is_brief(call, t) and new.parent is None and transport.is_idle():
+        issue_and_poll_here(new, take_place)
     else:
-        issue(new, place)
+        issue(new, take_place)
     return new
 
 
@@ -108,17 +100,6 @@ def _is_brief(call: Call, t: Tensor | None) -> bool:
     if call.device is not CPU or call.traffic == POINT_TO_POINT or call.entry is not None:
         return False
     return t is None or 0 <= t._spec.nbytes <= host.INLINE_BYTES
-
-
-def _take_place(call: Call, new: Instruction[Any]) -> None:
-    lifetime.transport.orders.add(call)
-    scheduler.link(new)
-
-
-def _begin(call: Call, spoilt: Any) -> None:
-    if not call.queued:  # a finalizer issued it
-        locked(partial(lifetime.transport.orders.add, call))
-    lifetime.transport.begin(call, spoilt)
 
 
 def _enter(call: Call) -> Any:

@@ -9,8 +9,7 @@ from typing import Any
 from aioflow.dist import connection, groups, roster, verdicts
 from aioflow.dist.orders import TRANSPORT_ORDER
 from aioflow.dist.transport import Transport
-from aioflow.runtime import origin, shutdown
-from aioflow.runtime.ledger import hooks, ledger
+from aioflow.runtime import get_options, hooks, is_exiting_badly, locate
 
 # After a bad end: time for the others to report what it did to them, before a launcher ends them.
 _GRACE = 1.0
@@ -22,11 +21,11 @@ _inherited: list[Transport] = []
 
 def _close() -> None:
     """MPI ends only together, so tell the others, and sleep until all have said the same."""
-    attempt, failed = connection.attempt(), shutdown.is_hurried()
+    attempt, failed = connection.attempt(), is_exiting_badly()
     if attempt is None:
         return
     try:
-        link = attempt.result(_GRACE if failed else ledger.options.collective_timeout)
+        link = attempt.result(_GRACE if failed else get_options().collective_timeout)
     except (Exception, KeyboardInterrupt):
         return
     if link.is_finalised() or not transport.mutex.acquire(timeout=_GRACE):
@@ -79,7 +78,7 @@ def _place_in_order() -> list[dict[str, Any]]:
             "completed": transport.completed,
             "next": call and call.title,
             "waiting_for": awaited,
-            "issued_at": origin.locate(instruction._origin) if instruction else None,
+            "issued_at": locate(instruction.callsite) if instruction else None,
         }
     ]
 

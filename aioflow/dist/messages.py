@@ -15,9 +15,8 @@ from aioflow.dist import groups, host, verdicts
 from aioflow.dist.call import Call, Header, Signature, Steps
 from aioflow.dist.connection import MESSAGE, POINT_TO_POINT
 from aioflow.dist.mailbox import Mailbox
-from aioflow.runtime.errors import CollectiveMismatch
-from aioflow.tensor.spec import spec_of
-from aioflow.tensor.storage import new_buffer
+from aioflow.runtime import CollectiveMismatch
+from aioflow.tensor import Buffer, spec_of
 
 if TYPE_CHECKING:
     from aioflow.dist.transport import Transport
@@ -54,7 +53,7 @@ class Messages:
         """A message is a call of its own, which fetches the data into a new buffer."""
         message = Call("recv", groups.pair(sender, groups.rank()), POINT_TO_POINT, channel, channel)
         message.header, message.headers = header, [header]
-        message.buffer = message.target = new_buffer(spec_of(None, None, CPU))
+        message.buffer = message.target = Buffer(spec_of(None, None, CPU))
         if (receiver := self.mailbox.add_message(message)) is not None:
             self._claim(message, receiver)
 

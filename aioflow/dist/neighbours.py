@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aioflow.runtime import host
+from aioflow._platform import watch_process
 
 
 class _Process(NamedTuple):
@@ -33,7 +33,7 @@ class Neighbours:
         for other, each in local.items():
             visible = other != rank and each.pid_namespace == own.pid_namespace
             # One that cannot be watched is named by the timeout instead.
-            if visible and (descriptor := host.watch_process(each.pid)) is not None:
+            if visible and (descriptor := watch_process(each.pid)) is not None:
                 self._ranks[descriptor] = other
                 self._endings.register(descriptor, select.POLLIN)
 

@@ -1,18 +1,16 @@
 """The order in which this rank announces its calls: issue order, whenever their inputs are ready.
 
 All collectives without a key share one order. Each key, and each direction between two ranks, has
-its own. Guarded by the ledger's lock.
+its own. Guarded by the session's lock.
 """
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
 from aioflow.dist.call import Call
-from aioflow.runtime.instruction import Instruction
-from aioflow.runtime.states import NEW, RUNNING
+from aioflow.runtime import RUNNING, Node
 
 TRANSPORT_ORDER = ""
 
@@ -22,10 +20,7 @@ class Orders:
         self.waiting: dict[str, deque[Call]] = {}
 
     def add(self, call: Call) -> None:
-        if not call.queued:
-            queue = self.waiting.setdefault(call.order, deque())
-            call.queued = True
-            queue += (call,)  # no call between the two lines, so an interrupt cannot part them
+        self.waiting.setdefault(call.order, deque()).append(call)
 
     def take_due(self, order: str) -> list[Call]:
         """The calls at the head of `order` whose inputs are ready."""
@@ -37,7 +32,7 @@ class Orders:
             self.waiting.pop(order, None)
         return due
 
-    def ahead_of(self, instruction: Instruction[Any]) -> Iterator[Instruction[Any]]:
+    def ahead_of(self, instruction: Node) -> Iterator[Node]:
         for queue in self.waiting.values():
             earlier = None
             for call in queue:
@@ -48,6 +43,6 @@ class Orders:
 
 
 def _is_void(call: Call) -> bool:
-    """Whether it will never begin: its issue was refused, or it got no thread."""
+    """Whether it will never begin: it got no thread."""
     instruction = call.instruction
-    return instruction is None or instruction._state == NEW or instruction._state > RUNNING
+    return instruction is None or instruction.state > RUNNING

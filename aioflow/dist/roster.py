@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from aioflow.dist.call import Call
-from aioflow.runtime.errors import CollectiveError
+from aioflow.runtime import CollectiveError
 
 
 class Departure(NamedTuple):

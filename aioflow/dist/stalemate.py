@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING
 
 from aioflow.dist import groups
 from aioflow.dist.connection import STALLED
-from aioflow.runtime import shutdown
-from aioflow.runtime.ledger import ledger, locked
-from aioflow.runtime.states import FINISHED, WAITING
+from aioflow.runtime import FINISHED, WAITING, only_finishing_work, pending_nodes, scheduler
 
 if TYPE_CHECKING:
     from aioflow.dist.transport import Transport
@@ -37,7 +35,7 @@ class Stalemate:
 
     def is_reached(self, transport: Transport, now: float) -> bool:
         """Called at every sweep. It tells the other ranks while this one is stalled."""
-        progress = (ledger.issued, len(ledger.pending)) if _is_stalled(transport) else None
+        progress = (scheduler.issued, len(scheduler.pending)) if _is_stalled(transport) else None
         if progress is None or progress != self._progress:
             self._progress, self._since = progress, now
         if now - self._since < _SETTLED:
@@ -53,10 +51,10 @@ class Stalemate:
 
 def _is_stalled(transport: Transport) -> bool:
     """Whether nothing will happen on this rank until another issues a call."""
-    if transport.moving or not shutdown.only_finishing_work():
+    if transport.moving or not only_finishing_work():
         return False
-    pending = locked(ledger.pending.copy)
+    pending = pending_nodes()
     announced = {call.instruction for call in transport.live}
-    return any(each._waiters for each in pending) and all(
-        each in announced or each._state in (WAITING, FINISHED) for each in pending
+    return any(each.waiters for each in pending) and all(
+        each in announced or each.state in (WAITING, FINISHED) for each in pending
     )

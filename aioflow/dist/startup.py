@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from typing import Any
 
-from aioflow.runtime.errors import AioflowError
+from aioflow.runtime import AioflowError
 
 _MODULE = "mpi4py.MPI"
 

@@ -7,10 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from aioflow.dist import roster, verdicts
 from aioflow.dist.call import Call
-from aioflow.runtime import shutdown
-from aioflow.runtime.errors import CollectiveError
-from aioflow.runtime.failure import Failure
-from aioflow.runtime.ledger import ledger
+from aioflow.runtime import CollectiveError, get_options, is_exiting_badly, new_failure
 
 if TYPE_CHECKING:
     from aioflow.dist.transport import Transport
@@ -24,15 +21,15 @@ class _Wait(NamedTuple):
 
 def end_the_doomed(transport: Transport, now: float) -> None:
     transport.note_deaths()
-    if shutdown.is_hurried():
+    if is_exiting_badly():
         transport.leave(roster.FAILED)
         for call in [*transport.live, *transport.moving]:
-            transport.end(call, call.failure or Failure(call.instruction, None))
+            transport.end(call, call.failure or new_failure(call.instruction, None))
         transport.unsent.clear()
         return
     stalemate = transport.stalemate.is_reached(transport, now)
     for call, awaited, timed in _waits(transport):
-        late = timed and (stalemate or now - call.since > ledger.options.collective_timeout)
+        late = timed and (stalemate or now - call.since > get_options().collective_timeout)
         if late and transport.roster.doom(call, awaited) is None:
             _give_up(transport, call, awaited, stalemate=stalemate)
         if (error := transport.roster.doom(call, awaited)) is not None:

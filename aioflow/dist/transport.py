@@ -11,6 +11,7 @@ import contextlib
 import contextvars
 import threading
 from collections.abc import Iterable
+from functools import partial
 from itertools import count, islice, repeat
 from time import monotonic, thread_time
 from typing import Any
@@ -27,11 +28,16 @@ from aioflow.dist.gpu import GpuLaunches
 from aioflow.dist.messages import Messages
 from aioflow.dist.orders import Orders
 from aioflow.dist.stalemate import Stalemate
-from aioflow.runtime import polling
-from aioflow.runtime.errors import CollectiveError
-from aioflow.runtime.failure import Failure
-from aioflow.runtime.instruction import Instruction
-from aioflow.runtime.ledger import lock
+from aioflow.runtime import (
+    CollectiveError,
+    Failure,
+    Node,
+    end_task,
+    locked,
+    new_failure,
+    poll_soon,
+    polled_queue,
+)
 
 # MPI cannot be waited for without spinning. So after a moment this thread sleeps between polls,
 # each time for a share of how long it has waited: less if data is moving, which polls may drive.
@@ -46,17 +52,17 @@ _LONG_TRANSFER_BYTES = 2 << 20
 
 
 class Transport:
-    """`orders` is guarded by the ledger's lock and the rest by `mutex`."""
+    """`orders` is guarded by the session's lock and the rest by `mutex`."""
 
     def __init__(self) -> None:
-        self.lane = polling.PolledLane("transport", self)
+        self.queue = polled_queue("transport", self)
         self.mutex = threading.RLock()
         self.orders = Orders()
         self.channels: dict[str, Channel] = {}
         self.messages = Messages(self)
         self.roster = roster.Roster()
         self.stalemate = Stalemate()
-        self.gpu = GpuLaunches(self._tell_proposal, self.lane.poll_soon)
+        self.gpu = GpuLaunches(self._tell_proposal, partial(poll_soon, self.queue))
         self.link: connection.Connection | None = None
         self.live: dict[Call, None] = {}  # ready, and not ended
         self.moving: dict[Call, None] = {}
@@ -78,7 +84,7 @@ class Transport:
             call.ready, call.failure, call.since = True, spoilt, monotonic()
             self.live[call] = self._due_orders[call.order] = None
 
-    def ahead_of(self, instruction: Instruction[Any]) -> Iterable[Instruction[Any]]:
+    def ahead_of(self, instruction: Node) -> Iterable[Node]:
         return self.orders.ahead_of(instruction)
 
     def poll(self) -> float | None:
@@ -178,8 +184,7 @@ class Transport:
         due: list[Call] = []
         while self._due_orders:
             order = self._due_orders.popitem()[0]
-            with lock:
-                due += self.orders.take_due(order)
+            due += locked(self.orders.take_due, order)
         for call in due:
             if not call.ended:
                 self._announce(call)
@@ -192,7 +197,7 @@ class Transport:
         if call.name == "recv":
             self.messages.receive(call)
         elif self.left is not None or call.group._id in self.roster.broken:
-            self.end(call, call.failure or self.roster.doom(call, ()) or Failure(None, None))
+            self.end(call, call.failure or self.roster.doom(call, ()) or new_failure(None, None))
         elif call.name == "send":
             self.messages.send(call)
         else:
@@ -317,9 +322,7 @@ class Transport:
                 self.roster.gone.setdefault(rank, roster.DIED)
 
     def failure(self, call: Call, error: BaseException) -> Failure:
-        failure = Failure(call.instruction, error)
-        failure.record_unseen()
-        return failure
+        return new_failure(call.instruction, error).report()
 
     def end(self, call: Call, outcome: Failure | BaseException | None) -> None:
         if call.ended:
@@ -342,4 +345,4 @@ class Transport:
         failure = self.failure(call, outcome) if isinstance(outcome, BaseException) else outcome
         instruction, snapshot = call.instruction, None if failure else call.snapshot()
         call.let_go()
-        polling.end(instruction, snapshot, failure)
+        end_task(instruction, snapshot, failure)

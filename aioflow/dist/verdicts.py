@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from aioflow.dist.call import Call, Header, Signature
-from aioflow.runtime.errors import CollectiveError, CollectiveMismatch
-from aioflow.runtime.ledger import ledger
+from aioflow.runtime import CollectiveError, CollectiveMismatch, get_options
 
 _LONGEST_TEXT = 1000  # characters; several must fit in one note
 
@@ -52,6 +51,6 @@ def describe(fields: tuple[object, ...]) -> str:
 
 def overdue(call: Call, missing: Iterable[int], verb: str = "arrive") -> str:
     return (
-        f"{named(missing)} did not {verb} within {ledger.options.collective_timeout:g} s "
+        f"{named(missing)} did not {verb} within {get_options().collective_timeout:g} s "
         f"(AIOFLOW_COLLECTIVE_TIMEOUT) at {call.title}"
     )

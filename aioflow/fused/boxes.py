@@ -9,18 +9,14 @@ from typing import Any
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array, DType, Shape
 from aioflow.fused import boxes_cpu, boxes_cuda, common
-from aioflow.tensor import dispatch
-from aioflow.tensor.ops import Op
-from aioflow.tensor.spec import Spec, spec_of
-from aioflow.tensor.steps import issue_step
-from aioflow.tensor.tensor import Tensor
+from aioflow.tensor import Inputs, Op, Spec, Tensor, apply, as_tensors, issue_step, spec_of
 
 _COST_OF_A_ROW = 16  # 1,024 rows take less time than a round trip to a stream
 
 
 def ciou(box1: Tensor, box2: Tensor, eps: float = 1e-7) -> Tensor:
     """The complete IoU `[n]` of `[n, 4]` boxes, given as centre x, centre y, width and height."""
-    return dispatch.apply(CIOU, (box1, box2), {"eps": common.number("ciou", "eps", eps)})
+    return apply(CIOU, (box1, box2), {"eps": common.number("ciou", "eps", eps)})
 
 
 def ciou_with_grad(
@@ -38,16 +34,17 @@ def ciou_with_grad(
         options["grad"] = float(grad)
     else:
         operands.append(grad)  # type: ignore[arg-type]
-    operands = common.as_tensors(name, operands)
-    inputs = dispatch.Inputs(name, operands)
-    packed, tiny = _PACKED.plan(inputs.device, inputs.operands, options)
+    operands = as_tensors(name, operands)
+    inputs = Inputs(name, operands)
+    plan = _PACKED.plan(inputs.device, inputs.operands, options)
+    packed = plan.spec
     if packed.shape is None:  # only an op can leave its shape to the data, and it has one result
-        columns = dispatch.apply(_PACKED, operands, options)
+        columns = apply(_PACKED, operands, options)
         return columns[:, 0], columns[:, 1:5], columns[:, 5:]
     rows = packed.shape[0]
     specs = [spec_of(shape, packed.dtype, inputs.device) for shape in ((rows,), *[(rows, 4)] * 2)]
     step = functools.partial(_step, **options)
-    value, grad1, grad2 = issue_step(name, step, reads=operands, results=specs, tiny=tiny)
+    value, grad1, grad2 = issue_step(name, step, reads=operands, results=specs, cost=plan.cost)
     return value, grad1, grad2
 
 

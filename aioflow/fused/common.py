@@ -10,12 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from aioflow import devices
 from aioflow.devices.cuda import kernels
 from aioflow.devices.interface import Array, DType, Shape
-from aioflow.runtime import teamwork
-from aioflow.tensor import importing
-from aioflow.tensor.tensor import Tensor
+from aioflow.runtime import parallel_for
 
 # The type that each supported dtype is computed in.
 WORKING: dict[DType, DType] = {
@@ -39,12 +36,6 @@ def number(caller: str, name: str, value: Any, low: float = 0, high: float = mat
     return float(value)
 
 
-def as_tensors(caller: str, values: list[Any]) -> list[Tensor]:
-    """Host arrays join the tensors on their device, as they do in any op."""
-    device = devices.find(next((each.device for each in values if type(each) is Tensor), None))
-    return [x if type(x) is Tensor else importing.from_host(caller, x, device) for x in values]
-
-
 def shared_float(first: Array, second: Array) -> DType:
     dtype: Any = getattr(first, "dtype", None)
     if dtype not in WORKING or not hasattr(second, "dtype") or dtype != second.dtype:
@@ -66,7 +57,7 @@ def in_blocks(compute: Callable[[slice], object], length: int, block: int) -> No
 
 def share(piece: Callable[[int], object], count: int) -> None:
     if count >= _PIECES_WORTH_SHARING:
-        teamwork.run_pieces(piece, count)
+        parallel_for(piece, count)
     else:
         for index in range(count):
             piece(index)

@@ -8,9 +8,7 @@ from aioflow.devices import CPU, Device
 from aioflow.devices.cuda.kernels import steps
 from aioflow.devices.interface import Array, DType, Shape
 from aioflow.fused import common
-from aioflow.tensor import dispatch
-from aioflow.tensor.ops import Op
-from aioflow.tensor.tensor import Tensor
+from aioflow.tensor import Op, Tensor, apply
 
 _FEW_ROWS = 1 << 12
 _BLOCK_ROWS = 1 << 15
@@ -40,7 +38,7 @@ def target_offsets(gxy: Tensor, gxi: Tensor, g: float) -> Tensor:
     Row 0 is true. Rows 1 and 2 are `(gxy % 1 < g) & (gxy > 1)` for columns 0 and 1, and rows 3 and
     4 are the same for `gxi`.
     """
-    return dispatch.apply(TARGET_OFFSETS, (gxy, gxi), options(g))
+    return apply(TARGET_OFFSETS, (gxy, gxi), options(g))
 
 
 def options(g: float) -> dict[str, float]:

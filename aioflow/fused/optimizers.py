@@ -11,7 +11,7 @@ import numpy as np
 from aioflow.devices.interface import Array
 from aioflow.fused import common
 from aioflow.fused.updates import Rule, Update
-from aioflow.tensor.tensor import Tensor
+from aioflow.tensor import Tensor
 
 
 def sgd_step(

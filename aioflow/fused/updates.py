@@ -11,9 +11,7 @@ import numpy as np
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array
 from aioflow.fused import common, updates_cuda
-from aioflow.tensor.spec import spec_of
-from aioflow.tensor.steps import issue_step, tracer
-from aioflow.tensor.tensor import Tensor
+from aioflow.tensor import Tensor, issue_step, spec_of, tracer
 
 _BLOCK_ELEMENTS = 1 << 17
 _MOST_TRACED_AS_OPS = 96

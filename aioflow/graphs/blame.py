@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from aioflow.graphs.nodes import Node
-from aioflow.runtime import origin
-from aioflow.runtime.failure import add_note
+from aioflow.runtime import add_note, format_stack
 
 
 def note(node: Node, error: BaseException) -> None:
-    where = origin.format_stack(node.origin) or "  an unrecorded line"
+    where = format_stack(node.origin) or "  an unrecorded line"
     add_note(error, f"In a graph, {node.name!r} was traced at:\n{where}")
 
 

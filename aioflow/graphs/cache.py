@@ -2,90 +2,90 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, Final
 
 import numpy as np
+from mypy_extensions import mypyc_attr
 
-from aioflow import devices
 from aioflow.graphs import tracing, trees
 from aioflow.graphs.program import Program
 from aioflow.graphs.resources import Resources
-from aioflow.runtime.errors import ClosedError
-from aioflow.runtime.ledger import hooks, ledger
-from aioflow.runtime.origin import Origin
-from aioflow.tensor import importing
-from aioflow.tensor.tensor import Tensor
+from aioflow.runtime import Callsite, ClosedError, get_options, hooks
+from aioflow.tensor import Tensor, as_tensors, awaited_array, tracer
 
-_ARGUMENT_LEAVES = (Tensor, np.ndarray)
+_ARGUMENT_LEAVES: Any = (Tensor, np.ndarray)
+_tracer: Final[Any] = tracer.get
 
 # Needs no lock: adding, discarding and copying are each one step.
 _alive: set[weakref.ref[Cache]] = set()
 
 
+@mypyc_attr(weakrefs=True)
 class Cache:
     """Looking a program up takes no lock; tracing does, so that it happens once."""
 
-    def __init__(self, name: str, size: int, origin: Origin) -> None:
+    def __init__(self, name: str, size: int, origin: Callsite) -> None:
         self.name, self.size, self.origin = name, size, origin
         self.resources = Resources(name, origin)
         self.programs: dict[Hashable, Program] = {}
         self.closed = False
         self.calls = self.traces = 0
-        self._last_used: dict[Program, int] = {}
         self._by_specs: dict[Hashable, Program] = {}
-        self._lock = threading.RLock()
+        self.lock: Any = threading.RLock()
         _alive.add(weakref.ref(self, _alive.discard))
 
+    def call(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Replay the function; or call it, inside another trace or on overlapping arguments."""
+        if _tracer() is None:
+            program, tensors = None if keywords else self._by_specs.get(_specs_key(args)), args
+            if program is None:
+                program, tensors = self.find(function, args, keywords)
+            self.calls += 1
+            program.last_used = self.calls
+            if program.accepts(tensors):
+                return program.call(tensors, self.resources)
+        self.check_open()
+        return function(*args, **keywords)
+
     def find(
-        self, function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> tuple[Program, Sequence[Tensor]]:
+        self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[Program, tuple[Any, ...]]:
         """The program for these arguments, and the tensors among them."""
         self.check_open()
-        if not ledger.started:
-            ledger.start()
-        # Most calls pass only tensors, with specs that are the very objects seen before.
-        quick = ledger.options.device, *[x._spec if type(x) is Tensor else None for x in args]
-        if not keywords and (program := self._by_specs.get(quick)) is not None:
-            self._last_used[program] = self.calls
-            return program, args
         leaves: list[Any] = []
         given = (args, dict(sorted(keywords.items()))) if keywords else args
         tree = trees.flatten(given, leaves, _ARGUMENT_LEAVES)
         if np.ndarray in map(type, leaves):
-            leaves = self._as_tensors(leaves)
+            leaves = as_tensors(self.name, leaves)
         specs = [each._latest_spec() for each in leaves]
         shapes = [
             (spec.shape, getattr(spec.dtype, "str", None), spec.device.name) for spec in specs
         ]
-        key = tree, bool(keywords), ledger.options.device, *shapes
+        key = tree, bool(keywords), get_options().device, *shapes
         try:
             program = self.programs.get(key)
         except TypeError:
             raise TypeError(self._unhashable(tree)) from None
         if program is None:
-
-            def traced(*stand_ins: Tensor) -> Any:
-                given = trees.rebuild(tree, iter(stand_ins))
-                return function(*given[0], **given[1]) if keywords else function(*given)
-
+            traced = partial(_call_with, function, tree, bool(keywords))
             try:
-                program = self._compile(key, lambda: tracing.record(self.name, traced, specs))
+                program = self._compile(key, partial(tracing.record, self.name, traced, specs))
             except tracing.TraceError:
                 if all(spec.nbytes >= 0 for spec in specs):
                     raise
                 for each in leaves:  # the function may have asked for a shape that is pending
-                    each._awaited_array() if each._spec.nbytes < 0 else None
+                    awaited_array(each) if each._spec.nbytes < 0 else None
                 return self.find(function, args, keywords)
-        self._last_used[program] = self.calls
-        if not keywords and None not in quick and all(each._spec.nbytes >= 0 for each in args):
-            with self._lock:
+        program.last_used = self.calls
+        if not keywords and all(type(x) is Tensor and x._spec.nbytes >= 0 for x in args):
+            with self.lock:
                 if self.programs.get(key) is program and len(self._by_specs) < self.size:
-                    self._by_specs[quick] = program
-        return program, leaves
+                    self._by_specs[_specs_key(args)] = program
+        return program, tuple(leaves)
 
     def check_open(self) -> None:
         if self.closed:
@@ -93,43 +93,47 @@ class Cache:
 
     def close(self) -> None:
         self.closed = True
-        self.programs, self._last_used, self._by_specs = {}, {}, {}
+        self.programs, self._by_specs = {}, {}
         self.resources.close()
 
     def _compile(self, key: Hashable, record: Callable[[], tracing.Recording]) -> Program:
-        with self._lock:
+        with self.lock:
             program = self.programs.get(key)
             if program is None:
                 program = Program(self.name, record(), self.resources)
                 self.check_open()
                 self.traces += 1
-                programs, used = self.programs, self._last_used
+                programs = self.programs
                 if len(programs) >= self.size:
-                    del programs[min(programs, key=lambda each: used.get(programs[each], 0))]
+                    del programs[min(programs, key=lambda each: programs[each].last_used)]
                     self._by_specs = {}
                 programs[key] = program
-                self._last_used = {each: used.get(each, 0) for each in programs.values()}
             return program
-
-    def _as_tensors(self, leaves: list[Any]) -> list[Tensor]:
-        device = devices.find(next((each.device for each in leaves if type(each) is Tensor), None))
-        return [
-            each if type(each) is Tensor else importing.from_host(self.name, each, device)
-            for each in leaves
-        ]
 
     def _unhashable(self, tree: trees.Tree) -> str:
         kind = "something"
         for value in trees.plain_values(tree):
             kind = type(value).__name__
-            with contextlib.suppress(TypeError):
+            try:
                 hash(value)
-                continue
-            break
+            except TypeError:
+                break
         return (
             f"{self.name}: an argument that is no tensor is part of the graph's signature, so it "
             f"must be hashable, which a {kind} is not"
         )
+
+
+def _call_with(function: Any, tree: Any, has_keywords: bool, *stand_ins: Tensor) -> Any:
+    given = trees.rebuild(tree, iter(stand_ins))
+    return function(*given[0], **given[1]) if has_keywords else function(*given)
+
+
+def _specs_key(args: tuple[Any, ...]) -> Hashable:
+    """Most calls pass only tensors, with specs that are the very objects seen before."""
+    key: list[Any] = [x._spec if isinstance(x, Tensor) else None for x in args]
+    key.append(get_options().device)
+    return tuple(key)
 
 
 def _caches() -> list[Cache]:
@@ -149,7 +153,7 @@ def _release_memory() -> None:
 
 def _renew_in_child() -> None:
     for cache in _caches():
-        cache._lock = threading.RLock()
+        cache.lock = threading.RLock()
 
 
 def _activities() -> list[dict[str, Any]]:

@@ -8,15 +8,9 @@ from typing import Any, TypeVar
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array
 from aioflow.graphs import trees
-from aioflow.graphs.nodes import Operand, Ref
-from aioflow.runtime.context import entered_scope
-from aioflow.tensor import custom as custom_ops
-from aioflow.tensor import kernels
-from aioflow.tensor.ops import TINY_ELEMENTS, Op
-from aioflow.tensor.spec import Spec
-from aioflow.tensor.storage import Scalar, Source, new_buffer
-from aioflow.tensor.tensor import NUMBERS
-from aioflow.tensor.tracing import Compute
+from aioflow.graphs.nodes import SMALL_ELEMENTS, Operand, Ref
+from aioflow.runtime import entered_scope
+from aioflow.tensor import NUMBERS, Buffer, Compute, Op, Spec, kernels, run_custom_op, spec_of
 
 Result = TypeVar("Result")
 
@@ -25,17 +19,16 @@ def produce(op: Op, spec: Spec, params: dict[str, Any], *arrays: Any) -> Array:
     """An op that allocates for itself, or whose result's shape is known only now."""
     if spec.nbytes >= 0:
         return kernels.own_result(op, spec.device, arrays, params)
-    result = new_buffer(spec)
-    sources: list[Source] = [
-        Scalar(each) if type(each) in NUMBERS else new_buffer(spec, each) for each in arrays
+    device = spec.device
+    operands = [
+        type(x) if type(x) in NUMBERS else spec_of(x.shape, x.dtype, device) for x in arrays
     ]
-    kernels.produce(op, result, sources, params)
-    return result.array
+    return kernels.compute(op.plan(device, operands, params), list(arrays), params, False)
 
 
 def takes_few_rows(op: Op, operands: Sequence[Operand], params: dict[str, Any], spec: Spec) -> bool:
     """Whether it is `x[rows]` for a batch, which `take_rows` can put in planned memory."""
-    if op.name != "index" or spec.device is not CPU or not 0 < spec.size <= TINY_ELEMENTS:
+    if op.name != "index" or spec.device is not CPU or not 0 < spec.size <= SMALL_ELEMENTS:
         return False
     x, rows = operands[0], operands[-1]
     if len(params["pattern"]) != 1 or type(x) is not Ref or type(rows) is not Ref:
@@ -54,8 +47,8 @@ def step(compute: Compute, device: Device, made: int, updated: int, *arrays: Arr
 
 def custom(name: str, call: trees.Tree, spec: Spec, *arrays: Array) -> Array:
     lent = [spec.device._lend(each, writable=False) for each in arrays]
-    result = new_buffer(spec)
-    custom_ops.run(name, trees.rebuild(call, iter(lent)), result)
+    result = Buffer(spec)
+    run_custom_op(name, trees.rebuild(call, iter(lent)), result)
     return result.array
 
 

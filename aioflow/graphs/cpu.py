@@ -11,14 +11,21 @@ import numpy as np
 
 from aioflow.devices.cpu.elementwise import SPLIT_ELEMENTS
 from aioflow.devices.cpu.matmul import SERIAL_PRODUCTS
-from aioflow.devices.interface import Array, Shape, assign
-from aioflow.graphs import blame
+from aioflow.devices.interface import Array, Shape
+from aioflow.graphs import blame, steps
 from aioflow.graphs.backends import Call, Frame, Unit
-from aioflow.graphs.nodes import Kind, Node, Operand, Ref, Slot, domain, products, reduced_axes
-from aioflow.tensor.blockwise import BLOCK_ELEMENTS, Blockwise, direct_call
-from aioflow.tensor.ops import TINY_ELEMENTS
-from aioflow.tensor.storage import Scalar
-from aioflow.tensor.table import OPS, UFUNCS
+from aioflow.graphs.nodes import (
+    SMALL_ELEMENTS,
+    Kind,
+    Node,
+    Operand,
+    Ref,
+    Slot,
+    domain,
+    products,
+    reduced_axes,
+)
+from aioflow.tensor import BLOCK_ELEMENTS, OPS, UFUNCS, Blockwise, Scalar, direct_call
 
 if TYPE_CHECKING:
     from aioflow.graphs.lowering import Lowered
@@ -83,7 +90,7 @@ class Numpy:
             return Call(np.matmul, [*node.operands, out])
         if node.kind in (Kind.MAP, Kind.REDUCE) and math.prod(domain(node)) < SPLIT_ELEMENTS:
             function, operands = _direct(node)
-            if node.name in ("maximum", "minimum") and node.targets[0].size <= TINY_ELEMENTS:
+            if node.name in ("maximum", "minimum") and node.targets[0].size <= SMALL_ELEMENTS:
                 operands = [_spread(each, node.targets[0]) for each in operands]
             return Call(function, [*operands, *node.targets])
         return Call(node.function, [*node.targets, *node.operands])
@@ -172,7 +179,7 @@ def _direct(node: Node) -> tuple[Callable[..., object], Sequence[Operand]]:
     if node.kind is Kind.REDUCE:
         return _reduction(node, keepdims=node.params["keepdims"]), node.operands
     if node.op in _COPIES and node.refs:
-        return assign, node.operands
+        return steps.copy, node.operands
     return direct_call(node.op, node.params), _with_typed_numbers(node)
 
 
@@ -188,7 +195,7 @@ def _with_typed_numbers(node: Node) -> Sequence[Operand]:
     def typed(each: Any) -> Operand:
         real = type(each) is Scalar and type(each.array) in (int, float)
         safe = real and (each.array == 0 or 1e-30 < abs(each.array) < 1e15)
-        return Scalar(np.array(each.array, dtype)) if safe else each  # type: ignore[arg-type]
+        return Scalar(np.array(each.array, dtype)) if safe else each
 
     return node.operands if "logical" in node.name else [typed(each) for each in node.operands]
 

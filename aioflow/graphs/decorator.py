@@ -11,9 +11,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from aioflow.graphs import explaining
 from aioflow.graphs.cache import Cache
-from aioflow.runtime import origin
-from aioflow.runtime.ledger import ledger
-from aioflow.tensor.tracing import tracer
+from aioflow.runtime import capture_callsite, get_options
+from aioflow.tensor import tracer
 
 Params = ParamSpec("Params")
 Bound = ParamSpec("Bound")
@@ -44,25 +43,15 @@ class Graph(Generic[Params, Result]):
             raise TypeError("graph: expected a plain function, not a generator")
         _check_options(name, cache_size)
         functools.update_wrapper(self, function, updated=())
-        ledger.start()
+        get_options()
         name = name or getattr(function, "__name__", type(function).__name__)
         self._function: Callable[..., Any] = function
-        self._cache = Cache(name, cache_size, origin.capture_outside(1))
+        self._cache = Cache(name, cache_size, capture_callsite())
         self._instances: dict[int, tuple[weakref.ref[Any], Cache]] = {}
 
     def __call__(self, /, *args: Params.args, **keywords: Params.kwargs) -> Result:
-        """Issue the function's work and return its tensors at once."""
-        cache = self._cache
-        result: Result
-        if tracer.get() is None:
-            program, tensors = cache.find(self._function, args, keywords)
-            cache.calls += 1
-            if program.accepts(tensors):
-                result = program.call(tensors, cache.resources, origin.capture())
-                return result
-        cache.check_open()
-        result = self._function(*args, **keywords)
-        return result
+        """Start the function's work and return its tensors at once."""
+        return self._cache.call(self._function, args, keywords)  # type: ignore[no-any-return]
 
     def warmup(self, /, *args: Params.args, **keywords: Params.kwargs) -> None:
         """Trace and compile for arguments like these, which blocks. No op runs."""

@@ -13,9 +13,8 @@ from aioflow.graphs.nodes import Slot
 from aioflow.graphs.program import Program
 from aioflow.graphs.regions import Region
 from aioflow.graphs.resources import GPU_STREAMS
-from aioflow.runtime import origin
-from aioflow.runtime.ledger import ledger
-from aioflow.tensor.spec import Spec
+from aioflow.runtime import get_options, locate
+from aioflow.tensor import Spec
 
 
 def describe(program: Program) -> str:
@@ -55,7 +54,7 @@ def _native_state(program: Program) -> str:
 
 
 def _stream(task: Task) -> str:
-    count = ledger.options.cores if task.device is CPU else GPU_STREAMS
+    count = get_options().cores if task.device is CPU else GPU_STREAMS
     return f"{task.device} stream {task.branch % count}"
 
 
@@ -64,7 +63,7 @@ def _region(region: Region) -> str:
     names = ", ".join(name if count == 1 else f"{count} x {name}" for name, count in counts.items())
     last = region.nodes[-1]
     made = f" -> {_spec(last.targets[0].slot.spec)}" if last.targets else ""
-    line = origin.locate(last.origin)
+    line = locate(last.origin)
     fused = "fused " if len(region.nodes) > 1 else ""
     return f"{fused}{names}{made}{f'  ({os.path.basename(line)})' if line else ''}"
 

@@ -10,10 +10,9 @@ from aioflow.graphs.backends import Frame, Unit
 from aioflow.graphs.lowering import Instruction as Step
 from aioflow.graphs.lowering import Lowered, viewed
 from aioflow.graphs.nodes import Node, Operand, Ref, Slot
-from aioflow.runtime.context import enclosing_instruction
-from aioflow.runtime.failure import Failure
-from aioflow.runtime.instruction import Instruction
-from aioflow.tensor.storage import Buffer
+from aioflow.runtime import Failure, current_node, new_failure
+from aioflow.runtime import Node as Issued
+from aioflow.tensor import Buffer
 
 Spoilt = dict[Slot, Failure]
 
@@ -41,8 +40,8 @@ def finish(
         buffer.failure = spoilt.get(lowered.ports[at], buffer.failure)
 
 
-def running() -> Instruction[object]:
-    found = enclosing_instruction()
+def running() -> Issued:
+    found = current_node()
     assert found is not None
     return found
 
@@ -83,14 +82,12 @@ def _run(nodes: Sequence[Node], calls: Iterable[Step], frame: Frame, spoilt: Spo
 
 def _failure(nodes: Sequence[Node], error: Exception) -> Failure:
     instruction = running()
-    launcher = instruction._lane.launcher
+    launcher = instruction.queue.launcher
     if launcher is not None and launcher.explain(instruction, error) is not None:
         raise error  # the device is lost
     if len(nodes) == 1 or not getattr(error, "__notes__", None):
         blame.note(nodes[-1], error)
-    failure = Failure(instruction, error)
-    failure.record_unseen()
-    return failure
+    return new_failure(instruction, error).report()
 
 
 def _inherited(nodes: Sequence[Node], spoilt: Spoilt) -> Failure | None:

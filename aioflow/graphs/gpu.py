@@ -15,8 +15,7 @@ from aioflow.graphs.codegen.generator import Generator
 from aioflow.graphs.codegen.nests import Loops, Sweep
 from aioflow.graphs.codegen.values import Value
 from aioflow.graphs.nodes import Kind, Node, Operand, Scratch, Slot, products
-from aioflow.tensor.storage import Scalar
-from aioflow.tensor.table import UFUNCS
+from aioflow.tensor import UFUNCS, Scalar
 
 if TYPE_CHECKING:
     from aioflow.graphs.lowering import Lowered
@@ -54,7 +53,7 @@ class Gpu(Generator):
     def allows(self, sweep: Sweep, passes: int) -> bool:
         return passes < 2 or not cuda.needs_many_blocks(sweep)
 
-    def multiplies(self, count: int) -> bool:
+    def multiplies(self, node: Node, count: int) -> bool:
         return count <= _GENERATED_PRODUCTS
 
     def microseconds(self, nodes: Sequence[Node]) -> float:

@@ -7,19 +7,20 @@ from collections import Counter
 from collections.abc import Callable, Sequence, Set
 from functools import partial
 from operator import itemgetter
+from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
 
-from aioflow.devices import Device
+import numpy as np
+
+from aioflow.devices import CPU, Device
+from aioflow.devices.cpu.memory import POOLED_BYTES
 from aioflow.devices.interface import Array
-from aioflow.graphs import blame
+from aioflow.graphs import blame, steps
 from aioflow.graphs.backends import Backend, Frame, Unit
 from aioflow.graphs.memory import Planner
 from aioflow.graphs.nodes import Drawn, Kind, Late, Operand, Ref, Scratch, Slot, slots_of
 from aioflow.graphs.regions import Region
-from aioflow.tensor import layout
-from aioflow.tensor.layout import Layout
-from aioflow.tensor.spec import Spec
-from aioflow.tensor.storage import Scalar
+from aioflow.tensor import Layout, Scalar, Spec, kernels, layout
 
 Instruction = tuple[Callable[..., object], Callable[[Frame], Sequence[Any]]]
 
@@ -66,6 +67,7 @@ class Lowered:
         self.fast_calls: list[Instruction] = []
         self.covered: list[range] = []
         self._join_stretches(backend)
+        self.interruptible = any(_is_interpreted(function) for function, _ in self.fast_calls)
 
     def base(self, slot: Slot) -> int:
         """The place of a slot that is not planned."""
@@ -115,7 +117,7 @@ class Lowered:
                     self.fast_calls += (calls := self.calls_of(range(at, at + 1)))
                     self.covered += [range(at, at + 1)] * len(calls)
                 continue
-            calls = [*self.allocations_of(covered), (joined, _whole_frame)]
+            calls = [*self.allocations_of(covered), (joined, steps.whole_frame)]
             calls += [self.calls[at] for at in self._numbers(covered) if at in self._releases]
             self.fast_calls += calls
             self.covered += [covered] * len(calls)
@@ -129,7 +131,7 @@ class Lowered:
             if not slot.planned:
                 if unit.call is not None:
                     self._allocations.add(len(self.calls))
-                    self._on_frame(_allocate, self.base(slot), slot.spec)
+                    self._allocate(slot)
             else:
                 over = self._to_write_over(unit, spent)
                 self._planner.place(slot, over)
@@ -148,9 +150,16 @@ class Lowered:
         for slot in spent:
             if not slot.planned:
                 self._releases.add(len(self.calls))
-                self._on_frame(_forget, [self.base(slot), *self._loose_views.get(slot, ())])
+                self._on_frame(steps.forget, [self.base(slot), *self._loose_views.get(slot, ())])
             else:
                 self._planner.release(slot)
+
+    def _allocate(self, slot: Slot) -> None:
+        spec, place = slot.spec, self.base(slot)
+        if self.device is CPU and spec.nbytes < POOLED_BYTES:
+            self._on_frame(steps.allocate_small, place, spec.shape, spec.dtype)
+        else:
+            self._on_frame(_allocate, place, spec)
 
     def _to_write_over(self, unit: Unit, spent: list[Slot]) -> Slot | None:
         """An operand of a lone elementwise op that is not needed again: it is in the cache."""
@@ -187,7 +196,11 @@ class Lowered:
         self._loose_views.setdefault(slot, []).append(place)
         shape = slot.spec.shape or ()
         if len(shape) == 2 and view == layout.permute(layout.contiguous(shape), (1, 0)):
-            self._on_frame(_transpose, place, self.base(slot))  # a tenth of the time
+            self._on_frame(steps.transpose, place, self.base(slot))  # a quarter of the time
+        elif self.device is CPU and type(view) is Layout and slot.spec.dtype is not None:
+            size = slot.spec.dtype.itemsize
+            start, strides = view.offset * size, tuple(size * each for each in view.strides)
+            self._on_frame(steps.view_on_cpu, place, self.base(slot), view.shape, start, strides)
         else:
             self._on_frame(_take_view, place, self.base(slot), self.device, view)
         return place
@@ -197,7 +210,7 @@ class Lowered:
         return len(self._frame) - 1
 
     def _on_frame(self, function: Callable[..., None], *settled: Any) -> None:
-        self.calls.append((partial(function, *settled), _whole_frame))
+        self.calls.append((partial(function, *settled), steps.whole_frame))
 
 
 def viewed(device: Device, array: Array, view: Late | Layout | None) -> Array:
@@ -229,12 +242,13 @@ def picker(places: Sequence[int]) -> Callable[[Frame], Sequence[Any]]:
     return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
-def _whole_frame(frame: Frame) -> tuple[Frame]:
-    return (frame,)
+def _is_interpreted(function: Any) -> bool:
+    function = function.func if isinstance(function, partial) else function
+    return not isinstance(function, (BuiltinFunctionType, MethodDescriptorType, np.ufunc))
 
 
 def _allocate(place: int, spec: Spec, frame: Frame) -> None:
-    frame[place] = spec.device._empty(spec.shape, spec.dtype)  # type: ignore[arg-type]
+    frame[place] = kernels.allocate(spec)
 
 
 def _assign(place: int, function: Callable[..., Array], pick: Any, frame: Frame) -> None:
@@ -243,12 +257,3 @@ def _assign(place: int, function: Callable[..., Array], pick: Any, frame: Frame)
 
 def _take_view(place: int, base: int, device: Device, view: Late | Layout, frame: Frame) -> None:
     frame[place] = viewed(device, frame[base], view)
-
-
-def _transpose(place: int, base: int, frame: Frame) -> None:
-    frame[place] = frame[base].T
-
-
-def _forget(places: Sequence[int], frame: Frame) -> None:
-    for place in places:
-        frame[place] = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array
@@ -58,7 +58,17 @@ class Workspace:
     def __init__(self, device: Device, nbytes: int) -> None:
         self.nbytes = nbytes
         self.block = _aligned_bytes(device, nbytes)
-        self.prepared: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        self._frames: Any = WeakKeyDictionary()  # by lowered task
+        self._latest: Any = None  # a weak reference to one of those, which is quicker to ask
+        self._latest_frame: list[Any] = []
+
+    def frame_for(self, lowered: Any) -> list[Any]:
+        """A new frame with the task's temporaries in this block."""
+        if self._latest is None or self._latest() is not lowered:
+            if lowered not in self._frames:
+                self._frames[lowered] = lowered.new_frame(self.block)
+            self._latest, self._latest_frame = ref(lowered), self._frames[lowered]
+        return self._latest_frame.copy()
 
 
 class Workspaces:
@@ -71,16 +81,17 @@ class Workspaces:
     def take(self, home: object, device: Device, nbytes: int) -> Workspace:
         """On a GPU `home` is the stream, whose order is what makes reuse safe."""
         try:
-            workspace = self._idle[home].pop()
-            if workspace.nbytes >= nbytes:
+            workspace: Workspace | None = self._idle[home].pop()
+            if workspace is not None and workspace.nbytes >= nbytes:
                 return workspace
-            del workspace
+            workspace = None  # before a larger one is allocated
         except (KeyError, IndexError):
             pass
         return Workspace(device, nbytes)
 
     def give_back(self, home: object, workspace: Workspace) -> None:
-        self._idle.setdefault(home, []).append(workspace)
+        idle = self._idle.get(home)
+        (self._idle.setdefault(home, []) if idle is None else idle).append(workspace)
         if self.closed:
             self.clear()
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Sequence, Set
+from contextvars import Context
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,8 @@ from aioflow.graphs.codegen.values import Value
 from aioflow.graphs.lowering import Lowered
 from aioflow.graphs.nodes import Node, Slot, domain, products
 from aioflow.graphs.resources import Resources
-from aioflow.runtime import teamwork
-from aioflow.runtime.ledger import ledger
-from aioflow.tensor.storage import Scalar
+from aioflow.runtime import get_options, parallel_for, state
+from aioflow.tensor import Scalar
 
 _ELEMENTS_PER_MICROSECOND = 2000
 _LOADING_MICROSECONDS = 100_000
@@ -37,6 +37,18 @@ _FEWEST_ROWS = 4
 _BRIEF_WORK = 1 << 19  # elements times ops: handing over the GIL would cost more than it frees
 _PIECES_PER_CORE = 8
 _QUIET_MODES = frozenset({"ignore", "warn"})  # native code reports no floating-point error
+_PRODUCTS_WITHOUT_BLAS = 1 << 12  # calling it takes as long as this many
+
+
+def _find_error_modes() -> Callable[[None], object]:
+    """NumPy keeps them in a context variable. Seeing that it is unset saves `geterr`'s 1.5 µs."""
+    context = Context()
+    context.run(np.seterr, all="warn")
+    (variable,) = context
+    return variable.get
+
+
+_error_modes = _find_error_modes()
 
 
 class Countdown:
@@ -58,7 +70,7 @@ class Countdown:
     def count_call(self) -> bool:
         """Whether this call is to run native code."""
         if self._microseconds() <= 0:
-            return ledger.options.native and _QUIET_MODES.issuperset(np.geterr().values())
+            return may_run()
         self._left -= self._per_call
         self._resources.microseconds += self._per_call
         return False
@@ -77,8 +89,15 @@ class Countdown:
         return max(self._left, loading) if self._needs_loading else self._left
 
 
+def may_run() -> bool:
+    """Whether the options, and the caller's `np.errstate`, allow native code."""
+    if not state.options.native:
+        return False
+    return _error_modes(None) is None or _QUIET_MODES.issuperset(np.geterr().values())
+
+
 def is_enabled() -> bool:
-    return ledger.options.native and jit.is_installed()
+    return get_options().native and jit.is_installed()
 
 
 def lower(task: Task, plain: Lowered) -> Lowered:
@@ -123,8 +142,10 @@ class _Native(Generator, cpu.Numpy):
         small = math.prod(sweep.shape) < SPLIT_ELEMENTS
         return small or not passes or (sweep.reduces_rows and sweep.outer >= _FEWEST_ROWS)
 
-    def multiplies(self, count: int) -> bool:
-        return False
+    def multiplies(self, node: Node, count: int) -> bool:
+        """Only by a vector, and in floats that lie in a row, which makes it a plain sum."""
+        plain = all(ref.view is None and ref.dtype in (np.float32, np.float64) for ref in node.refs)
+        return plain and len(node.refs[1].shape or ()) == 1 and count <= _PRODUCTS_WITHOUT_BLAS
 
     def fuses(self, earlier: Node, later: Node) -> bool:
         if earlier in self._left and later in self._left:
@@ -153,10 +174,10 @@ class _Spread:
         self._extent, self._step = source.extent, source.step
 
     def __call__(self, *arguments: Any) -> None:
-        pieces = min(self._pieces, _PIECES_PER_CORE * ledger.options.cores)
+        pieces = min(self._pieces, _PIECES_PER_CORE * get_options().cores)
         length = -(-self._extent // (pieces * self._step)) * self._step
 
         def piece(index: int) -> None:
             self._function(index * length, min((index + 1) * length, self._extent), *arguments)
 
-        teamwork.run_pieces(piece, -(-self._extent // length))
+        parallel_for(piece, -(-self._extent // length))

@@ -10,14 +10,10 @@ from typing import Any, NamedTuple
 
 from aioflow.devices import Device
 from aioflow.devices.interface import Array, DType, Shape
-from aioflow.runtime.origin import Origin
-from aioflow.tensor import shapes
-from aioflow.tensor.layout import Layout
-from aioflow.tensor.ops import Op
-from aioflow.tensor.spec import Spec
-from aioflow.tensor.storage import Scalar
-from aioflow.tensor.table import OPS
-from aioflow.tensor.tensor import Tensor
+from aioflow.runtime import Callsite
+from aioflow.tensor import OPS, Layout, Op, Scalar, Spec, Tensor, shapes
+
+SMALL_ELEMENTS = 1 << 14  # up to here, starting a call of NumPy is much of its time
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -90,7 +86,8 @@ class Node:
     targets: list[Ref]
     operands: list[Operand]
     made: int  # how many of the first targets are new slots
-    origin: Origin
+    origin: Callsite
+    cost: int  # an estimate in nanoseconds, as in a plan
     op: Op | None = None
     params: dict[str, Any] = dataclasses.field(default_factory=dict)
     overwrites: bool = False  # whether it sets all of a target without reading it

@@ -1,27 +1,34 @@
-"""A function compiled for one signature. Calling it issues one instruction for each task."""
+"""A function compiled for one signature. Calling it runs or issues each of its tasks."""
 
 from __future__ import annotations
 
 import functools
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Final
 
+from aioflow._platform import uninterrupted
 from aioflow.graphs import backends, blame, branches, native, regions, simplify, trees
-from aioflow.graphs.lowering import picker
 from aioflow.graphs.nodes import Late, Node, Ref, Slot, slots_of
-from aioflow.graphs.replay import Replay
+from aioflow.graphs.replay import Replay, Run
 from aioflow.graphs.resources import Resources
 from aioflow.graphs.tracing import Recording
-from aioflow.runtime.instruction import build
-from aioflow.runtime.issuing import issue
-from aioflow.runtime.lane import Lane
-from aioflow.runtime.origin import Origin
-from aioflow.tensor import layout
-from aioflow.tensor.layout import Layout
-from aioflow.tensor.spec import spec_of
-from aioflow.tensor.storage import LateView, Source, View, new_buffer
-from aioflow.tensor.tensor import Tensor
+from aioflow.runtime import issue, prepare, run_in_caller
+from aioflow.tensor import (
+    Buffer,
+    LateView,
+    Source,
+    Spec,
+    Tensor,
+    View,
+    layout,
+    spec_of,
+    tensor_on,
+    tensor_through,
+    view_of,
+)
+
+_may_run_natively: Final[Any] = native.may_run
 
 
 class Program:
@@ -38,6 +45,7 @@ class Program:
         self.tasks = branches.cut(regions.fuse(nodes, backend_of), backend_of)
         self.until_native = native.Countdown(self.tasks, resources)
         self.results = results
+        self.last_used = 0
         users = Counter(slot for task in self.tasks for slot in slots_of(task.nodes))
         shared = dict.fromkeys([*recording.arguments, *[each.slot for each in results]])
         shared |= {slot: None for slot, count in users.items() if count > 1 or slot.external}
@@ -47,15 +55,23 @@ class Program:
         self.arguments = recording.arguments
         self._captured = [slot.captured for slot in self.ports[len(self.arguments) :]]
         self._actions = recording.actions
-        self._tree, self._writable = recording.tree, recording.writable
+        self._tree: Any = recording.tree
+        self._flat = trees.is_tuple_of_leaves(self._tree)
+        self._writable = recording.writable
+        self._result_ports = [self._port_of[each.slot] for each in results]
+        self._whole_results = all(each.view is None for each in results)
         self.replays = {
             task: Replay(task, shared.keys(), resources.workspaces, backend_of(task.device))
             for task in self.tasks
             if not task.calls_out
         }
-        self._issuers = {
-            task: _Issuer(name, replay, self._port_of) for task, replay in self.replays.items()
-        }
+        self._issuers = [
+            None
+            if task.calls_out
+            else _Issuer(name, task.branch, self.replays[task], self._port_of)
+            for task in self.tasks
+        ]
+        self._warm = False  # whether the count to native code has run out
         written = {ref.slot for node in nodes for ref in node.targets}
         self.updated = [at for at, slot in enumerate(recording.arguments) if slot in written]
         self._captured_buffers = {
@@ -68,103 +84,133 @@ class Program:
             replay.compile()
         self.until_native.end()
 
-    def accepts(self, arguments: Sequence[Tensor]) -> bool:
+    def accepts(self, arguments: tuple[Tensor, ...]) -> bool:
         """False if it would write to memory that it also knows by another name."""
         captured = self._captured_buffers
         for each in arguments:
             if captured.get(each._buffer):
                 return False
-        if self.updated:
-            sharers: dict[object, list[Tensor]] = {}
-            for each in arguments:
-                sharers.setdefault(each._buffer, []).append(each)
-            for at in self.updated:
-                updated = arguments[at]
-                if updated._view is not None and not updated._view.writable:
-                    raise ValueError(f"{self.name}: it updates an argument that is read-only")
-                others = sharers[updated._buffer]
-                if updated._buffer in captured or (len(others) > 1 and not _apart(others)):
-                    return False
+        for at in self.updated:
+            updated = arguments[at]
+            if updated._view is not None and not updated._view.writable:
+                raise ValueError(f"{self.name}: it updates an argument that is read-only")
+            sharers = [each for each in arguments if each._buffer is updated._buffer]
+            if updated._buffer in captured or (len(sharers) > 1 and not _apart(sharers)):
+                return False
         return True
 
-    def call(self, arguments: Sequence[Tensor], resources: Resources, where: Origin) -> Any:
-        keys = [action() for action in self._actions] if self._actions else ()
+    def call(self, arguments: tuple[Tensor, ...], resources: Resources) -> Any:
+        keys = [action() for action in self._actions]
         tensors: list[Any] = [each if each._view is None else _packed(each) for each in arguments]
-        tensors += self._captured
-        compiled = self.until_native.count_call()
-        for task in self.tasks:
-            issuer = self._issuers.get(task)
+        tensors.extend(self._captured)
+        compiled: bool = _may_run_natively() if self._warm else self.until_native.count_call()
+        self._warm = self._warm or compiled
+        for at, issuer in enumerate(self._issuers):
             if issuer is None:
-                self._call_out(task.regions[0].nodes[0], tensors)
+                self._call_out(self.tasks[at].regions[0].nodes[0], tensors)
             else:
-                lane = resources.lane(issuer.replay.device, task.branch)
-                issuer.issue(tensors, keys, compiled, lane, where)
+                issuer.run(tensors, keys, compiled, resources)
         for at in self.updated:
             if tensors[at] is not arguments[at]:
                 arguments[at][...] = tensors[at]
+        if self._whole_results:
+            results = [tensors[port] for port in self._result_ports]
+        else:
+            results = [
+                self._tensor(x, tensors, self._writable[at]) for at, x in enumerate(self.results)
+            ]
         if self._tree is None:
-            return self._tensor(self.results[0], tensors, writable=self._writable[0])
-        results = [
-            self._tensor(ref, tensors, writable=writable)
-            for ref, writable in zip(self.results, self._writable, strict=True)
-        ]
-        return trees.rebuild(self._tree, iter(results))
+            return results[0]
+        return tuple(results) if self._flat else trees.rebuild(self._tree, iter(results))
 
     def _call_out(self, node: Node, tensors: list[Any]) -> None:
         given = [*node.refs, *node.targets[node.made :]]
         try:
-            results = node.function(*[self._tensor(ref, tensors, writable=True) for ref in given])
+            results = node.function(*[self._tensor(ref, tensors, True) for ref in given])
         except Exception as error:
             blame.note(node, error)
             raise
         for ref, result in zip(node.targets[: node.made], results or (), strict=True):
             tensors[self._port_of[ref.slot]] = result if result._view is None else _packed(result)
 
-    def _tensor(self, ref: Ref, tensors: list[Any], *, writable: bool) -> Tensor:
+    def _tensor(self, ref: Ref, tensors: list[Any], writable: bool) -> Tensor:
         base: Tensor = tensors[self._port_of[ref.slot]]
         if ref.view is None:
             return base
         view = _source(base, ref.view, writable)
         assert isinstance(view, (View, LateView))
-        return base._through(view, spec_of(ref.shape, ref.dtype, base.device))
+        return tensor_through(base, view, spec_of(ref.shape, ref.dtype, base._spec.device))
 
 
 class _Issuer:
-    """Issues one task. What is the same for every call, its captured buffers, is laid out once."""
+    """Starts one task. What is the same for every call is laid out once."""
 
-    def __init__(self, name: str, replay: Replay, port_of: dict[Slot, int]) -> None:
+    def __init__(self, name: str, branch: int, replay: Replay, port_of: dict[Slot, int]) -> None:
         slots = replay.lowered.ports
-        self.replay, self._name = replay, name
-        self._made = [(port_of[slots[at]], slots[at].spec) for at in replay.made]
-        self._buffers: list[Any] = [
-            None if slot.captured is None else slot.captured._buffer for slot in slots
+        self.name, self.branch, self.replay = name, branch, replay
+        self._ports = [port_of[slot] for slot in slots]
+        self._made: list[tuple[int, Spec]] = [
+            (self._ports[at], slots[at].spec) for at in replay.made
         ]
-        self._varying = [(at, port_of[x]) for at, x in enumerate(slots) if x.captured is None]
-        self._reads, self._writes = picker(replay.read), picker(replay.written)
 
-    def issue(
-        self, tensors: list[Any], keys: Sequence[Any], compiled: bool, lane: Lane, where: Origin
-    ) -> None:
+    def run(self, tensors: list[Any], keys: list[Any], native: bool, resources: Resources) -> None:
+        replay = self.replay
         for port, spec in self._made:
-            tensors[port] = Tensor._on(new_buffer(spec))
-        replay, buffers, sources = self.replay, self._buffers.copy(), self._buffers.copy()
-        for at, port in self._varying:
-            tensor = tensors[port]
-            buffers[at], sources[at] = tensor._buffer, tensor._view or tensor._buffer
+            tensors[port] = tensor_on(Buffer(spec, None))
+        sources: list[Source] = []
+        buffers: list[Buffer] = []
+        for port in self._ports:
+            tensor: Tensor = tensors[port]
+            buffers.append(tensor._buffer)
+            sources.append(tensor._view or tensor._buffer)
         for at in replay.lent:
             buffers[at].shared = True
-        given = sources, buffers, keys, compiled
-        reads, writes = self._reads(buffers), self._writes(buffers)
-        issue(build(replay.kind, self._name, replay, given, reads, writes, lane, where))
+        run = Run(replay, sources, buffers, keys, native)
+        compiles = native and replay.compiled is None  # which takes a tenth of a second
+        if compiles or not run_in_caller(replay.cost, _run_here, self, run, resources):
+            self.issue(run, resources)
+
+    def issue(self, run: Run, resources: Resources) -> None:
+        replay = self.replay
+        reads = tuple([run.buffers[at] for at in replay.read])
+        writes = tuple([run.buffers[at] for at in replay.written])
+        queue = resources.queue(replay.device, self.branch)
+        issue(prepare(replay.kind, self.name, run, (), reads, writes, queue))
 
 
-def _source(base: Tensor, view: Late | Layout | None, writable: bool) -> Source:
+def _run_here(issuer: _Issuer, run: Run, resources: Resources) -> bool:
+    """False if something that it touches is not ready."""
+    replay = run.replay
+    for buffer in run.buffers:
+        if buffer.writer is not None or buffer.failure is not None:
+            return False
+    for at in replay.written:
+        if run.buffers[at].readers:
+            return False
+    lowered: Any = replay.compiled if run.native else replay.lowered
+    if replay.updates and lowered.interruptible:  # Ctrl-C must not leave half of the updates done
+        uninterrupted(_attempt, issuer, run, resources)
+    else:
+        _attempt(issuer, run, resources)
+    return True
+
+
+def _attempt(issuer: _Issuer, run: Run, resources: Resources) -> None:
+    try:
+        run.attempt()
+    except Exception:  # it got no memory, and has changed nothing
+        issuer.issue(run, resources)
+    if run.error is not None:  # an instruction does the rest, and delivers the failure
+        issuer.issue(run, resources)
+
+
+def _source(base: Tensor, view: Any, writable: bool) -> Source:
     if view is None:
         return base._view or base._buffer
     if isinstance(view, Late):
         return LateView(_source(base, view.parent, writable), view.take, writable=writable)
     start = base._view.layout.offset if type(base._view) is View else 0
-    return View(base._buffer, view._replace(offset=view.offset + start), writable=writable)
+    return view_of(base._buffer, view._replace(offset=view.offset + start), writable)
 
 
 def _packed(view: Tensor) -> Tensor:

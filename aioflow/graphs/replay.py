@@ -1,9 +1,8 @@
-"""What the instruction of one task runs."""
+"""Runs one task of a graph: in the caller if it is brief, or else as its instruction."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
-from operator import length_hint
+from collections.abc import Set
 from typing import Any
 
 from aioflow.devices import CPU
@@ -12,18 +11,14 @@ from aioflow.graphs.backends import Backend
 from aioflow.graphs.branches import Task
 from aioflow.graphs.codegen import jit
 from aioflow.graphs.lowering import Lowered
-from aioflow.graphs.memory import Workspaces
+from aioflow.graphs.memory import Workspace, Workspaces
 from aioflow.graphs.nodes import Kind, Slot, slots_of
-from aioflow.runtime.failure import Failure
-from aioflow.runtime.states import KERNEL, TINY, USER
-from aioflow.tensor.ops import TINY_ELEMENTS
-from aioflow.tensor.storage import Buffer, Source
-
-_TINY_MICROSECONDS = 100
+from aioflow.runtime import HANDOVER_COST, KERNEL, TINY, USER, Failure
+from aioflow.tensor import Buffer, Source, kernels
 
 
 class Replay:
-    """Called with a source and a buffer for each of its ports. Any number of calls may overlap."""
+    """Any number of its calls may overlap."""
 
     def __init__(
         self, task: Task, shared: Set[Slot], workspaces: Workspaces, backend: Backend
@@ -33,7 +28,8 @@ class Replay:
         self.device = task.device
         self.lowered = Lowered(task.regions, ports, backend)
         self.compiled: Lowered | None = None  # to native code; set under the lock of `jit`
-        self._task, self._workspaces = task, workspaces
+        self.workspaces = workspaces
+        self._task = task
         made = {ref.slot for node in nodes for ref in node.targets[: node.made]}
         written = {ref.slot for node in nodes for ref in node.targets}
         lent = {ref.slot for node in nodes if node.kind is Kind.USER for ref in node.refs}
@@ -41,7 +37,10 @@ class Replay:
         self.read = [at for at, slot in enumerate(ports) if slot not in made]
         self.written = [at for at, slot in enumerate(ports) if slot in written]
         self.lent = [at for at, slot in enumerate(ports) if slot in lent]
-        self.kind = self._kind(backend)
+        self.updates = len(self.written) > len(self.made)
+        self.cost: int = min(sum([node.cost for node in nodes]), 2 * HANDOVER_COST)
+        has_users_code = any(node.kind is Kind.USER for node in nodes)
+        self.kind: int = USER if has_users_code else TINY if self.cost <= HANDOVER_COST else KERNEL
 
     @property
     def latest(self) -> Lowered:
@@ -53,88 +52,118 @@ class Replay:
 
             gpu.compile_kernels(self.lowered)
         elif native.is_enabled():
-            self._in_native_code()
+            self.in_native_code()
 
-    def __call__(
-        self,
-        sources: Sequence[Source],
-        buffers: Sequence[Buffer],
-        keys: Sequence[Any],
-        in_native_code: bool,
-        spoilt: failures.Spoilt | None = None,
+    def in_native_code(self) -> Lowered:
+        return self.compiled or self._compile_once()
+
+    def _compile_once(self) -> Lowered:
+        with jit.lock:
+            if self.compiled is None:
+                self.compiled = native.lower(self._task, self.lowered)
+            return self.compiled
+
+
+class Run:
+    """One call of a task, with a source and a buffer for each of its ports."""
+
+    def __init__(
+        self, replay: Replay, sources: list[Source], buffers: list[Buffer], keys: Any, native: bool
     ) -> None:
-        device = self.device
-        lowered = self._in_native_code() if in_native_code and device is CPU else self.lowered
-        home = device if device is CPU else device._xp.cuda.get_current_stream().ptr
-        workspace = self._workspaces.take(home, device, lowered.nbytes)
-        frame: list[Any] = []
+        self.replay = replay
+        self.sources = sources
+        self.buffers = buffers
+        self.keys = keys
+        self.native = native and replay.device is CPU
+        self.error: Any = None
+        self._lowered: Any = None
+        self._home: object = None
+        self._workspace: Workspace | None = None
+        self._frame: list[Any] = []
+        self._failed_call = 0
+
+    def __call__(self) -> None:
+        """As an instruction: do it all, or what a failure in the caller has left."""
         try:
-            prepared = workspace.prepared.get(lowered)
-            if prepared is None:
-                prepared = workspace.prepared[lowered] = lowered.new_frame(workspace.block)
-            frame = prepared.copy()
-            frame[: len(sources)] = [source.array for source in sources]
-            for place, position in lowered.drawn:
-                frame[place] = keys[position]
-            done = 0
-            if not spoilt:
-                calls = iter(lowered.fast_calls)
-                try:
-                    for function, pick in calls:
-                        function(*pick(frame))
-                except Exception as error:
-                    failed = lowered.covered[-1 - length_hint(calls)]
-                    spoilt = failures.spoilt_by(error, lowered.units[failed.start : failed.stop])
-                    done = failed.stop
-            if spoilt:
-                written = {at: buffers[at] for at in self.written}
-                failures.finish(lowered, done, frame, written, spoilt)
-            for at in self.made:
-                if buffers[at].failure is None:
-                    buffers[at].fill(frame[at])
+            if self.error is None:
+                self.attempt()
+            if self.error is not None:
+                error, self.error = self.error, None
+                failed = self._lowered.covered[self._failed_call]
+                units = self._lowered.units[failed.start : failed.stop]
+                self._finish_apart(failed.stop, failures.spoilt_by(error, units))
         finally:
-            frame.clear()  # a failure's traceback holds it
-            self._workspaces.give_back(home, workspace)
+            self._release()
 
-    def _aioflow_salvage(
-        self,
-        sources: Sequence[Source],
-        buffers: Sequence[Buffer],
-        keys: Sequence[Any],
-        in_native_code: bool,
-    ) -> None:
-        """Called instead if something that it reads is spoilt."""
-        running, spoilt, sources = failures.running(), {}, list(sources)
+    def attempt(self) -> None:
+        """Make the calls. If one raises, stop there and keep its `error`."""
+        frame = self._begin()
+        calls: list[tuple[Any, Any]] = self._lowered.fast_calls
+        at = 0
+        try:
+            for function, pick in calls:
+                function(*pick(frame))
+                at += 1
+        except Exception as error:
+            self.error, self._failed_call = error, at
+            return
+        self._fill()
+        self._release()
+
+    def with_spoilt_inputs(self) -> None:
+        """The runtime calls this instead if something that it reads is spoilt."""
+        replay, buffers, running = self.replay, self.buffers, failures.running()
+        spoilt: dict[Slot, Failure] = {}
         passed: dict[Failure, Failure] = {}
-        for at in self.read:
-            buffer, slot = buffers[at], self.lowered.ports[at]
+        for at in replay.read:
+            buffer, slot = buffers[at], replay.lowered.ports[at]
             if (failure := buffer.failure) is None:
                 continue
             if failure not in passed:
                 passed[failure] = failure.passed_to(running)
             spoilt[slot] = passed[failure]
             if buffer.array is None:
-                sources[at] = buffer
-                if at in self.written and buffer.spec.nbytes == slot.spec.nbytes >= 0:
-                    buffer.fill(self.device._empty(buffer.spec.shape, buffer.spec.dtype))  # type: ignore[arg-type]
+                self.sources[at] = buffer
+                if at in replay.written and buffer.spec.nbytes == slot.spec.nbytes >= 0:
+                    buffer.fill(kernels.allocate(buffer.spec))
         # Writing all of an argument that is part of a spoilt tensor does not heal that tensor.
-        parts = [at for at in self.written if not isinstance(sources[at], Buffer)]
+        parts = [at for at in replay.written if not isinstance(self.sources[at], Buffer)]
         unhealed = {at: buffers[at].failure for at in parts}
-        self(sources, buffers, keys, in_native_code, spoilt)
-        for at, failure in unhealed.items():
-            buffers[at].failure = buffers[at].failure or failure
+        try:
+            self._begin()
+            self._finish_apart(0, spoilt)
+        finally:
+            self._release()
+        for at, earlier in unhealed.items():
+            buffers[at].failure = buffers[at].failure or earlier
 
-    def _in_native_code(self) -> Lowered:
-        if self.compiled is None:
-            with jit.lock:
-                self.compiled = self.compiled or native.lower(self._task, self.lowered)
-        return self.compiled
+    def _begin(self) -> list[Any]:
+        replay = self.replay
+        device = replay.device
+        lowered: Any = replay.in_native_code() if self.native else replay.lowered
+        self._lowered = lowered
+        self._home = device.name if device is CPU else device._xp.cuda.get_current_stream().ptr
+        workspace = self._workspace = replay.workspaces.take(self._home, device, lowered.nbytes)
+        frame = self._frame = workspace.frame_for(lowered)
+        for at, source in enumerate(self.sources):
+            frame[at] = source.array
+        if self.keys:
+            for place, position in lowered.drawn:
+                frame[place] = self.keys[position]
+        return frame
 
-    def _kind(self, backend: Backend) -> int:
-        nodes = self._task.nodes
-        if any(node.kind is Kind.USER for node in nodes):
-            return USER
-        sizes = [slot.spec.size for unit in self.lowered.units for slot in unit.slots]
-        if self.device is not CPU or not all(0 <= size <= TINY_ELEMENTS for size in sizes):
-            return KERNEL
-        return TINY if backend.microseconds(nodes) < _TINY_MICROSECONDS else KERNEL
+    def _finish_apart(self, first: int, spoilt: dict[Slot, Failure]) -> None:
+        written = {at: self.buffers[at] for at in self.replay.written}
+        failures.finish(self._lowered, first, self._frame, written, spoilt)
+        self._fill()
+
+    def _fill(self) -> None:
+        for at in self.replay.made:
+            if self.buffers[at].failure is None:
+                self.buffers[at].fill(self._frame[at])
+
+    def _release(self) -> None:
+        self._frame.clear()  # a failure's traceback holds it
+        if self._workspace is not None:
+            self.replay.workspaces.give_back(self._home, self._workspace)
+            self._workspace = None

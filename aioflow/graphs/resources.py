@@ -4,55 +4,54 @@ from __future__ import annotations
 
 from aioflow.devices import CPU, Device
 from aioflow.graphs.memory import Workspaces
-from aioflow.runtime import threads
-from aioflow.runtime.context import entered_stream
-from aioflow.runtime.lane import Lane, coroutine_lane
-from aioflow.runtime.ledger import ledger
-from aioflow.runtime.origin import Origin
-from aioflow.runtime.stream import Stream
+from aioflow.runtime import (
+    Callsite,
+    RunQueue,
+    close_and_join,
+    close_queue,
+    entered_stream,
+    get_options,
+    new_queue,
+    queue_of,
+    scheduler,
+)
 
 GPU_STREAMS = 4
 
 
-class _OwnStream(Stream):
-    """On the CPU it is a pool, which takes a further thread when a second task is ready."""
-
-    __slots__ = ()
-
-    def __init__(self, device: Device, name: str, origin: Origin) -> None:
-        self.device, self.name = device, name
-        pool = coroutine_lane if device is CPU else None
-        self._lane = Lane(name, origin, coroutines=pool, new_launcher=device._new_launcher)
-        self._lane.owner = "graph"
-
-
 class Resources:
-    def __init__(self, name: str, origin: Origin) -> None:
+    def __init__(self, name: str, origin: Callsite) -> None:
         self.workspaces = Workspaces()
         self.microseconds = 0.0  # an estimate of what its calls have spent in NumPy
         self._name, self._origin = name, origin
-        self._streams: dict[tuple[str, int], _OwnStream] = {}
+        self._streams: dict[tuple[str, int], RunQueue] = {}
 
-    def lane(self, device: Device, branch: int) -> Lane:
+    def queue(self, device: Device, branch: int) -> RunQueue:
         entered = entered_stream.get()
         if entered is not None and entered.stream.device is device:
-            return entered.stream._open_lane()
+            return queue_of(entered.stream)
         key = device.name, 0 if device is CPU else branch % GPU_STREAMS
-        stream = self._streams.get(key)
-        if stream is None:
+        queue = self._streams.get(key)
+        if queue is None:
             name = self._name if device is CPU else f"{self._name}-{device}-{key[1]}"
-            stream = self._streams.setdefault(key, _OwnStream(device, name, self._origin))
+            # On the CPU it is a pool, which takes a further thread when a second task is ready.
+            own = new_queue(name, self._origin, device is CPU, device._new_launcher, owner="graph")
+            queue = self._streams.setdefault(key, own)
         # However many graphs are alive, half of the threads are left for other uses.
-        if not stream._lane.workers and 2 * threads.count() >= ledger.options.max_threads:
-            return device._lane
-        return stream._lane
+        if not queue.workers and 2 * scheduler.pool.thread_count() >= get_options().max_threads:
+            return device._queue
+        return queue
 
     @property
     def threads(self) -> int:
-        return sum(len(each._lane.workers) for each in list(self._streams.values()))
+        return sum(len(each.workers) for each in list(self._streams.values()))
 
     def close(self) -> None:
-        for stream in list(self._streams.values()):
-            stream.close()
+        for queue in list(self._streams.values()):
+            close_and_join(queue)
         self.workspaces.closed = True
         self.workspaces.clear()
+
+    def __del__(self) -> None:
+        for queue in self._streams.values():
+            close_queue(queue)

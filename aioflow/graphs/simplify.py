@@ -7,8 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from aioflow.graphs.nodes import Kind, Node, Operand, Ref, Slot
-from aioflow.tensor.storage import Scalar
-from aioflow.tensor.table import OPS
+from aioflow.tensor import OPS, Scalar
 
 
 def without_dead(nodes: Sequence[Node], results: Sequence[Ref]) -> list[Node]:

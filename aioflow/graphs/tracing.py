@@ -13,22 +13,37 @@ from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array
 from aioflow.graphs import calling, trees
 from aioflow.graphs.nodes import Drawn, Kind, Late, Node, Operand, Ref, Slot, whole
-from aioflow.runtime import origin
-from aioflow.runtime.context import EnteredStream, entered_stream
-from aioflow.runtime.errors import AioflowError
-from aioflow.runtime.failure import Failure
-from aioflow.runtime.stream import Stream
-from aioflow.tensor import layout
-from aioflow.tensor.dispatch import Inputs
-from aioflow.tensor.layout import Layout
-from aioflow.tensor.ops import Op
-from aioflow.tensor.spec import Spec
-from aioflow.tensor.storage import Buffer, LateView, Scalar, Source, View, new_buffer
-from aioflow.tensor.table import OPS
-from aioflow.tensor.tensor import Tensor
-from aioflow.tensor.tracing import Compute, tracer
+from aioflow.runtime import (
+    AioflowError,
+    EnteredStream,
+    Stream,
+    capture_callsite,
+    entered_stream,
+    format_line,
+    new_failure,
+)
+from aioflow.tensor import (
+    NEVER_IN_CALLER,
+    OPS,
+    Buffer,
+    Compute,
+    LateView,
+    Layout,
+    Plan,
+    Scalar,
+    Source,
+    Spec,
+    Tensor,
+    Update,
+    View,
+    layout,
+    tensor_through,
+    tracer,
+)
 
 _REDUCTIONS = frozenset("all any argmax argmin max mean min prod std sum var".split())  # noqa: SIM905
+_CALL_COST = 500  # this and the next in nanoseconds
+_UNPLANNED_PACE = 3  # for each element of a step or a random op
 
 
 class TraceError(AioflowError, RuntimeError):
@@ -50,7 +65,7 @@ def record(name: str, function: Callable[..., Any], specs: Sequence[Spec]) -> Re
     trace = _Trace(name)
     arguments = [Slot(spec, external=True) for spec in specs]
     leaves: list[Tensor] = []
-    # An entered stream turns off the operators' shortcut, and `submit` asks it for a lane.
+    # As a stream it keeps ops from running in the caller, and `submit` asks it for its queue.
     entered = entered_stream.set(EnteredStream(cast(Stream, trace), None))
     tracing = tracer.set(trace)
     try:
@@ -79,7 +94,7 @@ class _Trace:
         self._slots: dict[Buffer, Slot] = {}
         self._errors = np.geterr()
         # Stand-ins are spoilt, so whatever is done with one outside the trace fails with this.
-        self._escaped = Failure(
+        self._escaped = new_failure(
             None,
             TraceError(
                 f"this tensor stood for a value while graph {name!r} was traced, and has none. "
@@ -89,11 +104,10 @@ class _Trace:
         )
 
     def stand_in(self, slot: Slot) -> Tensor:
-        buffer, tensor = new_buffer(slot.spec), Tensor()
+        buffer = Buffer(slot.spec)
         buffer.failure = self._escaped
-        tensor._buffer, tensor._spec, tensor._view, tensor._claim = buffer, slot.spec, None, None
         self._slots[buffer] = slot
-        return tensor
+        return Tensor(buffer, None, slot.spec, None)
 
     def ref_of(self, tensor: Tensor) -> Ref:
         spec = tensor._latest_spec()
@@ -105,14 +119,15 @@ class _Trace:
         return Ref(slot, view, spec.shape, spec.dtype)
 
     def refuse(self, what: str) -> NoReturn:
-        where = origin.format_line(origin.capture_outside(1))
+        where = format_line(capture_callsite())
         raise TraceError(
             f"graph {self.name!r} cannot {what} at {where}: while it is traced, tensors have no "
             "values. Do that outside the graph, or choose between values with af.where"
         )
 
-    def apply(self, op: Op, inputs: Inputs, params: dict[str, Any], spec: Spec) -> Tensor:
-        operands, device = self._operands(inputs), spec.device
+    def apply(self, plan: Plan, values: Sequence[Any], params: dict[str, Any]) -> Tensor:
+        op, spec = plan.op, plan.spec
+        operands, device = self._operands(values), spec.device
         known = all(type(each) is not Ref or each.known for each in operands)
         function: Callable[..., Any]
         if calling.takes_few_rows(op, operands, params, spec):
@@ -126,16 +141,19 @@ class _Trace:
             elif known and op.name in _REDUCTIONS and len(operands) == 1:
                 kind = Kind.REDUCE
         node, tensors = self._add(kind, op.name, device, function, [spec], [], operands)
-        node.op, node.params = op, params
+        node.op, node.params, node.cost = op, params, _CALL_COST + plan.cost
         node.identity = op, device, trees.flatten(params, [])
         return tensors[0]
 
-    def write(
-        self, name: str, write: Callable[..., object], target: Tensor, inputs: Inputs, whole: bool
-    ) -> None:
-        ref, operands = self.ref_of(target), self._operands(inputs)
-        function = partial(write, inputs.device)
-        node, _ = self._add(Kind.FILL, name, inputs.device, function, [], [ref], operands)
+    def write(self, plan: Plan, values: Sequence[Any], params: dict[str, Any]) -> None:
+        *values, target = values
+        update = plan.op
+        assert isinstance(update, Update)
+        name, write, whole = update.name, update.compute, update.whole
+        ref, operands = self.ref_of(target), self._operands(values)
+        function = partial(write, target.device, **params)
+        node, _ = self._add(Kind.FILL, name, target.device, function, [], [ref], operands)
+        node.cost = _CALL_COST + plan.cost
         node.overwrites = whole and ref.known and ref.size == ref.slot.spec.size
         op = OPS["copy"] if write is OPS["copy"].compute else OPS.get(name)
         overlaps = any(each.slot is ref.slot and each != ref for each in node.refs)
@@ -144,13 +162,19 @@ class _Trace:
             node.kind, node.op = Kind.MAP, op
 
     def step(
-        self, name: str, compute: Compute, inputs: Inputs, updated: int, results: Sequence[Spec]
+        self,
+        name: str,
+        compute: Compute,
+        device: Device,
+        values: Sequence[Any],
+        updated: int,
+        results: Sequence[Spec],
     ) -> list[Tensor]:
-        operands = self._operands(inputs)
+        operands = self._operands(values)
         updates = cast(list[Ref], operands[:updated])
-        function = partial(calling.step, compute, inputs.device, len(results), updated)
+        function = partial(calling.step, compute, device, len(results), updated)
         reads = operands[updated:]
-        return self._add(Kind.FILL, name, inputs.device, function, results, updates, reads)[1]
+        return self._add(Kind.FILL, name, device, function, results, updates, reads)[1]
 
     def custom(self, name: str, call: Callable[[], Any], spec: Spec) -> Tensor:
         leaves: list[Tensor] = []
@@ -193,23 +217,22 @@ class _Trace:
             tracer.reset(tracing)
         return tensor.__copy__()  # the function may write to it; if not, the copy is dropped
 
-    def _open_lane(self) -> NoReturn:
+    @property
+    def _queue(self) -> NoReturn:
         self.refuse("call af.submit (make the function an @af.op)")
 
     def _capture(self, tensor: Tensor) -> Slot:
         buffer = tensor._buffer
         if buffer.failure is not None and buffer.array is None and buffer.writer is None:
-            error = buffer.failure._error
+            error = buffer.failure.error
             if isinstance(error, TraceError):
                 raise TraceError(*error.args)
-        base = Tensor()
-        base._buffer, base._spec, base._view = buffer, buffer.spec, None
-        base._claim = tensor._claim
+        base = tensor_through(tensor, None, buffer.spec)
         slot = self._slots[buffer] = Slot(base._latest_spec(), external=True, captured=base)
         return slot
 
-    def _operands(self, inputs: Inputs) -> list[Operand]:
-        return [each if type(each) is Scalar else self.ref_of(each) for each in inputs.values]
+    def _operands(self, values: Sequence[Any]) -> list[Operand]:
+        return [self.ref_of(each) if type(each) is Tensor else Scalar(each) for each in values]
 
     def _add(
         self,
@@ -228,8 +251,12 @@ class _Trace:
             )
         slots = [Slot(spec) for spec in results]
         targets = [*map(whole, slots), *updates]
-        where = origin.capture_outside(3)
-        node = Node(kind, name, device, function, targets, operands, len(slots), where)
+        where = capture_callsite()
+        refs = [each for each in (*targets, *operands) if type(each) is Ref]
+        cost = NEVER_IN_CALLER
+        if device is CPU and kind is Kind.FILL and all(each.known for each in refs):
+            cost = _CALL_COST + _UNPLANNED_PACE * sum(each.size for each in refs)
+        node = Node(kind, name, device, function, targets, operands, len(slots), where, cost)
         if (errors := np.geterr()) != self._errors:
             node.errors = dict(errors.items() - self._errors.items())
         self.nodes.append(node)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from aioflow.tensor.tensor import Tensor
+from aioflow.tensor import Tensor
 
 # None for a tensor; otherwise how it is made, its type, what else that takes, and its children.
 # Two are equal only if a function could not tell them apart, so one can key a cache.
@@ -86,6 +86,10 @@ def rebuild(tree: Tree, leaves: Iterator[Any]) -> Any:
     for name, item in zip(extra, items, strict=True):
         object.__setattr__(record, name, item)
     return record
+
+
+def is_tuple_of_leaves(tree: Tree) -> bool:
+    return tree is not None and tree[1] is tuple and not any(tree[3])
 
 
 def plain_values(tree: Tree) -> Iterator[Any]:

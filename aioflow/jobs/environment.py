@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 
 from aioflow.jobs.config import JobConfig
-from aioflow.runtime import placement
+from aioflow.runtime import Placement, core_share
 
 __all__ = ["apply_env", "thread_variables"]
 
@@ -32,11 +32,11 @@ _RESTARTED = "_AIOFLOW_RESTARTED"
 def thread_variables(env: Mapping[str, str], local_size: int) -> dict[str, str]:
     """A rank's share of this machine's cores, for those variables that the user has not set."""
     cores = env.get("AIOFLOW_CORES", "").strip()
-    share = cores if cores.isdecimal() else str(placement.core_share(local_size))
+    share = cores if cores.isdecimal() else str(core_share(local_size))
     return {name: share for name in ("OMP_NUM_THREADS", "AIOFLOW_CORES") if not env.get(name)}
 
 
-def apply_env(config: JobConfig, here: placement.Placement | None) -> None:
+def apply_env(config: JobConfig, here: Placement | None) -> None:
     """Set the variables. If one of them comes too late, run this command again in this process."""
     already_restarted = os.environ.pop(_RESTARTED, None) is not None
     env = dict(config.env)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from types import FrameType
 
-from aioflow.runtime.errors import CollectiveError
+from aioflow.runtime import CollectiveError
 
 __all__ = ["Failure", "user_stack"]
 

@@ -28,8 +28,7 @@ from aioflow.jobs.results import Json, to_json
 from aioflow.jobs.view import View
 from aioflow.jobs.watchdog import Watchdog, interrupt
 from aioflow.monitor import gpu_peak, identity
-from aioflow.runtime import placement, shutdown
-from aioflow.runtime.placement import Placement
+from aioflow.runtime import Placement, close_session, mpi_placement, note_program_end
 
 __all__ = ["Rank", "run", "run_rank"]
 
@@ -107,13 +106,13 @@ class _Run:
             self._watchdog.postpone_giving_up(self._watchdog.patience() + _REPORT_SECONDS)
             if self._rank is not None:  # at once: closing waits for the other ranks
                 self._report_once(self._judge(reason, error, result))
-            shutdown.close(cancel=True)
+            close_session(cancel=True)
         outcome = self._judge(reason, error, result)
         self._save_trace()
         return self._report_once(outcome)
 
     def _is_placed(self) -> bool:
-        return self._rank is not None or placement.in_mpi_world().world_size > 1
+        return self._rank is not None or mpi_placement().world_size > 1
 
     def _supervisor(self, config: JobConfig, view: View) -> Supervisor | None:
         plan = make_plan(config, self._request, bars=view.draws_bars)
@@ -191,7 +190,7 @@ class _Run:
         if self._watchdog.reason is not None:
             return None  # the job caught the stop and returned; its pending work is not wanted
         result = to_json(value)
-        shutdown.note_program_end()
+        note_program_end()
         af.synchronize()
         return result
 
@@ -228,7 +227,7 @@ class _Run:
             self._report_once(outcome)
             if self._device is not None:
                 af.configure(shutdown_timeout=0)
-                shutdown.close(cancel=True)  # names the instructions that are stuck
+                close_session(cancel=True)  # names the instructions that are stuck
 
         # On a thread of its own, as a full pipe or a lock that the job holds can block it.
         # If the report is out already, threads or exit handlers of the job are what remains.

@@ -18,8 +18,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NoReturn, TypeAlias
 
+from aioflow._platform import name_this_thread
 from aioflow.jobs.outcome import StopReason
-from aioflow.runtime import host
 
 __all__ = ["Watchdog", "interrupt"]
 
@@ -126,7 +126,7 @@ class Watchdog:
             os.write(self._write_end, bytes([byte]))
 
     def _watch(self) -> None:
-        host.name_this_thread("af-watchdog")
+        name_this_thread("af-watchdog")
         heard: Counter[int] = Counter()
         poller = select.poll()
         poller.register(self._read_end, select.POLLIN)

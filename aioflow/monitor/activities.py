@@ -5,7 +5,7 @@ from collections.abc import Callable
 from numbers import Integral, Real
 
 from aioflow.monitor.protocol import MOST_LISTED, Record
-from aioflow.runtime.ledger import hooks
+from aioflow.runtime import hooks
 
 
 def by_kind() -> dict[str, list[Record] | None]:

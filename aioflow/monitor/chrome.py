@@ -9,7 +9,7 @@ import heapq
 import json
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +17,7 @@ from numpy.typing import NDArray
 from aioflow.monitor import identity
 from aioflow.monitor.columns import Column, Integers, beside, digits, lines
 from aioflow.monitor.recorder import COROUTINE_ROW, DEVICE_ROW, Kind, Recording
-from aioflow.runtime import origin
-
-if TYPE_CHECKING:
-    from aioflow.runtime.lane import Lane
+from aioflow.runtime import RunQueue, locate
 
 CLOSING = b"\n]}\n"
 _BATCH = 8192
@@ -47,9 +44,9 @@ def events(recording: Recording, since: float) -> Iterator[bytes]:
     source, target = _arrows(recording.arrows, number, np.flatnonzero(row != DEVICE_ROW))
     # A thread's clock reading can be from just before another thread released the instruction.
     np.maximum.at(begin, target, np.minimum(end[source], end[target]))
-    lane = np.array([each.lane.number for each in kinds], np.int64)[kind]
-    _stack_coroutines(lane, row, begin, end)
-    track, track_names = _tracks(kinds, kind, lane, row)
+    queue = np.array([each.queue.number for each in kinds], np.int64)[kind]
+    _stack_coroutines(queue, row, begin, end)
+    track, track_names = _tracks(kinds, kind, queue, row)
     yield "".join(track_names).encode()
 
     def place(indices: Integers) -> Column:
@@ -79,7 +76,7 @@ def _batches(indices: Integers) -> Iterator[Integers]:
 
 def _head(kind: Kind, category: str) -> bytes:
     """A span's event, up to its number."""
-    line = json.dumps(kind.code and origin.locate([kind.code, kind.offset]))
+    line = json.dumps(kind.code and locate([kind.code, kind.offset]))
     return (
         f',\n{{"ph":"X","cat":"{category}","name":{json.dumps(kind.name)},'
         f'"args":{{"issued_at":{line},"status":"{kind.status}","id":'
@@ -99,39 +96,39 @@ def _arrows(pairs: Integers, number: Integers, among: Integers) -> tuple[Integer
     return source, target
 
 
-def _stack_coroutines(lane: Integers, row: Integers, begin: Integers, end: Integers) -> None:
+def _stack_coroutines(queue: Integers, row: Integers, begin: Integers, end: Integers) -> None:
     """Spans on one track may not overlap, so coroutines that do get further rows, below zero."""
     coroutines = np.flatnonzero(row == COROUTINE_ROW)
-    rows_by_lane: dict[int, list[tuple[int, int]]] = {}  # heaps of (when it is free, row)
+    rows_by_queue: dict[int, list[tuple[int, int]]] = {}  # heaps of (when it is free, row)
     for index in coroutines[np.argsort(begin[coroutines])].tolist():
-        rows = rows_by_lane.setdefault(int(lane[index]), [])
+        rows = rows_by_queue.setdefault(int(queue[index]), [])
         reusable = rows and rows[0][0] <= begin[index]
         row[index] = chosen = heapq.heappop(rows)[1] if reusable else DEVICE_ROW - 1 - len(rows)
         heapq.heappush(rows, (int(end[index]), chosen))
 
 
 def _tracks(
-    kinds: list[Kind], kind: Integers, lane: Integers, row: Integers
+    kinds: list[Kind], kind: Integers, queue: Integers, row: Integers
 ) -> tuple[Integers, list[str]]:
     """Each span's track, and the events that name and order the tracks."""
     # A stream keeps its track when a reset gives it a new thread; a pool has one for each thread.
-    pooled = np.array([each.lane.pooled for each in kinds])[kind]
-    key = lane << 32 | np.where(row < 0, (1 << 20) - row, row * pooled)
+    pooled = np.array([each.queue.pooled for each in kinds])[kind]
+    key = queue << 32 | np.where(row < 0, (1 << 20) - row, row * pooled)
     _, examples, track = np.unique(key, return_index=True, return_inverse=True)
     names = []
     for tid, index in enumerate(examples.tolist(), 1):
-        label = _label(kinds[kind[index]].lane, int(row[index]))
+        label = _label(kinds[kind[index]].queue, int(row[index]))
         names.append(",\n" + _metadata("thread_name", tid, name=label))
         names.append(",\n" + _metadata("thread_sort_index", tid, sort_index=tid))
     return track + 1, names
 
 
-def _label(lane: Lane, row: int) -> str:
+def _label(queue: RunQueue, row: int) -> str:
     if row == DEVICE_ROW:
-        return f"{lane.name} (GPU)"
+        return f"{queue.name} (GPU)"
     if row < 0:
-        return f"{lane.name} (tasks {DEVICE_ROW - row})"
-    return f"{lane.name}-{row}" if lane.pooled else lane.name
+        return f"{queue.name} (tasks {DEVICE_ROW - row})"
+    return f"{queue.name}-{row}" if queue.pooled else queue.name
 
 
 def _metadata(kind: str, tid: int, /, **args: Any) -> str:

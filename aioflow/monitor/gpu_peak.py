@@ -5,7 +5,7 @@ at the end find the peak, with no thread to sample it.
 """
 
 from aioflow.devices import cuda
-from aioflow.runtime.ledger import hooks
+from aioflow.runtime import hooks
 
 _peaks: dict[str, int] = {}  # by device
 

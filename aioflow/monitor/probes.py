@@ -8,18 +8,17 @@ import sys
 from typing import Any
 
 from aioflow import devices
+from aioflow._platform import usable_memory
 from aioflow.devices import nvml
 from aioflow.monitor.protocol import Record
-from aioflow.runtime import host
-from aioflow.runtime.session import configure, session
-from aioflow.runtime.stream import Stream
+from aioflow.runtime import Stream, configure, session
 from aioflow.tensor import creation, reductions
 
 
 def _cpu() -> Record:
     _compute_on(devices.CPU)
     cores = session().options.cores
-    return {"devices": [_device("cpu", f"{cores} usable cores", host.usable_memory(), None)]}
+    return {"devices": [_device("cpu", f"{cores} usable cores", usable_memory(), None)]}
 
 
 def _cuda() -> Record:

@@ -10,19 +10,12 @@ import itertools
 import struct
 from collections import deque
 from types import CodeType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from aioflow.runtime import edges, origin
-from aioflow.runtime.states import USER
-
-if TYPE_CHECKING:
-    from aioflow.runtime.failure import Failure
-    from aioflow.runtime.instruction import Instruction
-    from aioflow.runtime.lane import Lane
-    from aioflow.runtime.worker import Worker
+from aioflow.runtime import USER, Callsite, Failure, Node, RunQueue, ThreadWorker, user_frame
 
 MOST_SPANS = 200_000
 # The row of a function is its thread's slot.
@@ -35,7 +28,7 @@ _SPAN = np.dtype([("number", "i8"), ("kind", "i8"), ("row", "i8"), ("begin", "f8
 _pack_span = struct.Struct("qqqdd").pack
 _pack_arrow = struct.Struct("qq").pack  # the numbers of two instructions: from, to
 _NO_KIND = (None,) * 4
-_NO_FRAME: origin.Origin = [None, 0]
+_NO_FRAME: Callsite = [None, 0]
 _next_kind = itertools.count().__next__
 
 
@@ -45,7 +38,7 @@ class Kind(NamedTuple):
     name: str
     code: CodeType | None
     offset: int
-    lane: Lane
+    queue: RunQueue
     status: str
 
 
@@ -67,19 +60,19 @@ class Chunk:
         self.room = -(-MOST_SPANS // _CHUNKS)
         self.kinds: dict[int, Kind] = {}
         self.known: dict[tuple[object, ...], int] = {}
-        # By offset, the last kind that ended well: its number, name, code and lane.
+        # By offset, the last kind that ended well: its number, name, code and queue.
         self.recent: dict[int, tuple[Any, ...]] = {}
 
-    def add(self, ran: Instruction[Any], row: int, status: str, begin: float, end: float) -> None:
-        code, offset = origin.user_frame(ran._origin) or _NO_FRAME
-        key = ran.name, id(code), offset, ran._lane, status  # hashing code visits its constants
+    def add(self, ran: Node, row: int, status: str, begin: float, end: float) -> None:
+        code, offset = user_frame(ran.callsite) or _NO_FRAME
+        key = ran.name, id(code), offset, ran.queue, status  # hashing code visits its constants
         if (kind := self.known.get(key)) is None:
             kind = _next_kind()
-            self.kinds[kind] = Kind(ran.name, code, offset, ran._lane, status)
+            self.kinds[kind] = Kind(ran.name, code, offset, ran.queue, status)
             self.known[key] = kind
         if status == "ok":
-            self.recent[offset] = kind, ran.name, code, ran._lane
-        self.spans += _pack_span(ran._number, kind, row, begin, end)
+            self.recent[offset] = kind, ran.name, code, ran.queue
+        self.spans += _pack_span(ran.number, kind, row, begin, end)
 
 
 class Recorder:
@@ -90,31 +83,31 @@ class Recorder:
 
     def record(
         self,
-        ran: Instruction[Any],
+        ran: Node,
         failure: Failure | None,
-        worker: Worker | None,
+        worker: ThreadWorker | None,
         begin: float,
         end: float,
     ) -> None:
         chunk = self._chunk if self._chunk.room > 0 else self._next_chunk()
         chunk.room -= 1
         row = COROUTINE_ROW if worker is None else worker.slot
-        frame = ran._origin or _NO_FRAME
-        kind, name, code, lane = chunk.recent.get(frame[1], _NO_KIND)
+        frame = ran.callsite or _NO_FRAME
+        kind, name, code, queue = chunk.recent.get(frame[1], _NO_KIND)
         if failure is not None:
             chunk.add(ran, row, "cancelled" if failure.is_cancellation else "failed", begin, end)
-        elif code is frame[0] and name == ran.name and lane is ran._lane:  # saves 1 µs
-            chunk.spans += _pack_span(ran._number, kind, row, begin, end)
+        elif code is frame[0] and name == ran.name and queue is ran.queue:  # saves 1 µs
+            chunk.spans += _pack_span(ran.number, kind, row, begin, end)
         else:
             chunk.add(ran, row, "ok", begin, end)
-        for source in ran._inputs:
-            chunk.arrows += _pack_arrow(source._number, ran._number)
-        if ran._reads or ran._writes:
+        for source in ran.inputs:
+            chunk.arrows += _pack_arrow(source.number, ran.number)
+        if ran.reads or ran.writes:
             _record_sharing(ran, chunk.arrows)
             if len(chunk.arrows) > _MOST_ARROW_BYTES:
                 chunk.room = 0
 
-    def record_on_device(self, ran: Instruction[Any], begin: float, end: float) -> None:
+    def record_on_device(self, ran: Node, begin: float, end: float) -> None:
         self._chunk.room -= 1
         self._chunk.add(ran, DEVICE_ROW, "ok", begin, end)
 
@@ -139,20 +132,17 @@ class Recorder:
         return self._chunk
 
 
-def _record_sharing(ran: Instruction[Any], arrows: bytearray) -> None:
+def _record_sharing(ran: Node, arrows: bytearray) -> None:
     """Arrows from the last writers, even finished ones, which the scheduler has forgotten."""
-    number, overwritten = ran._number, False
+    number, overwritten = ran.number, False
     # An op's result is new, or else it is among what the op reads.
-    for record in (*ran._reads, *ran._writes) if ran._kind == USER else ran._reads:
-        try:
-            if record.traced_writer:
-                arrows += _pack_arrow(record.traced_writer, number)
-        except AttributeError:
-            record.traced_writer = 0
+    for record in (*ran.reads, *ran.writes) if ran.kind == USER else ran.reads:
+        if record.traced_writer:
+            arrows += _pack_arrow(record.traced_writer, number)
         if record.writer is not None and record.writer is not ran:
             overwritten = True
-    for record in ran._writes:
+    for record in ran.writes:
         record.traced_writer = number
     if overwritten:  # then a writer is waiting for this one
-        for later in tuple(edges.successors(ran)):
-            arrows += _pack_arrow(number, later._number)
+        for later in tuple((ran.successors or ())):
+            arrows += _pack_arrow(number, later.number)

@@ -6,8 +6,15 @@ from collections.abc import Callable
 
 from aioflow.monitor import procfs, snapshots, stalls
 from aioflow.monitor.protocol import Record
-from aioflow.runtime import session, waiting
-from aioflow.runtime.ledger import ledger
+from aioflow.runtime import (
+    block_for_all,
+    finish_reset,
+    is_shutting_down,
+    pending_work,
+    scheduler,
+    session,
+    state,
+)
 
 _MOST_NAMED = 20
 
@@ -20,15 +27,15 @@ def reset(cancel: bool, timeout: float, still_wanted: Callable[[], bool]) -> Rec
     """Wait for the work issued so far, then reset; if it does not end in time, say what is left."""
     _check(still_wanted)
     before = _footprint()
-    if not waiting.block_for_all(session.pending_work(cancel=cancel), timeout):
+    if not block_for_all(pending_work(cancel=cancel), timeout):
         return {"before": before, "after": None, "held_by": stalls.instructions(_MOST_NAMED)}
     _check(still_wanted)
-    session.finish_reset()
-    return {"before": before, "after": _footprint(), "held_by": [], "resets": ledger.resets}
+    finish_reset()
+    return {"before": before, "after": _footprint(), "held_by": [], "resets": state.resets}
 
 
 def _check(still_wanted: Callable[[], bool]) -> None:
-    if ledger.shutting_down:
+    if is_shutting_down():
         raise Refused("the process is exiting")
     # The request may have lain unread while the process was stopped, or have met a Ctrl-C.
     if not still_wanted():
@@ -38,8 +45,8 @@ def _check(still_wanted: Callable[[], bool]) -> None:
 def _footprint() -> Record:
     devices = snapshots.memory(0)["devices"]
     return {
-        "pending": len(ledger.pending),
-        "threads": session.session().stats().threads,
+        "pending": len(scheduler.pending),
+        "threads": session().stats().threads,
         "resident": procfs.memory("self")["resident"],
         "live": sum(device["live"] or 0 for device in devices),
         "cached": sum(device["cached"] or 0 for device in devices),

@@ -10,9 +10,9 @@ import threading
 import time
 from functools import partial
 
+from aioflow._platform import name_this_thread, start_daemon
 from aioflow.monitor import answers, protocol
 from aioflow.monitor.folder import Folder, folder_path
-from aioflow.runtime import host, spawning
 
 _MOST_CALLERS = 16
 _CALLER_PATIENCE = 5.0
@@ -50,7 +50,7 @@ class ControlSocket:
         except BaseException as error:
             self._abandon(error)
             raise
-        spawning.start_daemon(self._main, "aioflow-control", self._abandon)
+        start_daemon(self._main, "aioflow-control", self._abandon)
 
     def close(self) -> None:
         self._closing = True
@@ -74,7 +74,7 @@ class ControlSocket:
 
     def _main(self, thread: threading.Thread | None) -> None:
         self._thread = thread
-        host.name_this_thread("af-control")
+        name_this_thread("af-control")
         with contextlib.suppress(OSError), Folder(self._path) as folder:
             folder.remove_dead()
         try:
@@ -152,7 +152,7 @@ class ControlSocket:
         descriptor = connection.fileno()
 
         def respond() -> None:
-            host.name_this_thread("af-reset")
+            name_this_thread("af-reset")
             with contextlib.suppress(OSError), connection:
                 reply = work(partial(_is_connected, connection))
                 connection.settimeout(_CALLER_PATIENCE)

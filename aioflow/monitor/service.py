@@ -7,7 +7,7 @@ import socket
 import threading
 
 from aioflow.monitor.server import ControlSocket
-from aioflow.runtime.ledger import hooks, ledger
+from aioflow.runtime import get_options, hooks, is_shutting_down
 
 _lock = threading.RLock()  # guards _socket
 _socket: ControlSocket | None = None
@@ -22,12 +22,12 @@ def install() -> None:
 
 def _follow_option() -> None:
     global _socket
-    if not ledger.options.inspect:
+    if not get_options().inspect:
         _close()
         return
     # A job that cannot be inspected still runs.
     with _lock, contextlib.suppress(OSError, ValueError, RuntimeError, MemoryError):
-        if _socket is None and not ledger.shutting_down:
+        if _socket is None and not is_shutting_down():
             _socket = ControlSocket()
             try:
                 _socket.open()

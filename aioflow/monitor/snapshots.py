@@ -16,47 +16,51 @@ import threading
 from collections import Counter
 from time import monotonic
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aioflow import devices
 from aioflow.devices import CPU
 from aioflow.devices.cpu.memory import cache
 from aioflow.monitor import identity, stalls
 from aioflow.monitor.protocol import Record
-from aioflow.runtime import origin
-from aioflow.runtime.ledger import ledger
-from aioflow.runtime.threads import count as count_threads
-from aioflow.tensor import holdings
-
-if TYPE_CHECKING:
-    from aioflow.runtime.instruction import Instruction
-    from aioflow.runtime.lane import Lane
-    from aioflow.runtime.worker import Worker
+from aioflow.runtime import (
+    Node,
+    RunQueue,
+    ThreadWorker,
+    get_options,
+    is_shutting_down,
+    locate,
+    scheduler,
+    state,
+    threads_of,
+    user_frame,
+)
+from aioflow.tensor import allocated_holdings
 
 _DEEPEST_STACK = 100
 
 
 def overview() -> Record:
-    workers = list(ledger.workers.values())
-    pending = len(ledger.pending)
+    workers = threads_of()
+    pending = len(scheduler.pending)
     return {
         "name": identity.name(),
         "rank": identity.rank(),
-        "resets": ledger.resets,
-        "exiting": ledger.shutting_down,
+        "resets": state.resets,
+        "exiting": is_shutting_down(),
         "clock": monotonic(),
         "pending": pending,
-        "ended": ledger.issued - pending,
-        "running": sum(each.current is not None for each in workers) + len(ledger.coroutines),
-        "stream_threads": count_threads(),
-        "max_threads": ledger.options.max_threads,
+        "ended": scheduler.issued - pending,
+        "running": sum(each.current is not None for each in workers) + len(state.tasks),
+        "stream_threads": scheduler.pool.thread_count(),
+        "max_threads": get_options().max_threads,
     }
 
 
 def threads(*, stacks: bool) -> list[Record]:
     """The threads that Python knows of."""
-    workers = {worker.thread: worker for worker in list(ledger.workers.values())}
-    frames = _frames() if stacks and not ledger.shutting_down else {}
+    workers = {worker.thread: worker for worker in threads_of()}
+    frames = _frames() if stacks and not is_shutting_down() else {}
     frames.pop(threading.get_ident(), None)  # it is only answering, and would make a cycle
     return [
         {"tid": _tid(thread), "name": thread.name}
@@ -67,29 +71,29 @@ def threads(*, stacks: bool) -> list[Record]:
 
 
 def streams() -> list[Record]:
-    by_lane: dict[Lane, list[Worker]] = {}
-    for worker in list(ledger.workers.values()):
-        by_lane.setdefault(worker.lane, []).append(worker)
-    coroutines = Counter(each._lane for each in ledger.coroutines.copy())
+    by_queue: dict[RunQueue, list[ThreadWorker]] = {}
+    for worker in threads_of():
+        by_queue.setdefault(worker.queue, []).append(worker)
+    coroutines = Counter(each.queue for each in state.tasks.copy())
     return [
-        _stream(lane, by_lane[lane], coroutines[lane])
-        for lane in sorted(by_lane, key=lambda lane: lane.number)
+        _stream(queue, by_queue[queue], coroutines[queue])
+        for queue in sorted(by_queue, key=lambda queue: queue.number)
     ]
 
 
 def memory(limit: int) -> Record:
     sites: dict[tuple[str, int, int], Record] = {}
     on_host = 0
-    for holding in holdings.allocated():
-        frame = origin.user_frame(holding.origin)
+    for holding in allocated_holdings():
+        frame = user_frame(holding.callsite)
         key = holding.device.name, id(frame[0]) if frame else 0, frame[1] if frame else 0
         if key not in sites:
-            sites[key] = {"made_at": origin.locate(frame), "bytes": 0, "tensors": 0}
+            sites[key] = {"made_at": locate(frame), "bytes": 0, "tensors": 0}
         sites[key]["bytes"] += holding.nbytes
         sites[key]["tensors"] += 1
         on_host += holding.nbytes if holding.device is CPU else 0
     return {
-        "queued": ledger.held_bytes,
+        "queued": scheduler.held_bytes,
         "devices": _devices(on_host),
         "holders": _by_line(sites)[:limit],
     }
@@ -139,21 +143,21 @@ def _tid(thread: threading.Thread) -> int | None:
     return os.getpid() if thread is threading.main_thread() else thread.native_id
 
 
-def _role(thread: threading.Thread, worker: Worker | None) -> Record:
+def _role(thread: threading.Thread, worker: ThreadWorker | None) -> Record:
     if worker is None:
         owner = "aioflow" if thread.name.startswith("aioflow-") else "user"
         return {"owner": owner, "stream": None, "instruction": None}
     instruction, since = _occupant(worker)
     doing = instruction and stalls.mention(instruction) | {"seconds": stalls.seconds_since(since)}
-    return {"owner": worker.lane.owner, "stream": worker.lane.name, "instruction": doing}
+    return {"owner": worker.queue.owner, "stream": worker.queue.name, "instruction": doing}
 
 
-def _occupant(worker: Worker) -> tuple[Instruction[Any] | None, float]:
+def _occupant(worker: ThreadWorker) -> tuple[Node | None, float]:
     """The function that the thread is in, or the coroutine that is taking a step on it."""
     current, since = worker.current, worker.since
     if current is None and worker.loop is not None and (task := asyncio.current_task(worker.loop)):
-        for coroutine, began in ledger.coroutines.copy().items():
-            if coroutine._task is task:
+        for coroutine, began in state.tasks.copy().items():
+            if coroutine.task is task:
                 return coroutine, began
     return current, since
 
@@ -168,19 +172,19 @@ def _stack(frame: FrameType | None) -> list[Record]:
     return stack[::-1]
 
 
-def _stream(lane: Lane, workers: list[Worker], coroutines: int) -> Record:
+def _stream(queue: RunQueue, workers: list[ThreadWorker], coroutines: int) -> Record:
     now = monotonic()
     woken = [since for since in [worker.busy_since for worker in workers] if since]
     return {
-        "id": lane.number,
-        "name": lane.name,
+        "id": queue.number,
+        "name": queue.name,
         "device": getattr(workers[0].launcher, "gpu", CPU).name,
-        "owner": lane.owner,
-        "made_at": origin.locate(lane.origin),
+        "owner": queue.owner,
+        "made_at": locate(queue.callsite),
         "tids": [worker.thread.native_id for worker in workers if worker.thread is not None],
-        "pending": lane.pending,
+        "pending": queue.pending,
         "running": sum(worker.current is not None for worker in workers) + coroutines,
-        "ready": len(lane.ready),
-        "completed": lane.completed,
-        "busy_seconds": lane.busy_seconds + sum(now - since for since in woken),
+        "ready": queue.ready,
+        "completed": queue.completed,
+        "busy_seconds": queue.busy_seconds + sum(now - since for since in woken),
     }

@@ -11,11 +11,21 @@ from collections.abc import Iterator
 from time import monotonic
 from typing import BinaryIO, Self
 
+from aioflow._platform import running_loop
 from aioflow.monitor import chrome
 from aioflow.monitor.recorder import COROUTINE_ROW, Chunk, Recorder
-from aioflow.runtime import waiting
-from aioflow.runtime.context import enclosing_instruction
-from aioflow.runtime.ledger import hooks, ledger
+from aioflow.runtime import (
+    Batch,
+    block_for_all,
+    current_node,
+    get_options,
+    hooks,
+    issued_between,
+    scheduler,
+    state,
+    threads_of,
+    wait_for_all,
+)
 
 _lock = threading.RLock()  # guards the two below; held while a trace is written
 _open: list[Trace] = []
@@ -50,7 +60,7 @@ class Trace:
             self.save_or_complain()
             return
         try:
-            if asyncio._get_running_loop() is None:
+            if running_loop() is None:
                 self._wait_for_work()
         finally:
             self.save()
@@ -60,7 +70,7 @@ class Trace:
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
         try:
-            if kind is None and enclosing_instruction() is None:
+            if kind is None and current_node() is None:
                 await self._await_work()
         finally:
             save = self.save if kind is None else self.save_or_complain
@@ -69,12 +79,12 @@ class Trace:
     def start(self) -> None:
         """The file is opened now, so that a bad path fails before the work and not after it."""
         global _recorder
-        ledger.start()
+        get_options()
         with _lock:
             if self._file is not None:
                 raise RuntimeError(f"trace_to: the trace to {self.path} is already recording")
             self._file = _open_with_empty_trace(self.path)
-            self._since, self._issued_before = monotonic(), ledger.issued
+            self._since, self._issued_before = monotonic(), scheduler.issued
             _open.append(self)
             _recorder = _recorder or Recorder()
             hooks.tracer, hooks.device_tracer = _recorder.record, _recorder.record_on_device
@@ -111,16 +121,16 @@ class Trace:
             file.write(chrome.CLOSING)
 
     def _wait_for_work(self) -> None:
-        work = waiting.issued_between(self._issued_before, ledger.issued)
+        work = issued_between(self._issued_before, scheduler.issued)
         for patience in _while_shrinking(work):
-            waiting.block_for_all(work, patience)
+            block_for_all(work, patience)
 
     async def _await_work(self) -> None:
-        work = waiting.issued_between(self._issued_before, ledger.issued)
+        work = issued_between(self._issued_before, scheduler.issued)
         for patience in _while_shrinking(work):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(patience):
-                    await waiting.wait_for_all(work)
+                    await wait_for_all(work)
 
 
 def install() -> None:
@@ -128,12 +138,12 @@ def install() -> None:
     hooks.forked.append(_leave_to_parent)
 
 
-def _while_shrinking(work: waiting.Batch) -> Iterator[float]:
+def _while_shrinking(work: Batch) -> Iterator[float]:
     """Yields how long to wait. The work may need what follows the block, so never for good."""
     left = sys.maxsize
     while 0 < (still_left := len(work())) < left:
         left = still_left
-        yield ledger.options.stall_timeout
+        yield get_options().stall_timeout
 
 
 def _open_with_empty_trace(path: str) -> BinaryIO:
@@ -150,9 +160,9 @@ def _open_with_empty_trace(path: str) -> BinaryIO:
 def _unfinished() -> Chunk:
     """What is still running is often what the reader is looking for."""
     chunk = Chunk()
-    for coroutine, began in ledger.coroutines.copy().items():
+    for coroutine, began in state.tasks.copy().items():
         chunk.add(coroutine, COROUTINE_ROW, "unfinished", began, monotonic())
-    for worker in list(ledger.workers.values()):
+    for worker in threads_of():
         if (current := worker.current) is not None:
             chunk.add(current, worker.slot, "unfinished", worker.since, monotonic())
     return chunk

@@ -2,35 +2,40 @@
 
 from __future__ import annotations
 
+import asyncio
+import concurrent.futures
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, Final
 
-from aioflow.runtime.instruction import Instruction
-from aioflow.runtime.resource import HEAVY_BYTES, Record, Resource, Weight
+from mypy_extensions import mypyc_attr
 
-PLAIN = frozenset({int, float, bool, complex, str, type(None)})
+from aioflow.runtime.core.node import Node
+from aioflow.runtime.core.record import HEAVY_BYTES, Record, Weight
+from aioflow.runtime.instruction import Instruction, Resource
 
+PLAIN: Final[frozenset[type]] = frozenset({int, float, bool, complex, str, type(None)})
+
+_Instruction: Final[Any] = Instruction
+_CONTAINERS: Final[Any] = list, tuple, dict, partial
+_DICT: Final[Any] = dict  # as `Any`, or mypyc would bypass the methods of a subclass
 # One record for each large host object in the queue, however many instructions carry it.
-_cargo: weakref.WeakValueDictionary[int, Resource] = weakref.WeakValueDictionary()
+_host_records: Final[Any] = weakref.WeakValueDictionary()
 
 
+@mypyc_attr(weakrefs=True)
 class Operand:
-    """What the runtime knows of a tensor."""
+    """What the runtime knows of a tensor, besides its `device`."""
 
-    __slots__ = ()
+    __slots__ = ("__weakref__",)
 
-    def _record(self, *, write: bool = False) -> Record:
+    def _record(self, write: bool = False) -> Record:
         raise NotImplementedError
 
-    def _loader(self, *, writable: bool) -> Callable[[], Any]:
+    def _loader(self, writable: bool) -> Callable[[], Any]:
         """A function that gives its array when the instruction runs. It must not hold `self`."""
-        raise NotImplementedError
-
-    @property
-    def device(self) -> Any:
         raise NotImplementedError
 
 
@@ -46,110 +51,128 @@ class Late:
 class Binding:
     """What one call touches."""
 
-    __slots__ = ("_path", "inputs", "operands", "reads", "writes")
+    __slots__ = ("futures", "inputs", "operands", "reads", "writes")
 
     def __init__(self) -> None:
         self.reads: list[Record] = []
         self.writes: list[Record] = []
-        self.inputs: list[Instruction[Any]] = []
-        self.operands: list[Operand] = []
-        self._path: list[int] = []
+        self.inputs: list[Node] = []
+        self.futures: tuple[Any, ...] = ()
+        self.operands: list[Any] = []
 
-    def declare(self, things: Any, *, write: bool) -> None:
+    def declare(self, things: Any, write: bool) -> None:
         """Add what the user listed in `reads` or `writes`. Writes come before `scan`."""
-        single = isinstance(things, (Record, Operand, Instruction, str))
-        for thing in (things,) if single or not isinstance(things, Iterable) else things:
+        if type(things) is not list and type(things) is not tuple and _is_one(things):
+            things = (things,)
+        for thing in things:
             if isinstance(thing, Record):
                 (self.writes if write else self.reads).append(thing)
             elif isinstance(thing, Operand):
                 # Nothing says that a function replaces all of a tensor, so it also reads it.
-                record = thing._record(write=write)
+                record = thing._record(write)
                 self.reads.append(record)
                 self.operands.append(thing)
                 if write:
                     self.writes.append(record)
-            elif isinstance(thing, Instruction) and not write:
-                self.inputs.append(thing)
+            elif isinstance(thing, _Instruction) and not write:
+                self.inputs.append(node_of(thing))
+            elif is_future(thing) and not write:
+                self.futures += (thing,)
             else:
                 raise TypeError(
                     f"submit: {'writes' if write else 'reads'} takes tensors and resources, not "
                     f"{type(thing).__name__}; let an af.Resource stand for it"
                 )
 
-    def scan(self, value: Any) -> Any:
-        """`value` itself, or a `Late` if there are tensors or instructions in it."""
-        if type(value) in PLAIN:
+    def scan(self, value: Any, path: tuple[int, ...] = ()) -> Any:
+        """`value` itself, or something for `load` if there are tensors or instructions in it."""
+        kind = type(value)
+        if kind in PLAIN:
             return value
-        if isinstance(value, Instruction):
-            self.inputs.append(value)
-            return Late(partial(getattr, value, "_value"))
+        if kind is _Instruction:
+            node = node_of(value)
+            self.inputs.append(node)
+            return node
         if isinstance(value, Operand):
-            record = value._record()
+            record = value._record(False)
             self.reads.append(record)
             self.operands.append(value)
-            return Late(value._loader(writable=record in self.writes))
-        if isinstance(value, (list, tuple, dict, partial)):
-            return self._scan_container(value)
+            return Late(value._loader(record in self.writes))
+        if isinstance(value, _CONTAINERS):
+            return self._scan_container(value, path)
         self._weigh(value)
         return value
 
-    def _scan_container(self, container: Any) -> Any:
+    def _scan_container(self, container: Any, path: tuple[int, ...]) -> Any:
         """One with nothing to load is passed on as it is, so the function can fill it."""
         if isinstance(container, partial):
             items = [container.func, container.args, container.keywords]
         else:
-            items = list(container.values() if isinstance(container, dict) else container)
-        if PLAIN.issuperset(map(type, items)) or id(container) in self._path:
+            items = list(container.values() if isinstance(container, _DICT) else container)
+        if PLAIN.issuperset(map(type, items)) or id(container) in path:
             return container
-        self._path.append(id(container))
-        scanned = [self.scan(item) for item in items]
-        self._path.pop()
-        if Late not in map(type, scanned):
+        path = (*path, id(container))
+        scanned = [self.scan(item, path) for item in items]
+        if not any(isinstance(each, (Late, Node)) for each in scanned):
             return container
-        rebuild = _rebuilder(container)
-        return Late(lambda: rebuild(load(scanned)))
+        return Late(partial(_rebuild, _rebuilder(container), scanned))
 
     def _weigh(self, value: Any) -> None:
         if isinstance(value, (bytes, bytearray)):
-            nbytes = len(value)
+            nbytes: Any = len(value)
         else:  # asked of the type first, so that no proxy's __getattr__ runs
             nbytes = getattr(value, "nbytes", 0) if hasattr(type(value), "nbytes") else 0
         if isinstance(nbytes, int) and nbytes >= HEAVY_BYTES:
-            cargo = _cargo.get(id(value))
-            if cargo is None:
-                cargo = _cargo[id(value)] = Resource("argument")
-                cargo.weight = Weight(nbytes, orphaned=True)
-            self.reads.append(cargo)
+            record = _host_records.get(id(value))
+            if record is None:
+                record = _host_records[id(value)] = Resource("argument")
+                record.weight = Weight(nbytes, True)
+            self.reads.append(record)
 
 
-def load(arguments: Sequence[Any]) -> list[Any]:
-    return [each.load() if type(each) is Late else each for each in arguments]
+def node_of(instruction: Any) -> Node:
+    node: Node = instruction._node  # noqa: SLF001
+    return node
 
 
-def call_loaded(*arguments: Any) -> Any:
-    """Call the first argument with the rest, all loaded."""
-    function, *rest = load(arguments)
-    return function(*rest)
+def is_future(thing: Any) -> bool:
+    return asyncio.isfuture(thing) or isinstance(thing, concurrent.futures.Future)
 
 
-def call_with_result(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`call_loaded` for arguments that are instructions or plain values."""
-    return function(*[each._value if type(each) is Instruction else each for each in arguments])
+def load(argument: Any) -> Any:
+    if isinstance(argument, Node):
+        return argument.value
+    return argument.load() if isinstance(argument, Late) else argument
 
 
-def _rebuilder(container: Any) -> Callable[[list[Any]], Any]:
+def call_loaded(function: Any, *arguments: Any) -> Any:
+    """Call `function` with the arguments, all as `Binding.scan` gave them."""
+    return load(function)(*[load(each) for each in arguments])
+
+
+def _is_one(things: Any) -> bool:
+    return (
+        isinstance(things, (Operand, str)) or is_future(things) or not isinstance(things, Iterable)
+    )
+
+
+def _rebuild(rebuilder: Any, items: list[Any]) -> Any:
+    return rebuilder([load(each) for each in items])
+
+
+def _rebuilder(container: Any) -> Any:
     """A function that makes the same kind of container from other items."""
     if isinstance(container, partial):
         return lambda parts: partial(parts[0], *parts[1], **parts[2])
-    if not isinstance(container, dict):
-        kind: Callable[[list[Any]], Any] = getattr(type(container), "_make", type(container))
-        return kind
-    keys, rebuilt = list(container), copy.copy(container)
+    if not isinstance(container, _DICT):
+        return getattr(type(container), "_make", type(container))
+    keys = list(container)
+    rebuilt: Any = copy.copy(container)
     rebuilt.clear()
+    return partial(_refill, rebuilt, keys)
 
-    def refill(values: list[Any]) -> Any:
-        for key, value in zip(keys, values, strict=True):
-            rebuilt[key] = value
-        return rebuilt
 
-    return refill
+def _refill(mapping: Any, keys: list[Any], values: list[Any]) -> Any:
+    for key, value in zip(keys, values, strict=True):
+        mapping[key] = value
+    return mapping

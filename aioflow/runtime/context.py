@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import threading
-from contextvars import Context, ContextVar
+from contextvars import Context, ContextVar, copy_context
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from aioflow.runtime.instruction import Instruction
-    from aioflow.runtime.scope import Scope
+    from aioflow.runtime.core.node import Node
+    from aioflow.runtime.core.ownership import Owner
+    from aioflow.runtime.execution.worker import ThreadWorker
     from aioflow.runtime.stream import Stream
-    from aioflow.runtime.worker import Worker
 
 
 class EnteredStream(NamedTuple):
@@ -19,19 +19,32 @@ class EnteredStream(NamedTuple):
 
 
 class _ThisThread(threading.local):
-    worker: Worker | None = None
-    polling = False  # whether it is standing in for the thread of a polled lane
+    worker: ThreadWorker | None = None
+    polling = False  # whether it is standing in for the thread of a polled queue
 
 
 entered_stream: ContextVar[EnteredStream | None] = ContextVar("aioflow.stream", default=None)
-entered_scope: ContextVar[Scope | None] = ContextVar("aioflow.scope", default=None)
-# Set for coroutines only: for a function `worker.current` says the same, 0.7 µs cheaper.
-running: ContextVar[Instruction[Any] | None] = ContextVar("aioflow.running", default=None)
+entered_scope: ContextVar[Owner | None] = ContextVar("aioflow.scope", default=None)
+# Set for coroutines only: for a function, `worker.current` says the same at no cost.
+running: ContextVar[Node | None] = ContextVar("aioflow.running", default=None)
 this_thread = _ThisThread()
-SPENT = Context()  # replaces an ended instruction's context, which may keep much alive
 
 
-def enclosing_instruction() -> Instruction[Any] | None:
+def current_worker() -> ThreadWorker | None:
+    """The worker whose thread this is."""
+    return this_thread.worker
+
+
+def current_node() -> Node | None:
     """The instruction whose code is calling, which may have ended if this is a stray task."""
     worker = this_thread.worker
     return (worker and worker.current) or running.get()
+
+
+def detached_context() -> Context:
+    """The caller's context variables, less its scope, its stream and its instruction."""
+    context = copy_context()
+    variables: tuple[Any, ...] = entered_scope, entered_stream, running
+    for variable in variables:
+        context.run(variable.set, None)
+    return context

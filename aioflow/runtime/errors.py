@@ -59,3 +59,10 @@ class CollectiveMismatch(CollectiveError):
 
 class BackPressureWarning(RuntimeWarning):
     """An event loop was blocked because it issued far more work than the streams can take."""
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Like `error.add_note`, but once only, and frozen exception classes take it too."""
+    notes = vars(error).setdefault("__notes__", [])
+    if isinstance(notes, list) and note not in notes:
+        notes.append(note)

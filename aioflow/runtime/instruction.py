@@ -1,24 +1,22 @@
-"""One piece of issued work, and the handle that users await."""
+"""The handle that users hold on issued work."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Generator, Sequence
+import contextlib
+import sys
+from collections.abc import Callable, Generator
 from contextvars import Context, copy_context
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
 
-from aioflow.runtime import scheduler, waiting
-from aioflow.runtime.context import entered_scope, running, this_thread
-from aioflow.runtime.ledger import change
-from aioflow.runtime.states import COLLECTIVE, FETCH, NEW, RUNNING
-
-if TYPE_CHECKING:
-    from aioflow.runtime.failure import Failure
-    from aioflow.runtime.lane import Lane
-    from aioflow.runtime.nesting import Nest
-    from aioflow.runtime.origin import Origin
-    from aioflow.runtime.resource import Record
-    from aioflow.runtime.scope import Scope
+from aioflow._platform import running_loop
+from aioflow.runtime import waiting
+from aioflow.runtime.core.node import COLLECTIVE, RUNNING, Node
+from aioflow.runtime.core.record import Record
+from aioflow.runtime.errors import InstructionCancelled
+from aioflow.runtime.operations import cancel
+from aioflow.runtime.session_state import locked
 
 Result = TypeVar("Result", covariant=True)
 
@@ -26,70 +24,31 @@ Result = TypeVar("Result", covariant=True)
 class Instruction(Generic[Result]):
     """Work that has been issued. Await it from any loop, any number of times.
 
-    Made by `af.submit`. The underscored fields belong to the runtime, under the ledger's lock.
+    Made by `af.submit` and `af.after`. It works with `asyncio.wait`, `gather` and the like;
+    cancelling one of those cancels no work.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "_args",
-        "_cancelling",
-        "_context",
-        "_done",
-        "_failure",
-        "_function",
-        "_inputs",
-        "_is_coroutine",
-        "_kind",
-        "_lane",
-        "_nest",
-        "_number",
-        "_origin",
-        "_parent",
-        "_predecessors",
-        "_reads",
-        "_root",
-        "_scope",
-        "_state",
-        "_successors",
-        "_task",
-        "_value",
-        "_waiters",
-        "_writes",
-        "name",
-    )
-    name: str
-    _kind: int
-    _function: Callable[..., Any]
-    _args: Sequence[Any]  # if this is `_inputs` itself, the one input's result is passed instead
-    _reads: Sequence[Record]
-    _writes: Sequence[Record]  # one that is not also read is overwritten whole, which heals it
-    _inputs: Sequence[Instruction[Any]]
-    _lane: Lane
-    _origin: Origin
-    _context: Context
-    _scope: Scope | None
-    _parent: Instruction[Any] | None
-    _nest: Nest | None
-    _number: int
-    _root: int  # the number of its outermost ancestor
-    _state: int
-    # A lone neighbour is stored bare, which saves a chain two containers an instruction.
-    _predecessors: Instruction[Any] | set[Instruction[Any]] | None
-    _successors: Instruction[Any] | list[Instruction[Any]] | None
-    _waiters: list[Callable[[], object]] | None
-    _task: asyncio.Task[Any] | None
-    _is_coroutine: bool  # left unset for functions, which saves them a store
-    _cancelling: bool
-    _done: bool
-    _value: Result
-    _failure: Failure | None
+    __slots__ = ("__weakref__", "_node")
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    @property
+    def name(self) -> str:
+        """What errors, traces and `aioflow inspect` call it."""
+        return self._node.name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._node.name = name
 
     def __await__(self) -> Generator[Any, None, Result]:
-        if not self._done:
-            yield from waiting.suspend(self)
-        if self._failure is not None:
-            raise self._failure.see()
-        return self._value
+        node = self._node
+        if not node.done:
+            yield from waiting.suspend(node)
+        if node.failure is not None:
+            raise node.failure.see()
+        return node.value  # type: ignore[no-any-return]
 
     async def wait(self) -> Result:
         """Await the result. Cancelling this coroutine leaves the instruction alone."""
@@ -101,15 +60,32 @@ class Instruction(Generic[Result]):
         Raises `TimeoutError` after `timeout` seconds, and `DeadlockError` if the wait could never
         end. The instruction carries on in both cases.
         """
-        if not self._done and not waiting.block(self, timeout):
-            raise TimeoutError(f"{self.name} did not finish within {timeout} s")
-        if self._failure is not None:
-            raise self._failure.see()
-        return self._value
+        return waiting.result_of(self._node, timeout)  # type: ignore[no-any-return]
 
     def done(self) -> bool:
         """Whether it has finished, failed or been cancelled."""
-        return self._done
+        return self._node.done
+
+    def cancelled(self) -> bool:
+        """Whether it is done because it, or work that it needed, was cancelled."""
+        node = self._node
+        return node.done and node.failure is not None and node.failure.is_cancellation
+
+    def exception(self) -> BaseException | None:
+        """What it failed with, which then counts as seen; None if it finished.
+
+        As on an asyncio future, it raises `InvalidStateError` if the instruction is not done, and
+        `CancelledError` if it was cancelled. That one is also an `af.InstructionCancelled`.
+        """
+        node = self._node
+        if not node.done:
+            raise asyncio.InvalidStateError(f"{node.name} is not done")
+        if node.failure is None:
+            return None
+        error = node.failure.see()
+        if node.failure.is_cancellation:
+            raise _Cancelled(*error.args) from error
+        return error
 
     def cancel(self) -> bool:
         """Stop it from starting, or cancel its running coroutine.
@@ -117,51 +93,79 @@ class Instruction(Generic[Result]):
         Returns False if it is too late: it is done, or is a plain function that has started.
         An issued collective is never cancelled.
         """
-        if self._done or self._kind == COLLECTIVE:
+        node = self._node
+        if node.done or node.kind == COLLECTIVE:
             return False
-        change(scheduler.cancel, self)
-        if self._done:
-            return self._failure is not None and self._failure.is_cancellation
-        return self._state < RUNNING or self._task is not None or hasattr(self, "_is_coroutine")
+        cancel(node)
+        if self.done():
+            return self.cancelled()
+        return node.state < RUNNING or node.stop is not None or node.is_coroutine
+
+    def add_done_callback(
+        self, callback: Callable[[Self], object], /, *, context: Context | None = None
+    ) -> None:
+        """Have `callback(instruction)` called once it is done, on the loop that is running now.
+
+        If none is, the thread that ends the instruction calls it, so it should be brief.
+        """
+        if not callable(callback):
+            raise TypeError(
+                f"add_done_callback: expected a function, not {type(callback).__name__}"
+            )
+        waiting.subscribe(self._node, _Callback(callback, self, context or copy_context()), None)
+
+    def remove_done_callback(self, callback: Callable[[Self], object], /) -> int:
+        """Undo every `add_done_callback(callback)` that is still waiting; returns how many."""
+        node = self._node
+        waiters = locked(lambda: list(node.waiters or ()))
+        added = [each for each in waiters if type(each) is _Callback and each.function == callback]
+        return sum(waiting.unsubscribe(node, each) for each in added)
 
     def __repr__(self) -> str:
-        if not self._done:
-            state = "running" if self._state >= RUNNING else "waiting"
-        elif self._failure is None:
+        node = self._node
+        if not node.done:
+            state = "running" if node.state >= RUNNING else "waiting"
+        elif node.failure is None:
             state = "finished"
         else:
-            state = "cancelled" if self._failure.is_cancellation else "failed"
-        return f"<Instruction {self.name!r} {state}>"
+            state = "cancelled" if node.failure.is_cancellation else "failed"
+        return f"<Instruction {node.name!r} {state}>"
 
 
-def build(
-    kind: int,
-    name: str,
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    reads: Sequence[Record],
-    writes: Sequence[Record],
-    lane: Lane,
-    origin: Origin,
-) -> Instruction[Any]:
-    """An instruction that is ready to be issued. As `__init__` this would cost 0.7 µs more."""
-    new: Instruction[Any] = Instruction()
-    new.name = name
-    new._kind = kind
-    new._function = function
-    new._args = args
-    new._reads = reads
-    new._writes = writes
-    new._inputs = ()
-    new._lane = lane
-    new._origin = origin
-    new._context = copy_context()
-    new._scope = entered_scope.get() if kind != FETCH else None
-    worker = this_thread.worker
-    new._parent = running.get() if worker is None else worker.current or running.get()
-    new._number = new._root = 0
-    new._state = NEW
-    new._nest = new._predecessors = new._successors = new._waiters = new._task = None
-    new._failure = None
-    new._cancelling = new._done = False
-    return new
+class Resource(Record):
+    """Stands for a file, a model or anything else that is not a tensor in `reads` and `writes`.
+
+    It only orders: a writer that fails or is cancelled does not spoil it.
+    """
+
+    __slots__ = ("__weakref__", "name")
+
+    def __init__(self, name: str = "resource") -> None:
+        super().__init__()
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"Resource({self.name!r})"
+
+
+class _Cancelled(InstructionCancelled, asyncio.CancelledError):
+    pass
+
+
+class _Callback:
+    __slots__ = ("_context", "_instruction", "_loop", "function")
+
+    def __init__(self, function: Any, instruction: Instruction[Any], context: Context) -> None:
+        self.function, self._instruction, self._context = function, instruction, context
+        self._loop = running_loop()
+
+    def __call__(self) -> None:
+        call = partial(self.function, self._instruction)
+        if self._loop is not None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(call, context=self._context)
+            return
+        try:
+            self._context.copy().run(call)
+        except BaseException as error:  # it must not end the stream's thread
+            sys.excepthook(type(error), error, error.__traceback__)

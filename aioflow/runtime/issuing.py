@@ -1,107 +1,150 @@
-"""The door into the queue: admission, back-pressure, then a place in the order."""
+"""The door into the order, for all packages: build a node, then issue it."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from contextvars import copy_context
+from functools import partial
+from typing import Any, Final
 
-from aioflow.runtime import nesting, pressure, scheduler, threads, waiting
-from aioflow.runtime.errors import AioflowError, ClosedError, DeadlockError, ThreadLimitError
-from aioflow.runtime.failure import Failure
-from aioflow.runtime.ledger import change, effects, flush, holding_lock, ledger, lock
-from aioflow.runtime.scheduler import link
-from aioflow.runtime.states import COLLECTIVE, FETCH, NEW, RETIRED
+from aioflow.runtime import backpressure
+from aioflow.runtime.context import current_node, entered_scope, running, this_thread
+from aioflow.runtime.core.failure import Failure
+from aioflow.runtime.core.node import FETCH, NEW, Node, unretired
+from aioflow.runtime.core.record import Record
+from aioflow.runtime.core.run_queue import RunQueue, Worker
+from aioflow.runtime.errors import AioflowError, ClosedError, ThreadLimitError
+from aioflow.runtime.execution.worker import reclaim_threads
+from aioflow.runtime.session_state import (
+    capture_callsite,
+    change,
+    change_core,
+    get_options,
+    holding_lock,
+    scheduler,
+    state,
+)
 
-if TYPE_CHECKING:
-    from aioflow.runtime.instruction import Instruction
+_copy_context: Final[Any] = copy_context
+_entered_scope: Final[Any] = entered_scope.get
+_running: Final[Any] = running.get
+_this_thread: Final[Any] = this_thread
 
 
-def issue(new: Instruction[Any], place: Callable[[Instruction[Any]], None] = link) -> None:
-    """Queue `new`. After an interrupt it is either wholly issued or not at all."""
-    if (
-        len(ledger.pending) >= ledger.count_mark
-        or ledger.held_bytes > ledger.bytes_mark
-        or ledger.closed
-        or holding_lock()
-    ) and not _admit(new):
+def prepare(
+    kind: int,
+    name: str,
+    function: Any,
+    args: tuple[Any, ...],
+    reads: tuple[Record, ...],
+    writes: tuple[Record, ...],
+    queue: RunQueue,
+    callsite: list[Any] | None = None,
+    inputs: tuple[Node, ...] = (),
+) -> Node:
+    """A node for `function(*args)`, with the caller's context, scope and line."""
+    if callsite is None:
+        callsite = capture_callsite()
+    new = Node(kind, name, function, args, reads, writes, queue, callsite)
+    new.inputs = inputs
+    new.context = _copy_context()
+    if kind != FETCH:
+        new.owner = _entered_scope()
+    worker: Worker | None = _this_thread.worker
+    new.parent = None if worker is None else worker.current
+    if new.parent is None:
+        new.parent = _running()
+    return new
+
+
+def detach(new: Node, context: Any, root: int = 0) -> Node:
+    """Before its issue: make `new` nobody's work in particular, with no scope or parent.
+
+    With a `root`, a drain waits for it if it waits for the instruction of that number.
+    """
+    new.context, new.owner, new.root = context, None, root
+    if not state.closed:  # once it is, only nested work is admitted
+        new.parent = None
+    return new
+
+
+def issue(new: Node, also: Callable[[], object] | None = None) -> None:
+    """Put `new` in the order, after any back-pressure. An interrupt leaves it wholly in or out.
+
+    `also` is called under the lock once it is in, as part of the same change.
+    """
+    if not state.started:
+        get_options()
+    if state.closed:  # checked before taking the lock, which a frozen daemon thread may hold
+        _refuse_unless_nested(new)
+    elif (
+        len(scheduler.pending) >= state.count_mark or scheduler.held_bytes > state.bytes_mark
+    ) and (new.kind != FETCH and not holding_lock()):
+        backpressure.admit()
+    issue_unthrottled(new, False, also)
+    if new.number >= state.next_pause and new.state != NEW:
+        backpressure.pause_issuer(new)
+
+
+def issue_unthrottled(
+    new: Node, claim: bool = False, also: Callable[[], object] | None = None
+) -> None:
+    """`issue` past back-pressure and the `blocking` option, for work that its owner bounds.
+
+    With `claim`, a node that is ready at once goes to no worker, and the caller must end it.
+    """
+    if holding_lock():
+        state.backlog.append(partial(_link_for_finalizer, new, also))
         return
     try:
-        with lock:
-            if ledger.deferred or ledger.closed:
-                _catch_up(new)
-            try:
-                place(new)
-            except BaseException:
-                if new._state != NEW:
-                    link(new)
-                raise
-        if effects:
-            flush()
+        if also is None:
+            change_core(_link, new, claim)
+        else:
+            change(_link_with, new, claim, also)
     except ThreadLimitError:
-        if not threads.reclaim():
+        if not reclaim_threads():
             raise
-        issue(new)
-    except BaseException:
-        flush()
-        raise
-    if new._number >= ledger.next_pause:
-        _pause(new)
+        issue_unthrottled(new, claim, also)
 
 
-def _pause(new: Instruction[Any]) -> None:
-    if not ledger.options.blocking:
-        pressure.let_streams_catch_up(new)
-    elif new._kind not in (FETCH, COLLECTIVE):  # a collective may need what is issued next
-        with contextlib.suppress(DeadlockError):  # nested work that has to wait for its issuer
-            waiting.block(new, None)
+def queue_of(stream: Any) -> RunQueue:
+    """A `Stream`'s queue. Raises if it is closed."""
+    queue: RunQueue = stream._queue
+    if queue.closing:
+        caller = current_node()
+        # Queued work still finishes, and that includes what it issues.
+        if caller is None or caller.queue is not queue:
+            raise ClosedError(f"stream {stream.name!r} is closed; make a new one")
+    return queue
 
 
-def _admit(new: Instruction[Any]) -> bool:
-    """Deal with all that is unusual; False if `new` has been put aside."""
-    if ledger.closed:  # checked before taking the lock, which a frozen daemon thread may hold
+def new_failure(node: Node | None, error: BaseException | None) -> Failure:
+    """How `node` failed, or with no `error` that it was cancelled."""
+    return Failure(scheduler, node, error)
+
+
+def _link(new: Node, claim: bool) -> None:
+    if state.closed:
         _refuse_unless_nested(new)
-    if holding_lock():
-        ledger.deferred.append(new)
-        effects.append(_flush_deferred)
-        return False
-    if not ledger.started:  # the marks are zero until then
-        ledger.start()
-    elif new._kind != FETCH and pressure.over_mark():
-        pressure.admit()
-    return True
+    scheduler.link(new, claim)
 
 
-def _catch_up(new: Instruction[Any]) -> None:
-    _link_deferred()
-    if ledger.closed:
-        _refuse_unless_nested(new)
+def _link_with(new: Node, claim: bool, also: Callable[[], object] | None) -> None:
+    _link(new, claim)
+    if also is not None:
+        also()
 
 
-def _refuse_unless_nested(new: Instruction[Any]) -> None:
-    if nesting.unretired(new._parent) is None:
+def _link_for_finalizer(new: Node, also: Callable[[], object] | None) -> None:
+    try:
+        _link_with(new, new.queue.new_worker is None, also)
+    except AioflowError as refusal:
+        scheduler.refuse(new, Failure(scheduler, new, refusal).report())
+
+
+def _refuse_unless_nested(new: Node) -> None:
+    if unretired(new.parent) is None:
         raise ClosedError(
             f"{new.name} was issued after the session closed at exit; issue it earlier, "
             "for instance from an atexit handler registered after `import aioflow`"
         )
-
-
-def _flush_deferred() -> None:
-    change(_link_deferred)
-
-
-def _link_deferred() -> None:
-    """Order the work that finalizers issued inside the lock. Nobody is left to raise a refusal."""
-    while ledger.deferred:
-        new = ledger.deferred[0]
-        try:
-            link(new)
-        except AioflowError as refusal:
-            failure = Failure(new, refusal)
-            failure.record_unseen()
-            for record in new._writes:
-                if record.spoilable:
-                    record.failure = failure
-            new._state = RETIRED
-            scheduler.settle(new, failure)
-        del ledger.deferred[0]

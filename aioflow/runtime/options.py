@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from aioflow.runtime import host
+from aioflow import _platform
 
 _MIB = 1 << 20
 
@@ -42,14 +42,14 @@ def resolve(configured: Mapping[str, Any]) -> Options:
             chosen[name] = configured[name]
         elif text := os.environ.get(variable, "").strip():
             chosen[name] = _parsed(variable, parse, text)
-    cores = chosen.get("cores") or host.usable_cores()
-    memory = host.usable_memory()
+    cores = chosen.get("cores") or _platform.usable_cores()
+    memory = _platform.usable_memory()
     high_water_bytes = chosen.get("high_water_bytes") or min(256 * _MIB, memory // 16)
     defaults: dict[str, Any] = {
         "device": "cpu",
         "cores": cores,
         # A thread's loop holds about six file descriptors; 1,024 is a common limit.
-        "max_threads": 128 + 2 * cores + 16 * host.gpu_count(),
+        "max_threads": 128 + 2 * cores + 16 * _platform.gpu_count(),
         "stack_depth": 5,
         "blocking": False,
         "high_water": 4096,

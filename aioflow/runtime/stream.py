@@ -5,14 +5,16 @@ from __future__ import annotations
 import itertools
 from typing import Any, Self
 
-from aioflow.runtime import origin
-from aioflow.runtime.context import EnteredStream, enclosing_instruction, entered_stream
-from aioflow.runtime.errors import ClosedError
-from aioflow.runtime.lane import Lane
-from aioflow.runtime.ledger import change, holding_lock, hooks, ledger
+from aioflow.runtime.context import EnteredStream, entered_stream
+from aioflow.runtime.core.run_queue import RunQueue
+from aioflow.runtime.execution.worker import new_queue, threads_of
+from aioflow.runtime.issuing import queue_of
+from aioflow.runtime.lifecycle.hooks import hooks
+from aioflow.runtime.operations import close_queue
+from aioflow.runtime.session_state import capture_callsite, get_options, holding_lock
 
 _numbers = itertools.count(1)
-_CLOSE_PATIENCE = 2.0
+_CLOSE_TIMEOUT = 2.0
 
 
 class Stream:
@@ -22,19 +24,20 @@ class Stream:
     `with stream:` makes it current for this asyncio task alone.
     """
 
-    __slots__ = ("__weakref__", "_lane", "device", "name")
+    __slots__ = ("__weakref__", "_queue", "device", "name")
 
     def __init__(self, device: Any = "cpu", name: str | None = None) -> None:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"Stream: name must be a string, not {type(name).__name__}")
-        ledger.start()
+        get_options()
         self.device = hooks.find_device(device)
         self.name = f"stream-{next(_numbers)}" if name is None else name
-        # Instructions and the thread hold the lane, not this handle, so dropping it is noticed.
-        self._lane = Lane(self.name, origin.capture(), new_launcher=self.device._new_launcher)
+        # Instructions and the thread hold the queue, not this handle, so dropping it is noticed.
+        launcher = self.device._new_launcher
+        self._queue = new_queue(self.name, capture_callsite(), new_launcher=launcher)
 
     def __enter__(self) -> Self:
-        self._open_lane()
+        queue_of(self)
         entered_stream.set(EnteredStream(self, entered_stream.get()))
         return self
 
@@ -48,32 +51,21 @@ class Stream:
 
         It does not wait for that work. Dropping the last reference does the same.
         """
-        workers = list(self._lane.workers)
-        self._release()
-        for worker in workers:
-            if worker.dismissed and not holding_lock():
-                worker.join(_CLOSE_PATIENCE)
+        close_and_join(self._queue)
 
     def __del__(self) -> None:
-        if hasattr(self, "_lane"):
-            self._release()
+        if hasattr(self, "_queue"):
+            close_queue(self._queue)
 
     def __repr__(self) -> str:
-        closed = " closed" if self._lane.closing else ""
+        closed = " closed" if self._queue.closing else ""
         return f"<Stream {self.name!r} on {self.device}{closed}>"
 
-    def _open_lane(self) -> Lane:
-        lane = self._lane
-        if lane.closing:
-            caller = enclosing_instruction()
-            # Queued work still finishes, and that includes what it issues.
-            if caller is None or caller._lane is not lane:
-                raise ClosedError(f"stream {self.name!r} is closed; make a new one")
-        return lane
 
-    def _release(self) -> None:
-        lane = self._lane
-        lane.closing = True
-        # Once the session has closed, a frozen daemon thread may hold the lock for good.
-        if lane.workers and not ledger.closed:
-            change(lane.dismiss_if_unused)
+def close_and_join(queue: RunQueue) -> None:
+    """`close_queue`, and if that ends its threads at once, wait until they have gone."""
+    workers = threads_of(queue)
+    close_queue(queue)
+    for worker in workers:
+        if worker.dismissed and not holding_lock():
+            worker.join(_CLOSE_TIMEOUT)

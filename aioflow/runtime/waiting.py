@@ -1,4 +1,4 @@
-"""Waiting for instructions, from any thread or event loop."""
+"""Waiting for nodes, from any thread or event loop."""
 
 from __future__ import annotations
 
@@ -8,110 +8,112 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from types import coroutine
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from aioflow.runtime import advice, deadlock, scheduler
+from aioflow._platform import running_loop
+from aioflow.runtime import blocking_warnings
+from aioflow.runtime.callsite import format_line
 from aioflow.runtime.context import running, this_thread
+from aioflow.runtime.core import deadlock
+from aioflow.runtime.core.node import LAUNCHED, Node
 from aioflow.runtime.errors import DeadlockError
-from aioflow.runtime.ledger import effects, flush, holding_lock, ledger, lock, locked
-from aioflow.runtime.states import LAUNCHED
-from aioflow.runtime.wakeups import TaskWakeup, ThreadWakeup
+from aioflow.runtime.execution import external
+from aioflow.runtime.execution.wakeups import TaskWakeup, ThreadWakeup
+from aioflow.runtime.operations import pending_nodes
+from aioflow.runtime.session_state import change, flush, holding_lock, lock, locked, scheduler
 
-if TYPE_CHECKING:
-    from aioflow.runtime.instruction import Instruction
-
-Batch = Callable[[], list["Instruction[Any]"]]
+Batch = Callable[[], list[Node]]
 
 
 @coroutine
-def suspend(target: Instruction[Any]) -> Generator[Any, None, None]:
+def suspend(target: Node) -> Generator[Any, None, None]:
     """Suspend this task until `target` is done. Cancelling the task leaves `target` alone."""
-    wakeup = TaskWakeup(partial(_subscribe, target))
+    if external.futures:
+        external.end_stranded_futures()
+    wakeup = TaskWakeup(partial(subscribe, target, blocks=False))
     waiter = running.get()
-    if waiter is not None and waiter._task is not asyncio.current_task():
+    if waiter is not None and waiter.task is not asyncio.current_task():
         waiter = None
     try:
         if waiter is not None:
-            locked(partial(deadlock.begin_await, waiter, target))
+            locked(partial(deadlock.begin_await, scheduler.pool, waiter, target))
         yield wakeup
     except BaseException:
-        _unsubscribe(target, wakeup)
+        unsubscribe(target, wakeup)
         raise
     finally:
         if waiter is not None:
-            deadlock.end_await(waiter)
+            locked(partial(deadlock.end_await, waiter))
 
 
-def block(
-    target: Instruction[Any], timeout: float | None, wakeup: ThreadWakeup | None = None
-) -> bool:
+def result_of(target: Node, timeout: float | None = None) -> Any:
+    """Block for the value of `target`, or raise its failure."""
+    if not target.done and not block(target, timeout):
+        raise TimeoutError(f"{target.name} did not finish within {timeout} s")
+    if target.failure is not None:
+        raise target.failure.see()
+    return target.value
+
+
+def block(target: Node, timeout: float | None, wakeup: ThreadWakeup | None = None) -> bool:
     """Block until `target` is done; False if `timeout` or a call of `wakeup` comes first."""
     if holding_lock() or this_thread.polling:
         raise DeadlockError(
             f"cannot wait for {target.name} here: this finalizer or signal handler interrupted "
             "aioflow itself. Issue the work without waiting for it"
         )
-    advice.warn_if_on_a_debugged_loop()
+    if external.futures:
+        _refuse_to_block_their_loop(target)
+    blocking_warnings.warn_if_on_a_debugged_loop()
     return sleep_until_done(target, timeout, wakeup)
 
 
 def sleep_until_done(
-    target: Instruction[Any], timeout: float | None, wakeup: ThreadWakeup | None = None
+    target: Node, timeout: float | None, wakeup: ThreadWakeup | None = None
 ) -> bool:
-    """`block` without its refusal and its warning, for a brief pause of aioflow's own."""
+    """`block` without its refusals and its warning, for a brief pause of aioflow's own."""
     wakeup = wakeup or ThreadWakeup()
     try:
-        _subscribe(target, wakeup)
+        subscribe(target, wakeup, blocks=True)
         if this_thread.worker is None:
             wakeup.wait(timeout)
         else:
-            with off_duty(target, for_good=timeout is None):
+            with blocking_section(target, for_good=timeout is None):
                 wakeup.wait(timeout)
     finally:
-        if not target._done:
-            _unsubscribe(target, wakeup)
-    return target._done
+        if not target.done:
+            unsubscribe(target, wakeup)
+    return target.done
 
 
 @contextlib.contextmanager
-def off_duty(target: Instruction[Any] | None = None, *, for_good: bool = False) -> Iterator[None]:
+def blocking_section(target: Node | None = None, *, for_good: bool = False) -> Iterator[None]:
     """While a stream's thread blocks, for `target` if given, let its pool use another."""
-    worker = this_thread.worker
+    worker, pool = this_thread.worker, scheduler.pool
     if worker is None:
         yield
         return
-    lane = worker.lane
 
     def step_aside() -> None:
         if target is not None:
-            deadlock.refuse_block(worker, target)
-        worker.blocked_on = target if for_good else None
-        lane.blocked += 1
-        if lane.ready:
-            lane.rouse()
+            deadlock.refuse_block(pool, worker, target)
+        pool.block(worker, target if for_good else None)
 
     locked(step_aside)
     try:
         yield
     finally:
-        with lock:
-            worker.blocked_on = None
-            lane.blocked -= 1
-        flush()
+        locked(partial(pool.unblock, worker))
 
 
 def issued_so_far() -> Batch:
     """The unfinished work issued up to now, and whatever that work goes on to issue."""
     flush()  # what finalizers have issued counts too
-    return issued_between(0, locked(lambda: ledger.issued))
+    return issued_between(0, locked(lambda: scheduler.issued))
 
 
 def issued_between(after: int, last: int) -> Batch:
-    def unfinished() -> list[Instruction[Any]]:
-        pending = locked(ledger.pending.copy)
-        return [each for each in pending if after < each._root <= last and not each._done]
-
-    return unfinished
+    return lambda: [each for each in pending_nodes() if after < each.root <= last and not each.done]
 
 
 def block_for_all(unfinished: Batch, timeout: float | None = None) -> bool:
@@ -120,7 +122,7 @@ def block_for_all(unfinished: Batch, timeout: float | None = None) -> bool:
         while batch:
             newest = batch.pop()  # the rest tend to be done by then, so this wakes once
             left = None if deadline is None else deadline - time.monotonic()
-            if not newest._done and not block(newest, left):
+            if not newest.done and not block(newest, left):
                 return False
     return True
 
@@ -129,26 +131,42 @@ async def wait_for_all(unfinished: Batch) -> None:
     while batch := unfinished():
         while batch:
             newest = batch.pop()
-            if not newest._done:
+            if not newest.done:
                 await suspend(newest)
 
 
-def _subscribe(target: Instruction[Any], wakeup: Callable[[], object]) -> None:
+def subscribe(target: Node, wakeup: Callable[[], object], blocks: bool | None) -> None:
+    """Have `wakeup` called once `target` is done. `blocks` says whether a thread is going to block
+    for it, or is None if nothing waits."""
     with lock:
-        if target._done:
-            effects.append(wakeup)
-        elif target._waiters is None:
-            target._waiters = [wakeup]
-        else:
-            target._waiters.append(wakeup)
-        if target._state == LAUNCHED:
-            scheduler.hurry(target)
-    if effects:
-        flush()
-
-
-def _unsubscribe(target: Instruction[Any], wakeup: Callable[[], object]) -> None:
-    with lock:
-        if target._waiters is not None and wakeup in target._waiters:
-            target._waiters.remove(wakeup)
+        if not (done := target.done):
+            if target.waiters is None:
+                target.waiters = {}
+            target.waiters[wakeup] = None
+        launcher = target.queue.launcher if target.state == LAUNCHED else None
+        on_wait = target.on_wait
     flush()
+    if done:
+        wakeup()
+    elif launcher is not None:
+        launcher.hurry(target)
+    elif on_wait is not None and blocks is not None:
+        change(on_wait, blocks)
+
+
+def unsubscribe(target: Node, wakeup: Callable[[], object]) -> bool:
+    """Whether it was still waiting."""
+    return locked(lambda: (target.waiters or {}).pop(wakeup, True) is None)
+
+
+def _refuse_to_block_their_loop(target: Node) -> None:
+    """A future cannot end while the thread of its loop blocks."""
+    loop = running_loop()
+    external.end_stranded_futures(loop)
+    if loop is not None and (ours := external.futures.get(loop)):
+        needed = locked(lambda: [n for n in deadlock.needs(scheduler.pool, target) if n in ours])
+        if needed:
+            raise DeadlockError(
+                f"waiting for {target.name} blocks the event loop that has yet to complete "
+                f"{needed[0].name} (issued at {format_line(needed[0].callsite)}); await it instead"
+            )

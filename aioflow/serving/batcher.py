@@ -8,10 +8,20 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
-from aioflow.runtime import nesting, origin
-from aioflow.runtime.context import enclosing_instruction
-from aioflow.runtime.errors import ClosedError, DeadlockError, Overloaded
-from aioflow.runtime.ledger import change, hooks, ledger, locked
+from aioflow.runtime import (
+    ClosedError,
+    DeadlockError,
+    Overloaded,
+    change,
+    current_node,
+    get_options,
+    hooks,
+    is_closed,
+    locate,
+    locked,
+    scheduler,
+    unretired,
+)
 from aioflow.serving.line import Line
 from aioflow.serving.requests import Request
 from aioflow.serving.results import tensors_in
@@ -23,7 +33,7 @@ _batchers: dict[weakref.ref[Batcher], None] = {}  # unlike a weak set, it is cop
 
 
 class Batcher:
-    """Guarded by the ledger's lock.
+    """Guarded by the session's lock.
 
     Each instance of a method has a line, and for a function that runs on its callers' loop so has
     each loop. A line lasts only while it has requests, so it keeps neither alive.
@@ -37,8 +47,7 @@ class Batcher:
         _batchers[weakref.ref(self, _batchers.pop)] = None
 
     async def request(self, owner: tuple[Any, ...], item: Any) -> Any:
-        if not ledger.started:
-            ledger.start()
+        get_options()
         # Waited for here, a slow, spoilt or cancelled tensor is its own caller's trouble alone.
         for tensor in tensors_in(item):
             await tensor.ready()
@@ -60,7 +69,7 @@ class Batcher:
             "queued": sum(len(turn.line) for turn in turns),
             "running": sum(len(turn.unanswered) for turn in turns),
             **self.tally.describe(),
-            "made_at": origin.locate(self.work.origin),
+            "made_at": locate(self.work.origin),
         }
 
     def _key(self, item: Any) -> Hashable:
@@ -78,7 +87,7 @@ class Batcher:
 
     def _join(self, place: Hashable, request: Request) -> Turn:
         settings, turn = self.work.settings, self.turns.get(place)
-        if (caller := enclosing_instruction()) is not None or ledger.closed:
+        if (caller := current_node()) is not None or is_closed():
             self._refuse_if_hopeless(turn, caller)
         if turn is None:
             turn = self.turns[place] = Turn(self, place, Line(settings.max_size))
@@ -91,7 +100,7 @@ class Batcher:
                 f"{self.work.name} has {len(line):,} requests waiting, which is its max_queue; "
                 "try again later"
             )
-        request.root = ledger.issued
+        request.root = scheduler.issued
         line.add(request)
         self.tally.requests += 1
         if line.has_full_batch:
@@ -99,8 +108,8 @@ class Batcher:
         return turn
 
     def _refuse_if_hopeless(self, turn: Turn | None, caller: Any) -> None:
-        name, caller = self.work.name, nesting.unretired(caller)
-        if caller is None and ledger.closed:
+        name, caller = self.work.name, unretired(caller)
+        if caller is None and is_closed():
             raise ClosedError(f"{name} was called after the session closed at exit")
         while caller is not None:
             if turn is not None and caller is turn.instruction:
@@ -108,7 +117,7 @@ class Batcher:
                     f"{name} calls itself, but its next batch waits for this one; "
                     f"call {name}.__wrapped__ with a list instead"
                 )
-            caller = caller._parent
+            caller = caller.parent
 
     def _leave(self, place: Hashable, request: Request, why: BaseException) -> None:
         def leave() -> None:

@@ -8,8 +8,7 @@ import sys
 from collections.abc import Callable, Coroutine, Hashable, Iterable
 from typing import Any, Protocol, TypeVar, overload
 
-from aioflow.runtime import origin
-from aioflow.runtime.stream import Stream
+from aioflow.runtime import Callsite, Stream
 from aioflow.serving import settings
 from aioflow.serving.batcher import Batcher
 from aioflow.serving.running import Work
@@ -87,7 +86,7 @@ def batched(
     return decorate if fn is None else decorate(fn)
 
 
-def _decorate(chosen: settings.Settings, made_at: origin.Origin, fn: Any) -> Any:
+def _decorate(chosen: settings.Settings, made_at: Callsite, fn: Any) -> Any:
     if isinstance(fn, (staticmethod, classmethod)):
         return type(fn)(_decorate(chosen, made_at, fn.__func__))
     if not callable(fn):

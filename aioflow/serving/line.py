@@ -10,7 +10,7 @@ from aioflow.serving.requests import Request
 
 
 class Line:
-    """Guarded by the ledger's lock. Each change can be repeated after an interrupt."""
+    """Guarded by the session's lock. Each change can be repeated after an interrupt."""
 
     def __init__(self, max_size: int) -> None:
         self._max_size = max_size

@@ -8,10 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aioflow.runtime.arguments import PLAIN
-from aioflow.runtime.errors import AioflowError
-from aioflow.runtime.instruction import Instruction
-from aioflow.runtime.submit import submit
+from aioflow.runtime import PLAIN, AioflowError, Instruction, submit
 from aioflow.tensor import Tensor
 
 _DEEPEST = 3  # containers that are searched for tensors, as in a list of dicts of tuples

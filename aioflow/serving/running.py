@@ -9,17 +9,19 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from aioflow.runtime import waiting
-from aioflow.runtime.context import entered_scope
-from aioflow.runtime.errors import InstructionError
-from aioflow.runtime.failure import add_note, describe_all
-from aioflow.runtime.instruction import Instruction, build
-from aioflow.runtime.issuing import issue
-from aioflow.runtime.ledger import change, locked
-from aioflow.runtime.origin import Origin
-from aioflow.runtime.scope import Scope
-from aioflow.runtime.states import USER
-from aioflow.runtime.submit import choose_lane
+from aioflow.runtime import (
+    USER,
+    Callsite,
+    Instruction,
+    InstructionError,
+    WorkGroup,
+    add_note,
+    choose_queue,
+    describe_failures,
+    issue,
+    locked,
+    prepare,
+)
 from aioflow.serving import results
 from aioflow.serving.requests import Request, fail
 from aioflow.serving.settings import Settings
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
 class Work:
     function: Callable[..., Any]
     name: str
-    origin: Origin
+    origin: Callsite
     settings: Settings
 
 
@@ -76,20 +78,20 @@ def _share_out(name: str, returned: Any, size: int, part: list[Request]) -> None
 async def _attempt(turn: Turn, part: list[Request], items: list[Any]) -> Any:
     """If it fails, so may all that it issued, and none of that is to be reported as unseen.
 
-    Unlike `af.scope`, its scope cancels nothing, as that could spoil a model that all callers
+    Unlike `af.scope`, its group cancels nothing, as that could spoil a model that all callers
     share, and after a success does not hold the answers back for work that they do not need.
     """
-    scope = Scope(None, False)
-    entered_scope.set(scope)
+    issued = WorkGroup()
     try:
         return await _call(turn, part, items)
     except Exception as error:
-        await waiting.wait_for_all(scope._unfinished)
-        if others := [each for each in list(scope._failures) if each.see() is not error]:
-            add_note(error, f"{len(others)} more failed in the same batch:\n{describe_all(others)}")
+        if others := [each for each in await issued.failures() if each.see() is not error]:
+            add_note(
+                error, f"{len(others)} more failed in the same batch:\n{describe_failures(others)}"
+            )
         raise
     finally:
-        change(scope._close)
+        issued.close()
 
 
 async def _call(turn: Turn, part: list[Request], items: list[Any]) -> Any:
@@ -120,11 +122,10 @@ def _expire(deadline: asyncio.Timeout) -> None:
 async def _on_stream(turn: Turn, call: Callable[[], Any], part: list[Request]) -> Any:
     """Not by `submit`, which would swap the tensors among the items for their arrays."""
     work = turn.batcher.work
-    lane = choose_lane(work.settings.stream, (), False)
-    running: Instruction[Any] = build(
-        USER, work.name, _call_and_list, (call,), (), (), lane, work.origin
-    )
-    issue(running)
+    queue = choose_queue(work.settings.stream, [], False)
+    new = prepare(USER, work.name, _call_and_list, (call,), (), (), queue, work.origin)
+    issue(new)
+    running: Instruction[Any] = Instruction(new)
     with _WhenAllLeave(part, running.cancel):
         while True:
             try:

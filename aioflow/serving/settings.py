@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from numbers import Integral, Real
 from typing import Any
 
-from aioflow.runtime.stream import Stream
+from aioflow.runtime import Stream
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ _RECENT_BATCHES = 100
 
 
 class Tally:
-    """Written under the ledger's lock, and read without it."""
+    """Written under the session's lock, and read without it."""
 
     def __init__(self) -> None:
         self.batches = self.requests = self.failed = self.cancelled = self.refused = 0

@@ -9,19 +9,30 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextvars import Context
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from aioflow.runtime.errors import InstructionCancelled
-from aioflow.runtime.instruction import Instruction, build
-from aioflow.runtime.issuing import issue
-from aioflow.runtime.lane import coroutine_lane
-from aioflow.runtime.ledger import change, effects, ledger, locked
-from aioflow.runtime.states import NEW, USER
-from aioflow.serving import hosting, running
+from aioflow.runtime import (
+    NEW,
+    USER,
+    InstructionCancelled,
+    after_unlock,
+    caller_queue,
+    change,
+    coroutine_queue,
+    detach,
+    issue,
+    locked,
+    on_end,
+    on_wait,
+    prepare,
+    release_if_stalled,
+    run_as_task,
+)
+from aioflow.serving import running
 from aioflow.serving.line import Line
 from aioflow.serving.requests import Request, deliver, fail, ring, ring_soon
 
@@ -32,7 +43,7 @@ _LONGEST_TIMER = 3600.0
 
 
 class Turn:
-    """Guarded by the ledger's lock."""
+    """Guarded by the session's lock."""
 
     def __init__(self, batcher: Batcher, place: Hashable, line: Line, root: int = 0) -> None:
         """With a `root`, whoever waits for the instruction of that number waits for this too."""
@@ -43,18 +54,14 @@ class Turn:
         self._hurried = self._cancelled = False
         self._started = False
         work = batcher.work
-        self.instruction: Instruction[None] = build(
-            USER, f"batch of {work.name}", self._serve, (), (), (), coroutine_lane, work.origin
-        )
+        queue = caller_queue if batcher.runs_on_callers_loop else coroutine_queue
+        new = prepare(USER, f"batch of {work.name}", self._serve, (), (), (), queue, work.origin)
         # A batch is no one caller's: it has nothing of the one that happened to come first.
-        self.instruction._context, self.instruction._scope = Context(), None
-        self.instruction._root = root
-        if not ledger.closed:  # once it is, only nested work is admitted
-            self.instruction._parent = None
+        self.instruction = detach(new, Context(), root)
 
     @property
     def is_cancelled(self) -> bool:
-        return self._cancelled or self.instruction._cancelling
+        return self._cancelled or self.instruction.cancelling
 
     def start(self) -> None:
         """Called outside the lock, on the callers' loop if the function runs there. Repeatable."""
@@ -62,14 +69,14 @@ class Turn:
             return
         self._started = True
         try:
+            on_wait(self.instruction, self._hurry)
             if self.batcher.runs_on_callers_loop:
-                self.instruction._waiters = _Waiters(self._hurry_hosted)
-                hosting.run_on_this_loop(self.instruction, self._end)
+                run_as_task(self.instruction, self._end)
             else:
-                self.instruction._waiters = _Waiters(self._hurry, self._end)
+                on_end(self.instruction, self._end)
                 issue(self.instruction)
         except BaseException as error:
-            if self.instruction._state == NEW:
+            if self.instruction.state == NEW:
                 change(self.turn_away, error if isinstance(error, Exception) else None)
                 self._end()
             if not isinstance(error, Exception):
@@ -78,7 +85,7 @@ class Turn:
     def wake(self) -> None:
         """Have it look at its line again. Called under the lock."""
         if self._bell is not None:
-            effects.append(partial(ring_soon, [self._bell]))
+            after_unlock(partial(ring_soon, [self._bell]))
             self._bell = None
 
     def cancel(self) -> None:
@@ -145,19 +152,17 @@ class Turn:
         self.batcher.tally.note_taken(batch)
         return batch
 
-    def _hurry(self) -> None:
+    def _hurry(self, blocks: bool) -> None:
         """A drain, a reset or the exit waits for it, and should not sit out `max_wait`."""
         self._hurried = True
         self.wake()
-
-    def _hurry_hosted(self) -> None:
-        self._hurry()
-        hosting.let_go_if_stalled(self.instruction)
+        if self.batcher.runs_on_callers_loop:
+            release_if_stalled(self.instruction, blocks)
 
     def turn_away(self, error: BaseException | None) -> None:
         """Fail the waiting requests, once: any that come later are for the next turn."""
         if not self._cancelled and self.batcher.turns.get(self.place) is self:
-            effects.append(partial(self._refuse, self.line.take_all(), error))
+            after_unlock(partial(self._refuse, self.line.take_all(), error))
         self._cancelled = True
 
     def _refuse(self, requests: list[Request], error: BaseException | None) -> None:
@@ -178,7 +183,7 @@ class Turn:
         if not self.line:
             del turns[self.place]
             return None
-        root = max(self.line.oldest.root, self.instruction._root)
+        root = max(self.line.oldest.root, self.instruction.root)
         turns[self.place] = successor = Turn(self.batcher, self.place, self.line, root)
         return successor
 
@@ -192,15 +197,3 @@ class Turn:
         unanswered, self.unanswered = list(self.unanswered), {}
         self._refuse(unanswered, None)
         self.deliver_answers()
-
-
-class _Waiters(list[Callable[[], object]]):
-    """An instruction's list of waiters, which tells when one joins. Used under the lock."""
-
-    def __init__(self, on_join: Callable[[], None], *first: Callable[[], object]) -> None:
-        super().__init__(first)
-        self._on_join = on_join
-
-    def append(self, waiter: Any) -> None:
-        super().append(waiter)
-        self._on_join()

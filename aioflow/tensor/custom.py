@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any, overload
 
 import numpy as np
 
 from aioflow import devices
+from aioflow._platform import reference_count
 from aioflow.devices.interface import assign
-from aioflow.runtime import origin
-from aioflow.runtime.arguments import Binding, call_loaded
-from aioflow.runtime.instruction import build
-from aioflow.runtime.issuing import issue
-from aioflow.runtime.states import USER
-from aioflow.tensor import dispatch, dtypes, importing, shapes
-from aioflow.tensor.spec import Spec, spec_of
-from aioflow.tensor.storage import Buffer, new_buffer
-from aioflow.tensor.tensor import Tensor
-from aioflow.tensor.tracing import tracer
+from aioflow.runtime import USER, Binding, issue, load, prepare
+from aioflow.tensor.core import dtypes, shapes
+from aioflow.tensor.core.dispatch import Inputs, queue_for
+from aioflow.tensor.core.spec import Spec, spec_of
+from aioflow.tensor.core.storage import Buffer
+from aioflow.tensor.core.tensor import Tensor, tensor_on
+from aioflow.tensor.core.tracing import tracer
+from aioflow.tensor.interop.from_host import from_host
 
 TensorOp = Callable[..., Tensor]
 ShapeRule = Callable[..., shapes.ShapeLike]
@@ -65,7 +63,7 @@ def op(
         bound = Binding()
         written = functools.partial(fn, *args, **keywords)
         call = bound.scan(written)
-        tensors = dispatch.Inputs(name, bound.operands)
+        tensors = Inputs(name, bound.operands)
         specs = [each for each in tensors.operands if isinstance(each, Spec)]
         known_shape, known_dtype = None, declared
         if shape is not None and all(spec.nbytes >= 0 for spec in specs):
@@ -78,14 +76,10 @@ def op(
             if bound.inputs:
                 trace.refuse("pass an instruction to an op")
             return trace.custom(name, written, spec)
-        result = new_buffer(spec)
-        tensor = Tensor._on(result)
-        lane = dispatch.lane_for(tensors.device)
-        new = build(
-            USER, name, run, (name, call, result), bound.reads, (result,), lane, origin.capture()
-        )
-        new._inputs = bound.inputs
-        issue(new)
+        result = Buffer(spec)
+        tensor, queue = tensor_on(result), queue_for(tensors.device)
+        arguments, reads, inputs = (name, call, result), tuple(bound.reads), tuple(bound.inputs)
+        issue(prepare(USER, name, run_custom_op, arguments, reads, (result,), queue, None, inputs))
         return tensor
 
     return issue_op
@@ -96,7 +90,7 @@ def _is_host_array(value: Any) -> bool:
 
 
 def _as_operand(name: str, device: devices.Device, value: Any) -> Any:
-    return importing.from_host(name, value, device) if _is_host_array(value) else value
+    return from_host(name, value, device) if _is_host_array(value) else value
 
 
 def _as_shapes(value: Any) -> Any:
@@ -109,9 +103,9 @@ def _as_shapes(value: Any) -> Any:
     return value
 
 
-def run(name: str, call: Any, result: Buffer) -> None:
+def run_custom_op(name: str, call: Any, result: Buffer) -> None:
     spec = result.spec
-    array = call_loaded(call)
+    array = load(call)()
     if not isinstance(array, (spec.device._xp.ndarray, np.generic, int, float, complex)):
         raise TypeError(
             f"{name}: an op returns one array on {spec.device}, not {type(array).__name__}"
@@ -126,15 +120,13 @@ def run(name: str, call: Any, result: Buffer) -> None:
             "name the result's type with @af.op(dtype=...)"
         )
     # It may be an input, or a scratch array that the function will use again.
-    sole_owner = sys.getrefcount(array) <= _references_when_unshared() and spec.device._owns(array)
+    box = [array]
+    del array
+    sole_owner, array = not reference_count(box), box[0]
+    sole_owner = sole_owner and spec.device._owns(array)
     usable = array.flags.c_contiguous and getattr(array.flags, "writeable", True)
     if not (sole_owner and usable and array.dtype == dtype):
         copy = spec.device._empty(array.shape, dtype)
         spec.device._map(assign, (array,), copy)
         array = copy
     result.fill(array)
-
-
-def _references_when_unshared() -> int:
-    local = object()
-    return sys.getrefcount(local)

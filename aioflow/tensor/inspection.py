@@ -10,8 +10,10 @@ import numpy as np
 from aioflow import devices
 from aioflow.devices import Device
 from aioflow.devices.interface import DType
-from aioflow.tensor import dtypes, protocols, shapes
-from aioflow.tensor.tensor import NUMBERS, Tensor
+from aioflow.tensor import protocols
+from aioflow.tensor.core import dtypes, shapes
+from aioflow.tensor.core.dispatch import NUMBERS
+from aioflow.tensor.core.tensor import Tensor
 
 __array_api_version__ = protocols.API_VERSIONS[-1]
 

@@ -1,175 +1,300 @@
-"""The methods that a tensor shares with a NumPy array. Each is the function of the same name."""
+"""The members of `Tensor` that users read about, or that need the modules built on the core.
+
+The class itself is compiled, and lies below those modules. `complete_tensor` adds these to it; for
+type checkers it derives from `Methods`.
+"""
 
 from __future__ import annotations
 
+import math
+import operator
+import types
+from collections.abc import Generator, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-# Its modules need the finished class, so they are looked up when a method is called.
-from aioflow import tensor as ops
+import numpy as np
+from numpy.typing import NDArray
+
+from aioflow import devices
+from aioflow._platform import make_sequence
+from aioflow.devices import CPU, Device
+from aioflow.devices.interface import DType, Shape
+from aioflow.runtime import AioflowError, Instruction, Node, Stream, locked, result_of
+from aioflow.tensor import printing, protocols
+from aioflow.tensor.core import fetch, updates
+from aioflow.tensor.core.dispatch import NO_PARAMS, update, upper
+from aioflow.tensor.core.shapes import ShapeLike
+from aioflow.tensor.core.tensor import Tensor
+from aioflow.tensor.interop import dlpack, transfer
+from aioflow.tensor.interop.from_host import TensorLike, from_host
+from aioflow.tensor.ops import (
+    creation,
+    einsum,
+    elementwise,
+    indexing,
+    manipulation,
+    numpy_compat,
+    reductions,
+    scans,
+    searching,
+    sorting,
+    views,
+)
 
 if TYPE_CHECKING:
-    from aioflow.tensor import (  # noqa: F401
-        arranging,
-        contracting,
-        creation,
-        elementwise,
-        everyday,
-        reductions,
-        scans,
-        searching,
-        sorting,
-        views,
-    )
-    from aioflow.tensor.operands import TensorLike
-    from aioflow.tensor.reductions import Axes
-    from aioflow.tensor.shapes import ShapeLike
-    from aioflow.tensor.tensor import Tensor
+    from aioflow.tensor.core.storage import Handle as _Fields
+else:
+    _Fields = object  # a compiled class cannot be derived from
 
 
-class Methods:
-    __slots__ = ()
+class Methods(_Fields):
+    """An array whose ops return at once. `await t` gives its value as a NumPy array.
+
+    Made by `af.asarray`, `af.zeros` and the like. Tensors hash by identity.
+    """
 
     @property
-    def itemsize(self: Any) -> int:
-        return int(self.dtype.itemsize)
+    def shape(self) -> Shape:
+        """Known at issue, unless it depends on data: then asking for it blocks."""
+        return self._spec.shape or fetch.known_shape(self)
 
     @property
-    def nbytes(self: Any) -> int:
-        return int(self.size * self.itemsize)
+    def dtype(self) -> DType:
+        """Known at issue, except from an `@af.op` with no rules: then asking for it blocks."""
+        dtype = self._spec.dtype
+        return fetch.awaited_array(self).dtype if dtype is None else dtype
+
+    @property
+    def device(self) -> Device:
+        return self._spec.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape) if self._spec.ndim is None else self._spec.ndim
+
+    @property
+    def size(self) -> int:
+        return self._spec.size if self._spec.size >= 0 else math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def T(self: Any) -> Tensor:
+        """A view with the axes reversed."""
+        return views.reversed_axes(self)
+
+    @property
+    def mT(self: Any) -> Tensor:
+        """A view with the last two axes swapped."""
+        return views.matrix_transpose(self)
 
     @property
     def real(self: Any) -> Tensor:
         """The real part, read-only."""
-        return ops.views.read_only(ops.elementwise.real(self))
+        return views.read_only(elementwise.real(self))
 
     @property
     def imag(self: Any) -> Tensor:
         """The imaginary part, read-only."""
-        return ops.views.read_only(ops.elementwise.imag(self))
+        return views.read_only(elementwise.imag(self))
 
-    def tolist(self: Any) -> Any:
+    def to_device(self: Any, device: Device | str, /, *, stream: Stream | None = None) -> Tensor:
+        """This tensor on `device`: itself if it is there, otherwise a copy."""
+        if stream is None:
+            return transfer.move(self, devices.find(device))
+        if not isinstance(stream, Stream):
+            raise TypeError(f"to_device: stream must be an af.Stream, not {type(stream).__name__}")
+        with stream:
+            return transfer.move(self, devices.find(device))
+
+    def numpy(self) -> NDArray[Any]:
+        """Block for the value, as a NumPy array that is the caller's own."""
+        box = [self]
+        del self
+        value = fetch.value(box)
+        return fetch.own(value, result_of(value)) if type(value) is Node else value  # type: ignore[no-any-return]
+
+    async def ready(self) -> None:
+        """Wait for the value without copying it; raises if it is spoilt."""
+        if (barrier := fetch.barrier(self)) is not None:
+            await _awaited(barrier)
+
+    def item(self) -> Any:
+        """Block for the only element, as a Python number."""
+        return fetch.element(self)
+
+    def tolist(self) -> Any:
         """Block for the value, as nested lists of Python numbers."""
         return self.numpy().tolist()
 
-    def tobytes(self: Any) -> bytes:
+    def tobytes(self) -> bytes:
         """Block for the value, as bytes in C order."""
-        return bytes(self.numpy().tobytes())
-
-    def copy(self: Any) -> Tensor:
-        return ops.everyday.copy(self)
+        return self.numpy().tobytes()
 
     def fill(self: Any, value: TensorLike) -> None:
+        """Set every element, in place."""
         self[...] = value
 
     def astype(self: Any, dtype: Any, *, copy: bool = True) -> Tensor:
-        return ops.creation.astype(self, dtype, copy=copy)
+        """This tensor cast to `dtype`. With `copy=False`, itself if it has that dtype."""
+        return creation.astype(self, dtype, copy=copy)
 
     def reshape(self: Any, shape: ShapeLike, /, *more: int, copy: bool | None = None) -> Tensor:
         """Takes the lengths as a tuple or one by one."""
         lengths: Any = (shape, *more) if more else shape
-        return ops.views.reshape(self, lengths, copy=copy)
+        return views.reshape(self, lengths, copy=copy)
 
     def transpose(self: Any, axes: ShapeLike | None = None, /, *more: int) -> Tensor:
         """Takes every axis, as a tuple or one by one; with none, reverses them."""
         order: Any = (axes, *more) if more else axes
-        return ops.everyday.transpose(self, order)
-
-    def swapaxes(self: Any, axis1: int, axis2: int) -> Tensor:
-        return ops.views.swapaxes(self, axis1, axis2)
-
-    def squeeze(self: Any, axis: Axes = None) -> Tensor:
-        return ops.views.squeeze(self, axis)
-
-    def ravel(self: Any) -> Tensor:
-        return ops.everyday.ravel(self)
+        return numpy_compat.transpose(self, order)
 
     def flatten(self: Any) -> Tensor:
         """A copy with one axis."""
-        return ops.everyday.ravel(self.copy())
-
-    def diagonal(self: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
-        return ops.views.diagonal(self, offset, axis1, axis2)
-
-    def take(self: Any, indices: Any, axis: int | None = None) -> Tensor:
-        return ops.searching.take(self, indices, axis)
-
-    def repeat(self: Any, repeats: Any, axis: int | None = None) -> Tensor:
-        return ops.arranging.repeat(self, repeats, axis)
-
-    def nonzero(self: Any) -> tuple[Tensor, ...]:
-        return ops.searching.nonzero(self)
+        return numpy_compat.ravel(self.copy())
 
     def argsort(self: Any, axis: int | None = -1, kind: str | None = None) -> Tensor:
-        return ops.sorting.argsort(self, axis, kind)
+        """The positions that would sort it."""
+        return sorting.argsort(self, axis, kind)
 
     def sort(self: Any, axis: int = -1, kind: str | None = None) -> None:
         """In place."""
-        self[...] = ops.sorting.sort(self, axis, kind)
-
-    def trace(self: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
-        return ops.everyday.trace(self, offset, axis1, axis2)
-
-    def clip(self: Any, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
-        return ops.elementwise.clip(self, min, max)
-
-    def round(self: Any, decimals: int = 0) -> Tensor:
-        return ops.elementwise.round(self, decimals)
+        self[...] = sorting.sort(self, axis, kind)
 
     def conj(self: Any) -> Tensor:
-        return ops.elementwise.conj(self)
+        """The complex conjugate of each element."""
+        return elementwise.conj(self)
 
-    def dot(self: Any, other: TensorLike, /) -> Tensor:
-        return ops.contracting.dot(self, other)
+    all, any = reductions.all, reductions.any
+    argmax, argmin = reductions.argmax, reductions.argmin
+    max, min = reductions.max, reductions.min
+    mean, std, var = reductions.mean, reductions.std, reductions.var
+    prod, sum = reductions.prod, reductions.sum
+    cumprod, cumsum = scans.cumprod, scans.cumsum
+    clip, round = elementwise.clip, elementwise.round
+    copy, ravel, trace = numpy_compat.copy, numpy_compat.ravel, numpy_compat.trace
+    diagonal, squeeze, swapaxes = views.diagonal, views.squeeze, views.swapaxes
+    nonzero, take = searching.nonzero, searching.take
+    dot, repeat = einsum.dot, manipulation.repeat
 
-    def cumsum(self: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
-        return ops.scans.cumsum(self, axis, dtype)
+    def __imatmul__(self: Any, other: Any) -> Tensor:
+        update(updates.replacement("matmul"), (self @ other, self), NO_PARAMS)
+        return self  # type: ignore[no-any-return]
 
-    def cumprod(self: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
-        return ops.scans.cumprod(self, axis, dtype)
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d tensor has no length")
+        return self.shape[0]
 
-    def sum(self: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-        return ops.reductions.sum(self, axis, dtype, keepdims=keepdims)
+    def __iter__(self: Any) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
 
-    def prod(self: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-        return ops.reductions.prod(self, axis, dtype, keepdims=keepdims)
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
 
-    def mean(self: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-        return ops.reductions.mean(self, axis, dtype, keepdims=keepdims)
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item(), ndigits)
 
-    def var(
+    def __divmod__(self: Any, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self: Any, other: Any) -> tuple[Tensor, Tensor]:
+        return other // self, other % self
+
+    def __bool__(self) -> bool:
+        return bool(fetch.element(self))
+
+    def __int__(self) -> int:
+        return int(fetch.element(self))
+
+    def __float__(self) -> float:
+        return float(fetch.element(self))
+
+    def __complex__(self) -> complex:
+        return complex(fetch.element(self))
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError(f"only a 0-d integer tensor is an index, not {self.shape} {self.dtype}")
+        return operator.index(self.item())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a tensor's value is always handed over as a copy")
+        return np.asarray(self.numpy(), dtype=dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return protocols.ufunc_call(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return protocols.function_call(function, types, args, options)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        return protocols.namespace(api_version)
+
+    def __dlpack__(
         self: Any,
-        axis: Axes = None,
         *,
-        correction: float = 0,
-        ddof: float = 0,
-        keepdims: bool = False,
-    ) -> Tensor:
-        return ops.reductions.var(self, axis, correction=correction, ddof=ddof, keepdims=keepdims)
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Share its memory. Blocks until earlier work on it is done or, on a GPU, launched."""
+        return dlpack.to_dlpack(self, stream, max_version, dl_device, copy)
 
-    def std(
-        self: Any,
-        axis: Axes = None,
-        *,
-        correction: float = 0,
-        ddof: float = 0,
-        keepdims: bool = False,
-    ) -> Tensor:
-        return ops.reductions.std(self, axis, correction=correction, ddof=ddof, keepdims=keepdims)
+    def __dlpack_device__(self: Any) -> tuple[int, int]:
+        return dlpack.dlpack_device(self)
 
-    def max(self: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return ops.reductions.max(self, axis, keepdims=keepdims)
+    @property
+    def __cuda_array_interface__(self: Any) -> dict[str, Any]:
+        return dlpack.cuda_array_interface(self)
 
-    def min(self: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return ops.reductions.min(self, axis, keepdims=keepdims)
+    def __deepcopy__(self: Any, memo: Any) -> Tensor:
+        return numpy_compat.copy(self)
 
-    def argmax(self: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        return ops.reductions.argmax(self, axis, keepdims=keepdims)
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.device is not CPU:
+            raise AioflowError(f"cannot pickle a tensor on {self.device}; use to_device('cpu')")
+        if not locked(fetch.is_settled, self._buffer):
+            raise AioflowError("cannot pickle an unfinished tensor; `await t.ready()` first")
+        return partial(creation.asarray, device="cpu"), (self.numpy(),)
 
-    def argmin(self: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        return ops.reductions.argmin(self, axis, keepdims=keepdims)
+    def __repr__(self: Any) -> str:
+        return printing.describe(self)
 
-    def all(self: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return ops.reductions.all(self, axis, keepdims=keepdims)
+    def __str__(self: Any) -> str:
+        return printing.show(self)
 
-    def any(self: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return ops.reductions.any(self, axis, keepdims=keepdims)
+
+def complete_tensor() -> None:
+    for name, member in vars(Methods).items():
+        if name == "__doc__" or callable(member) or isinstance(member, property):
+            setattr(Tensor, name, member)
+    make_sequence(Tensor)
+    upper.await_value, upper.contains = _await_value, _contains
+    upper.from_host, upper.get_items, upper.set_items = from_host, indexing.get, indexing.put
+
+
+def _contains(x: Tensor, value: Any) -> bool:
+    return bool((x == value).numpy().any())
+
+
+def _await_value(box: list[Any]) -> Generator[Any, None, Any]:
+    value = fetch.value(box)
+    return (yield from _awaited(value)) if type(value) is Node else value
+
+
+@types.coroutine
+def _awaited(node: Node) -> Generator[Any, None, Any]:
+    try:
+        return fetch.own(node, (yield from Instruction(node).__await__()))
+    finally:
+        Instruction(node).cancel()  # nobody else can want it, and a collective ignores this

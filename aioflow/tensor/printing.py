@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 
 import numpy as np
 
+from aioflow._platform import running_loop
 from aioflow.devices import CPU
 from aioflow.devices.interface import Array
-from aioflow.runtime.context import this_thread
-from aioflow.runtime.errors import AioflowError
-from aioflow.runtime.ledger import holding_lock, ledger
-from aioflow.tensor.tensor import Tensor
-from aioflow.tensor.tracing import tracer
+from aioflow.runtime import AioflowError, current_worker, holding_lock, is_shutting_down
+from aioflow.tensor.core.tensor import Tensor
+from aioflow.tensor.core.tracing import tracer
 
 _MOST_DOWNLOADED = 4 << 20  # bytes
 
@@ -54,8 +52,8 @@ def _content(tensor: Tensor) -> Array | str:
 
 def _may_block() -> bool:
     return (
-        asyncio._get_running_loop() is None
-        and this_thread.worker is None
+        running_loop() is None
+        and current_worker() is None
         and tracer.get() is None
-        and not (ledger.shutting_down or holding_lock())
+        and not (is_shutting_down() or holding_lock())
     )

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from aioflow.tensor import dispatch, indexing
-from aioflow.tensor.table import OPS, UFUNCS
-from aioflow.tensor.tensor import Tensor
+from aioflow.tensor.core.table import OPS, UFUNCS
+from aioflow.tensor.core.tensor import Tensor, apply
+from aioflow.tensor.ops import indexing
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
@@ -28,7 +28,7 @@ def ufunc_call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dic
     """A plain call gives a tensor; NumPy does any other form itself, on the awaited values."""
     if method == "__call__" and ufunc in _OP_OF_UFUNC:
         if not options:
-            return dispatch.apply(_OP_OF_UFUNC[ufunc], inputs)
+            return apply(_OP_OF_UFUNC[ufunc], inputs)
         if options.keys() == {"out"} and isinstance(out := options["out"][0], Tensor):
             return indexing.apply_into(_OP_OF_UFUNC[ufunc], inputs, out)
     if method == "at" and ufunc is np.add and isinstance(inputs[0], Tensor):

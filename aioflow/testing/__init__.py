@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aioflow.tensor.tensor import Tensor
+from aioflow.tensor import Tensor
 
 __all__ = ["assert_close"]
 

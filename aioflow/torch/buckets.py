@@ -9,9 +9,7 @@ import torch
 from aioflow.devices.cpu import memory
 from aioflow.dist import collectives, gradients, issuing
 from aioflow.dist.groups import Group
-from aioflow.tensor import fetching
-from aioflow.tensor.interchange import from_dlpack
-from aioflow.tensor.tensor import Tensor
+from aioflow.tensor import Tensor, block_until_ready, from_dlpack
 
 
 class Bucket:
@@ -51,11 +49,6 @@ def _empty(length: int, like: torch.Tensor) -> torch.Tensor:
     # Ours is in huge pages, which another rank reads nearly twice as fast.
     raw = memory.unpooled(length * like.element_size())
     return torch.from_numpy(raw).view(like.dtype)
-
-
-def block_until_ready(tensor: Tensor) -> None:
-    if (barrier := fetching.barrier(tensor)) is not None:
-        barrier.result()
 
 
 def fill_buckets(tensors: Sequence[torch.Tensor], limit: int) -> Iterator[Bucket]:

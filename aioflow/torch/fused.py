@@ -19,10 +19,8 @@ from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array
 from aioflow.fused import boxes, common, offsets, optimizers
 from aioflow.fused.updates import Update
-from aioflow.runtime.ledger import ledger
-from aioflow.tensor.layout import Layout
-from aioflow.tensor.ops import Op
-from aioflow.tensor.spec import spec_of
+from aioflow.runtime import get_options, state
+from aioflow.tensor import Layout, Op, spec_of
 
 __all__ = ["adamw_step", "ciou", "sgd_step", "target_offsets"]
 
@@ -141,8 +139,8 @@ def _arrays(caller: str, tensors: Sequence[torch.Tensor]) -> Iterator[tuple[Devi
         if each.layout is not torch.strided:
             raise TypeError(f"{caller}: tensors must be dense, not {each.layout}")
     if place.type == "cpu":
-        if not ledger.started:  # large ops use the session's threads
-            ledger.start()
+        if not state.started:  # large ops use the session's threads
+            get_options()
         yield CPU, [each.detach().numpy() for each in tensors]
         return
     if place.type != "cuda":

@@ -14,8 +14,8 @@ from torch.utils import _pytree
 
 from aioflow.dist import collectives, groups
 from aioflow.dist.gradients import BUCKET_BYTES
-from aioflow.runtime.errors import CollectiveMismatch
-from aioflow.tensor.creation import asarray
+from aioflow.runtime import CollectiveMismatch
+from aioflow.tensor import creation
 from aioflow.torch.buckets import Bucket, fill_buckets
 from aioflow.torch.reducer import Reducer
 
@@ -121,8 +121,10 @@ class DistributedDataParallel(torch.nn.Module):
     def _gather(self, text: str) -> list[str]:
         options: dict[str, Any] = {"key": self._key, "group": self._group}
         raw = text.encode()
-        longest = collectives.all_reduce(asarray(len(raw), device="cpu"), "max", **options).item()
-        padded = asarray(memoryview(raw.ljust(longest + 1)), device="cpu")
+        longest = collectives.all_reduce(
+            creation.asarray(len(raw), device="cpu"), "max", **options
+        ).item()
+        padded = creation.asarray(memoryview(raw.ljust(longest + 1)), device="cpu")
         gathered = collectives.all_gather(padded, **options).numpy()
         return [row.tobytes().decode().rstrip() for row in gathered]
 

@@ -13,10 +13,9 @@ import torch
 
 from aioflow.dist import collectives, issuing
 from aioflow.dist.groups import Group
-from aioflow.runtime.errors import AioflowError, CollectiveError
-from aioflow.tensor.creation import asarray
-from aioflow.tensor.tensor import Tensor
-from aioflow.torch.buckets import Bucket, block_until_ready, fill_buckets
+from aioflow.runtime import AioflowError, CollectiveError
+from aioflow.tensor import Tensor, block_until_ready, creation
+from aioflow.torch.buckets import Bucket, fill_buckets
 
 
 class Reducer:
@@ -104,7 +103,7 @@ class Reducer:
             view.zero_() if parameter.grad is None else _move_in(parameter, view)
             self._missing[number] -= 1
         self._start_full_buckets()
-        own = asarray(self._used, device="cpu")
+        own = creation.asarray(self._used, device="cpu")
         used = collectives.all_reduce(own, "max", key=self._key, group=self._group)
         self._under_way, self._used[:] = False, False
         _wait_for_all([*self._started, used])

@@ -7,9 +7,7 @@ import torch
 from torch.utils import dlpack
 
 from aioflow.devices.interface import Array
-from aioflow.tensor.interchange import from_dlpack
-from aioflow.tensor.storage import View
-from aioflow.tensor.tensor import Tensor
+from aioflow.tensor import Tensor, View, from_dlpack
 
 
 def from_torch(t: torch.Tensor) -> Tensor:

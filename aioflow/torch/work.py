@@ -12,13 +12,10 @@ import torch
 from torch.utils import _pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
+from aioflow import runtime
 from aioflow.devices import CPU
-from aioflow.runtime import submit as runtime
-from aioflow.runtime.context import entered_stream
-from aioflow.runtime.instruction import Instruction
-from aioflow.runtime.resource import Resource
-from aioflow.runtime.stream import Stream
-from aioflow.tensor.tensor import Tensor
+from aioflow.runtime import Instruction, Resource, Stream, entered_stream
+from aioflow.tensor import Tensor
 from aioflow.torch.tensors import wrapped
 
 Result = TypeVar("Result")

@@ -103,7 +103,7 @@ def test_the_json_of_each_topic(cli, start_job):
 def test_activities_of_every_kind_show_beside_sessions_and_streams(cli, start_job):
     source = f"""
         import numpy
-        from aioflow.runtime.ledger import hooks
+        from aioflow.runtime import hooks
         mill = dict(name={HOSTILE!a}, turns=numpy.int64(1234), wait_seconds=0.0025, on=True)
         mill |= dict(held_bytes=1 << 20, mean=2.5, rate=float("nan"), note="[b]x")
         hooks.activities["mills"] = lambda: [mill, dict(name="other", extra=7)]

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from aioflow.runtime import host
+from aioflow._platform import host
 from tests.support import LIMIT, REAL_GPU, SIMULATOR_PATH
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")

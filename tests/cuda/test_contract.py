@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import aioflow
-from aioflow.tensor.table import UFUNCS
+from aioflow.tensor import UFUNCS
 from tests.cuda import kernels
 from tests.support import run_python
 

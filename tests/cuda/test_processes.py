@@ -82,11 +82,11 @@ def test_blocking_mode_checks_positions_that_are_on_the_gpu():
 
 def test_nothing_calls_into_a_dead_context():
     done = run_python(
-        "atexit.unregister(af.runtime.shutdown._last_phase)\n"
+        "atexit.unregister(af.runtime.lifecycle.shutdown._last_phase)\n"
         + FAULT
         + """
 atexit.register(lambda: print(cupy.simulator.counts.calls_after_fault - calls))
-atexit.register(af.runtime.shutdown._last_phase)
+atexit.register(af.runtime.lifecycle.shutdown._last_phase)
 stream, tensor = af.Stream("cuda"), af.asarray([1.0] * 100_000, device="cuda") + 1
 af.synchronize()
 try:

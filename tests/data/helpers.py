@@ -8,7 +8,7 @@ import time
 import psutil
 
 import aioflow as af
-from aioflow.runtime.ledger import hooks
+from aioflow.runtime import hooks
 from tests.support import LIMIT
 
 

@@ -46,7 +46,7 @@ def test_ranks_of_a_job_share_an_epoch(tmp_path):
 )
 def test_ctrl_c_ends_the_workers_and_the_state_resumes(loop, options):
     source = f"""
-        from aioflow.runtime.ledger import hooks
+        from aioflow.runtime import hooks
         signal.signal(signal.SIGINT, signal.default_int_handler)
         had_four, caught, seen = threading.Event(), threading.Event(), []
 

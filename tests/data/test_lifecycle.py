@@ -13,7 +13,7 @@ import pytest
 
 import aioflow as af
 from aioflow.data import Loader
-from aioflow.runtime.ledger import ledger
+from aioflow.runtime import threads_of
 from tests.data.helpers import (
     KINDS,
     AsyncCounting,
@@ -245,7 +245,7 @@ def test_inspection(gate):
     assert record.pop("made_at").startswith(__file__) and record.pop("waited_seconds") >= 0
     counts = {"epoch": 0, "batches": 1, "ready": 1, "skipped": 0, "workers": 1, "processes": 0}
     assert record == {"name": "Mapped", **counts}
-    (worker,) = ledger.workers.values()
+    (worker,) = threads_of()
     assert (worker.lane.owner, worker.current.name) == ("loader", "load Mapped")
     gate.open()
 

@@ -7,8 +7,8 @@ from threadpoolctl import threadpool_info
 
 import aioflow as af
 from aioflow.devices.cpu import memory
-from aioflow.runtime import teamwork
-from aioflow.tensor import blockwise, fusing
+from aioflow.runtime import parallel_for
+from aioflow.tensor.core import blockwise, fusion
 from aioflow.testing import assert_close
 from tests.support import LIMIT, Gate
 
@@ -97,7 +97,7 @@ def test_tiled_matmul(left, right):
 
 def test_pieces_run_on_all_cores_at_once():
     together = threading.Barrier(4)
-    af.submit(teamwork.run_pieces, lambda _: together.wait(LIMIT), 4).result()
+    af.submit(parallel_for, lambda _: together.wait(LIMIT), 4).result()
     assert af.session().stats().threads == 4
 
 
@@ -105,7 +105,7 @@ def test_a_split_op_takes_no_core_that_a_named_stream_is_using():
     gates, threads = [Gate() for _ in range(3)], set()
     for gate in gates:
         gate.hold()
-    af.submit(teamwork.run_pieces, lambda _: threads.add(threading.get_ident()), 50).result()
+    af.submit(parallel_for, lambda _: threads.add(threading.get_ident()), 50).result()
     assert len(threads) == 1 and af.session().stats().threads == 4
     for gate in gates:
         gate.open()
@@ -156,9 +156,9 @@ def test_a_temporary_is_overwritten_in_place_but_a_named_tensor_is_not(gate):
 
 @pytest.fixture
 def chain_lengths(monkeypatch):
-    lengths, evaluate = [], fusing._evaluate
+    lengths, evaluate = [], fusion._evaluate
     monkeypatch.setattr(
-        fusing, "_evaluate", lambda steps, out: (lengths.append(len(steps)), evaluate(steps, out))
+        fusion, "_evaluate", lambda steps, out: (lengths.append(len(steps)), evaluate(steps, out))
     )
     return lengths
 
@@ -226,7 +226,7 @@ def test_branches_join_the_expression_and_still_guard_their_inputs(gate, chain_l
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_expressions_equal_numpys(gate, monkeypatch, seed):
-    monkeypatch.setattr(fusing, "FUSED_ELEMENTS", 1)
+    monkeypatch.setattr(fusion, "FUSED_ELEMENTS", 1)
     monkeypatch.setattr(blockwise, "BLOCK_ELEMENTS", 7_500)
 
     def program(xp, values):

@@ -167,34 +167,36 @@ def test_a_rank_that_never_starts_mpi_is_named():
     assert lines[0].startswith("0 (1,) all_reduce failed: rank 1 did not arrive within 0.3 s")
 
 
-@pytest.mark.parametrize("where", ["headers.header_for", "transport.polling.end"])
-def test_an_interrupt_inside_a_brief_call_is_loud_on_both_ranks(where):
+@pytest.mark.parametrize("where", ["headers.header_for", "transport.end_task"])
+def test_an_interrupt_inside_a_brief_call_comes_after_it(where):
     done, lines = reports(
         2,
         f"""
-        from aioflow.dist import headers, lifetime, transport
+        import signal
+        from aioflow.dist import headers, transport
         real = {where}
-        def interrupt(*_):
+        def interrupt(*args):
             {where} = real
-            raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
+            return real(*args)
         async def main():
-            transport.polling._CALLERS_PATIENCE = 30
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             await af.dist.barrier()
             if rank == 0:
                 {where} = interrupt
             try:
                 await af.dist.all_reduce(1)
-            except (KeyboardInterrupt, af.CollectiveError):
-                pass
-        asyncio.run(main())
-        report(lambda: af.dist.all_reduce(1))
+                assert rank == 1 or await asyncio.sleep(0.5)
+            except KeyboardInterrupt:
+                assert rank == 0
+        try:
+            asyncio.run(main())
+        except KeyboardInterrupt:  # the transport's thread was first, and the loop got the signal
+            assert rank == 0
+        print(rank, af.dist.all_reduce(1).item(), flush=True)
         """,
     )
-    assert "stuck" not in done.stderr
-    assert lines == [
-        "0 (0,) all_reduce failed: KeyboardInterrupt interrupted all_reduce",
-        "1 (0,) all_reduce failed: rank 0 is exiting after a failure",
-    ]
+    assert (done.returncode, lines) == (0, ["0 2", "1 2"]), done.stderr
 
 
 def test_an_error_from_mpi_fails_the_call():

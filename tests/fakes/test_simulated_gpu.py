@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from aioflow.tensor.table import UFUNCS
+from aioflow.tensor import UFUNCS
 from tests.fakes.gpu import cupy
 from tests.fakes.gpu.cupy import cuda, simulator
 from tests.fakes.gpu.cupy.cuda import runtime

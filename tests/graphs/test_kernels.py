@@ -10,7 +10,7 @@ import aioflow as af
 from aioflow.devices.cuda.kernels import Kernel
 from aioflow.graphs import native
 from aioflow.graphs.codegen import cuda
-from aioflow.tensor.table import UFUNCS
+from aioflow.tensor import UFUNCS
 from tests.cuda.nvrtc import assert_compiles
 
 pytestmark = pytest.mark.parametrize("backend", ["native", "cuda"], indirect=True)

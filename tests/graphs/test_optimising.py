@@ -8,7 +8,9 @@ import pytest
 
 import aioflow as af
 from aioflow.devices.cpu import memory
+from aioflow.tensor.core import blockwise
 from aioflow.graphs import native
+from aioflow.tensor.core import blockwise
 from aioflow.graphs.codegen import jit
 from aioflow.testing import assert_close
 from tests.support import run_python
@@ -60,7 +62,7 @@ def test_a_large_region_takes_two_cores_and_stores_only_its_results(backend, mon
     af.configure(cores=2)
     x = np.random.default_rng(0).random((1000, 1500), np.float32)
     threads, both = set(), threading.Barrier(2, timeout=30)
-    run_pieces = native.teamwork.run_pieces
+    parallel_for = native.parallel_for
 
     def together(piece, count):
         def first_meets_the_other(index):
@@ -69,7 +71,7 @@ def test_a_large_region_takes_two_cores_and_stores_only_its_results(backend, mon
                 both.wait()
             piece(index)
 
-        run_pieces(first_meets_the_other, count)
+        parallel_for(first_meets_the_other, count)
 
     def function(xp, x):
         return xp.sum(xp.tanh(x * x + 1) * x - (x + 2), axis=1)
@@ -77,7 +79,8 @@ def test_a_large_region_takes_two_cores_and_stores_only_its_results(backend, mon
     tensor = af.asarray(x)
     af.synchronize()
     before = memory.cache.leased_bytes + memory.cache.cached_bytes
-    monkeypatch.setattr(native.teamwork, "run_pieces", together)
+    for module in (native, blockwise):
+        monkeypatch.setattr(module, "parallel_for", together)
     found = af.graph(lambda x: function(af, x))(tensor).numpy()
     np.testing.assert_allclose(found, function(np, x), rtol=1e-5)
     assert memory.cache.leased_bytes + memory.cache.cached_bytes - before < x.nbytes / 4

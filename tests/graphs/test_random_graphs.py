@@ -10,7 +10,7 @@ import pytest
 import aioflow as af
 from aioflow.graphs import branches, cpu, native
 from aioflow.graphs.codegen import cuda
-from aioflow.tensor import blockwise
+from aioflow.tensor.core import blockwise
 
 SHAPE = (4, 6, 6)
 SEEDS = int(os.environ.get("AIOFLOW_TEST_GRAPH_SEEDS", "40"))

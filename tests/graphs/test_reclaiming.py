@@ -11,8 +11,8 @@ import pytest
 
 import aioflow as af
 from aioflow import devices
-from aioflow.runtime import threads
-from aioflow.runtime.ledger import ledger, locked
+from aioflow.runtime import locked, threads_of
+from aioflow.runtime.execution.worker import departing
 from aioflow.testing import assert_close
 from tests.support import LIMIT, SIMULATOR_PATH, python_command, run_python
 
@@ -23,10 +23,10 @@ def held(device):
     """The threads of graphs and the live bytes, once all that is ending has ended."""
     af.synchronize()
     gc.collect()
-    for worker in locked(lambda: [*ledger.workers.values(), *threads.departing]):
+    for worker in locked(lambda: [*threads_of(), *departing]):
         if worker.dismissed:
             worker.join(LIMIT)
-    owned = sum(worker.lane.owner == "graph" for worker in list(ledger.workers.values()))
+    owned = sum(worker.queue.owner == "graph" for worker in threads_of())
     return owned, devices.find(device)._memory()[0]
 
 

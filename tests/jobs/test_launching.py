@@ -20,7 +20,8 @@ from aioflow.jobs.ranks.plan import make_plan
 from aioflow.jobs.ranks.verdict import Verdict
 from aioflow.jobs.request import Request
 from aioflow.monitor import identity
-from aioflow.runtime import host, placement
+from aioflow._platform import host
+from aioflow.runtime import rank_env as placement
 from tests.support import REAL_GPU
 
 HYDRA = {"PMI_RANK": 5, "PMI_SIZE": 7, "MPI_LOCALRANKID": 1, "MPI_LOCALNRANKS": 3}
@@ -130,7 +131,7 @@ def test_bad_hosts(load, text, hostfile, message):
 )
 def test_each_launchers_variables(environment, variables):
     environment(variables)
-    assert placement.find() == (5, 7, 1, 3)
+    assert placement.find_placement() == (5, 7, 1, 3)
     assert identity.rank() == 5
 
 

@@ -9,7 +9,7 @@ import pytest
 import aioflow as af
 from aioflow import devices
 from aioflow.monitor import chrome, recorder
-from aioflow.runtime.ledger import hooks
+from aioflow.runtime import hooks
 from tests.support import Gate, boom, run_python
 
 pytestmark = pytest.mark.usefixtures("aioflow_session")

@@ -12,7 +12,7 @@ def test_exit_keeps_to_its_order(tmp_path):
     done = run_script(
         tmp_path,
         """
-        from aioflow.runtime.ledger import hooks
+        from aioflow.runtime import hooks
         os.dup2(1, 2)
         stats = af.session().stats
         hooks.release_memory.append(lambda: print("memory; threads:", stats().threads))
@@ -193,12 +193,12 @@ def test_finalizers_at_the_very_end_get_an_error_even_if_a_daemon_froze_inside_t
         before_import="""
         @atexit.register
         def freeze_a_daemon_inside_the_lock():
-            from aioflow.runtime import spawning
-            from aioflow.runtime.ledger import lock
+            from aioflow._platform import start_daemon
+            from aioflow.runtime.session_state import lock
             names = {"lock": lock, "held": threading.Event(), "never": threading.Event()}
             # With globals of its own, or its frame would keep ours from being finalized.
             freeze = eval("lambda _: (lock.acquire(), held.set(), never.wait())", names)
-            spawning.start_daemon(freeze, "frozen", print)
+            start_daemon(freeze, "frozen", print)
             names["held"].wait()
         """,
     )

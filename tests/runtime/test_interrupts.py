@@ -11,7 +11,7 @@ from tests.support import run_python
 
 HARNESS = """
 import faulthandler, random
-from aioflow.runtime.ledger import effects, ledger
+from aioflow.runtime import scheduler
 
 faulthandler.dump_traceback_later(20, exit=True)
 af.configure(cores=2, high_water=64)
@@ -28,11 +28,13 @@ def interrupted(action, within):
         pass
 
 def audit():
+    af.runtime.locked(scheduler.validate)
+    assert signal.getsignal(signal.SIGALRM) is signal.default_int_handler
     af.synchronize()
     session.reset()
     stats = session.stats()
     assert (stats.threads, stats.streams, stats.pending, stats.pending_bytes) == (0,) * 4, stats
-    assert not (ledger.pending or ledger.awake or effects), (ledger.pending, ledger.awake, effects)
+    assert not (scheduler.pending or scheduler.pool.awake or scheduler.outbox)
     # Python takes an interrupted `join` for the thread's end. The control socket's thread stays.
     while threading.active_count() > 2:
         time.sleep(0.001)
@@ -100,7 +102,7 @@ SCENARIOS = {
 
         for _ in range(1500):
             interrupted(chance.choice([round_trip, round_trip, stuck.result]), 6e-4)
-        assert len(stuck._waiters or ()) < 50  # each is left only by an interrupt during clean-up
+        assert len(stuck._node.waiters or ()) < 50  # each is left only by an interrupt during clean-up
         held.set()
         """,
     "draining": """
@@ -202,6 +204,5 @@ def test_no_loop_sits_directly_inside_the_lock():
     assert not [
         f"{name}:{block.lineno}: move the loop into a function"
         for name, block in blocks
-        if name != "runtime/teamwork.py"  # runs on streams, where no signal is handled
-        and any(isinstance(node, loops) for node in ast.walk(block))
+        if any(isinstance(node, loops) for node in ast.walk(block))
     ]

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import aioflow as af
-from aioflow.runtime import host
+from aioflow._platform import host
 
 
 def test_configure_overrides_the_environment(monkeypatch):

@@ -11,7 +11,7 @@ from tests.runtime.programs import outcome, run_script
 LIMITED = """
 import gc, psutil, resource
 from aioflow.devices.cpu import memory
-from aioflow.runtime import scarcity
+from aioflow.runtime.execution import out_of_memory
 
 MB = 1 << 20
 af.configure(cores=2, cache_bytes="1GiB", high_water_bytes="1GiB")
@@ -31,7 +31,7 @@ def leave_room(megabytes):
     resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
 
 def until_starving(*_):
-    while not scarcity._starving:
+    while not out_of_memory._starving:
         time.sleep(0.001)
 """
 

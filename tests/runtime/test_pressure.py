@@ -42,8 +42,8 @@ async def test_throttle_and_scopes_wait_without_blocking_the_loop(gate):
 
 
 async def test_a_loop_that_never_throttles_is_held_with_one_warning(monkeypatch):
-    monkeypatch.setattr("aioflow.runtime.ledger.ledger.warned_of_pressure", False)
-    monkeypatch.setattr("aioflow.runtime.pressure._BRIEF_PATIENCE", 5)
+    monkeypatch.setattr("aioflow.runtime.backpressure._warned", False)
+    monkeypatch.setattr("aioflow.runtime.backpressure._BRIEF_TIMEOUT", 5)
     af.configure(high_water=4)
     counter, deepest = af.Resource("counter"), 0
     with warnings.catch_warnings(record=True) as caught:

@@ -3,6 +3,7 @@ import gc
 import random
 import threading
 
+import numpy as np
 import pytest
 
 import aioflow as af
@@ -93,11 +94,12 @@ def test_finalizers_may_run_anywhere_and_issue_work():
 
 
 def test_a_finalizer_inside_the_lock_can_issue_but_not_wait():
-    from aioflow.runtime.ledger import lock
+    from aioflow.runtime.session_state import lock
 
     tensor = af.ones(2)
     with lock:
-        tensor += 1
+        af.submit(np.ndarray.fill, tensor, 3, writes=[tensor])
+        tensor -= 1
         doubled = tensor + tensor
         with pytest.raises(af.DeadlockError, match="interrupted aioflow itself"):
             doubled.numpy()

@@ -19,15 +19,16 @@ async def double(value):
     return 2 * value
 
 
-async def test_functions_and_coroutines_run_on_a_uvloop_thread():
+async def test_coroutines_and_a_named_streams_functions_run_on_a_uvloop_thread():
     def where():
         return threading.current_thread(), asyncio.get_running_loop()
 
     async def where_async():
         return where()
 
-    for function in (where, where_async, lambda: where_async()):
-        thread, loop = await af.submit(function)
+    named = af.Stream()
+    for function, stream in ((where, named), (where_async, None), (lambda: where_async(), None)):
+        thread, loop = await af.submit(function, stream=stream)
         assert thread is not threading.current_thread()
         assert isinstance(loop, uvloop.Loop)
 

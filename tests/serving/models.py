@@ -5,7 +5,7 @@ import math
 import threading
 
 import aioflow as af
-from aioflow.runtime.ledger import hooks
+from aioflow.runtime import hooks
 from tests.support import LIMIT
 
 NEVER = math.inf  # as `max_wait`: only a full batch goes

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import aioflow as af
-from aioflow.runtime.context import entered_stream
+from aioflow.runtime import entered_stream
 from tests.monitor.jobs import look
 from tests.serving.models import NEVER, Model, outcomes, started
 from tests.support import LIMIT, run_python

@@ -246,8 +246,8 @@ BLOCKING_READS = {
 @pytest.mark.parametrize("debug", [True, False])
 @pytest.mark.parametrize("read", BLOCKING_READS)
 def test_debug_mode_warns_of_a_blocking_read(read, debug, gate, monkeypatch):
-    def release_once_blocked(*args, subscribe=waiting._subscribe):
-        subscribe(*args)
+    def release_once_blocked(*args, subscribe=waiting.subscribe, **options):
+        subscribe(*args, **options)
         gate.open()
 
     async def main():
@@ -255,7 +255,7 @@ def test_debug_mode_warns_of_a_blocking_read(read, debug, gate, monkeypatch):
         gate.hold(tensor)
         exec(compile(f"\n\n{read}", "handler.py", "exec"), {"af": af, "np": np, "t": tensor})
 
-    monkeypatch.setattr(waiting, "_subscribe", release_once_blocked)
+    monkeypatch.setattr(waiting, "subscribe", release_once_blocked)
     with warnings.catch_warnings(record=True, action="always") as caught:
         asyncio.run(main(), debug=debug)
     assert bool(caught) == debug

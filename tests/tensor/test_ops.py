@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import aioflow as af
-from aioflow.tensor.table import UFUNCS
+from aioflow.tensor import UFUNCS
 from aioflow.testing import assert_close
 
 DTYPES = ["bool", "uint8", "int32", "int64", "float16", "float32", "float64", "complex64"]

@@ -76,6 +76,8 @@ def medians(
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     names = list(contenders)
+    gc.collect()
+    gc.freeze()  # or each collection below would walk all that the peers have imported
     for turn in range(-2, rounds):  # the first two warm up
         results = []
         for name in names[turn % len(names) :] + names[: turn % len(names)]:

@@ -9,8 +9,7 @@ import numpy as np
 
 from aioflow.devices.cpu import blas, elementwise, matmul, memory, passes, reductions, scattering
 from aioflow.devices.interface import Array, Device, DType, Shape
-from aioflow.runtime.lane import cpu_pool
-from aioflow.runtime.ledger import hooks
+from aioflow.runtime import cpu_queue, hooks
 
 __all__ = ["CPU"]
 
@@ -20,7 +19,7 @@ _LEAST_SUM, _GREATEST_SUM = 2.0**-20, 2.0**100  # well inside the range of float
 class Cpu(Device):
     name = "cpu"
     _xp = np
-    _lane = cpu_pool
+    _queue = cpu_queue
 
     def _empty(self, shape: Shape, dtype: DType) -> Array:
         return memory.empty(shape, dtype)

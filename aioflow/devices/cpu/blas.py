@@ -14,8 +14,7 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-from aioflow.runtime import forking
-from aioflow.runtime.ledger import ledger
+from aioflow.runtime import get_options, hold_while_forking, scheduler
 
 
 class _Limiter:
@@ -31,12 +30,12 @@ class _Limiter:
         self.most_threads = sys.maxsize  # of any library, when not lowered
 
     def wanted(self) -> int | None:
-        busy = len(ledger.awake)
+        busy = scheduler.pool.awake
         if self.serial_users:
             return 1
         if not busy:
             return None
-        share = max(ledger.options.cores // busy, 1)
+        share = max(get_options().cores // busy, 1)
         return share if share < self.most_threads else None
 
     def update(self) -> None:
@@ -76,7 +75,7 @@ def _set_threads(library: Any, threads: int) -> None:
 
 _limiter = _Limiter()
 # It scans libraries, and a child would inherit the locks that this takes.
-forking.hold_while_forking(_limiter.lock)
+hold_while_forking(_limiter.lock)
 
 
 def share_cores() -> None:

@@ -9,15 +9,14 @@ import numpy as np
 
 from aioflow.devices.cpu.pieces import axis_to_cut, cut
 from aioflow.devices.interface import Array
-from aioflow.runtime import teamwork
-from aioflow.runtime.ledger import ledger
+from aioflow.runtime import get_options, parallel_for
 
 SPLIT_ELEMENTS = 1 << 18  # waking a thread costs about what this many additions do
 _PIECES_PER_CORE = 4  # so that a thread that joins late still gets a share
 
 
 def map_in_pieces(function: Callable[..., object], inputs: Sequence[Any], out: Array) -> None:
-    cores = ledger.options.cores
+    cores = get_options().cores
     if cores == 1:
         function(*inputs, out=out)
         return
@@ -30,7 +29,7 @@ def map_in_pieces(function: Callable[..., object], inputs: Sequence[Any], out: A
         part = parts[index]
         function(*[x[part] if isinstance(x, np.ndarray) else x for x in spread], out=out[part])
 
-    teamwork.run_pieces(piece, len(parts))
+    parallel_for(piece, len(parts))
 
 
 def _spread(array: Array, out: Array) -> Array:

@@ -12,17 +12,16 @@ import numpy as np
 from aioflow.devices.cpu import blas
 from aioflow.devices.cpu.pieces import cut
 from aioflow.devices.interface import Array
-from aioflow.runtime import teamwork
-from aioflow.runtime.ledger import ledger
+from aioflow.runtime import get_options, holding_lock, parallel_for
 
-SERIAL_PRODUCTS = 1 << 19  # up to here it may run in the caller, and BLAS is left as it is
+SERIAL_PRODUCTS = 1 << 19  # up to here BLAS uses one thread of its own accord, or nearly
 _TILE_PRODUCTS = 1 << 22
 _TILE_ELEMENTS = 1 << 18  # a thin product is bound by reading its operands
 
 
 def multiply(left: Array, right: Array, out: Array) -> None:
     products = out.size * left.shape[-1]
-    if products <= SERIAL_PRODUCTS:
+    if products <= SERIAL_PRODUCTS or holding_lock():  # in the caller, BLAS is left as it is
         np.matmul(left, right, out=out)
         return
     worth = max(products // _TILE_PRODUCTS, (left.size + right.size) // _TILE_ELEMENTS)
@@ -33,11 +32,11 @@ def multiply(left: Array, right: Array, out: Array) -> None:
             right, out = right[:, None], out[..., None]
         if right.ndim == 2 and left.flags.c_contiguous:  # one tall product beats many small ones
             left, out = left.reshape(-1, left.shape[-1]), out.reshape(-1, out.shape[-1])
-        tiles = _tiles(left, right, out, min(worth, ledger.options.cores))
+        tiles = _tiles(left, right, out, min(worth, get_options().cores))
         if len(tiles) == 1:
             np.matmul(left, right, out=out)
         else:
-            teamwork.run_pieces(lambda index: np.matmul(*tiles[index]), len(tiles))
+            parallel_for(lambda index: np.matmul(*tiles[index]), len(tiles))
 
 
 def _tiles(left: Array, right: Array, out: Array, count: int) -> list[tuple[Array, Array, Array]]:

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from aioflow._platform import usable_memory
 from aioflow.devices.blocks import BlockCache, block_size
 from aioflow.devices.interface import Array, DType, Shape
-from aioflow.runtime import host, scarcity
-from aioflow.runtime.errors import OutOfMemoryError
+from aioflow.runtime import OutOfMemoryError, retry_allocation
 
-_POOLED_BYTES = 128 << 10  # below this, malloc reuses memory well enough
+POOLED_BYTES = 128 << 10  # below this, malloc reuses memory well enough
 _CHECKED_BYTES = 256 << 20
 _HUGE_PAGE_BYTES = 2 << 20
 
@@ -23,10 +23,10 @@ cache = BlockCache()
 
 def empty(shape: Shape, dtype: DType) -> Array:
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _POOLED_BYTES:
+    if nbytes < POOLED_BYTES:
         return np.empty(shape, dtype)
     # The kernel would grant this and kill the process when it is filled.
-    if nbytes > _CHECKED_BYTES and nbytes > host.usable_memory():
+    if nbytes > _CHECKED_BYTES and nbytes > usable_memory():
         raise OutOfMemoryError(_shortage(nbytes))
     size = block_size(nbytes)
     block = cache.take(size)
@@ -34,7 +34,7 @@ def empty(shape: Shape, dtype: DType) -> Array:
         try:
             block = _allocate(size)
         except MemoryError:
-            block = scarcity.retry(lambda: _allocate(size), lambda: _shortage(nbytes))
+            block = retry_allocation(lambda: _allocate(size), lambda: _shortage(nbytes))
     return cache.lease(block, size, block[1], shape, dtype)
 
 
@@ -57,7 +57,7 @@ def _allocate(size: int) -> tuple[Any, int]:
 
 def usage() -> str:
     return (
-        f"large tensors are using {cache.leased_bytes:,} bytes of the {host.usable_memory():,} "
+        f"large tensors are using {cache.leased_bytes:,} bytes of the {usable_memory():,} "
         "that this process may have"
     )
 

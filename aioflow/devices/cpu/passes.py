@@ -10,11 +10,13 @@ from collections.abc import Callable
 import numpy as np
 
 from aioflow.devices.interface import Array, DType, Shape
-from aioflow.runtime import teamwork
+from aioflow.runtime import parallel_for
 
 # Every pass must win the GIL back, so smaller blocks lose more than a nearer cache gains.
 _BLOCK_BYTES = 1 << 20
 _LONGEST_SHORT_ROW = 4096  # beyond it, pairwise summation rounds better
+_ROW = 1024
+FEWEST_SUMMED_BY_ROWS = 1 << 16
 
 
 def map_blocks(
@@ -25,7 +27,7 @@ def map_blocks(
         function(x, out)
         return
     parts = _blocks(x.shape, whole, elements)
-    teamwork.run_pieces(lambda index: function(x[parts[index]], out[parts[index]]), len(parts))
+    parallel_for(lambda index: function(x[parts[index]], out[parts[index]]), len(parts))
 
 
 @functools.lru_cache(maxsize=64)
@@ -48,6 +50,19 @@ def has_short_rows(x: Array, axes: Shape) -> bool:
 def sum_rows(x: Array, *, squares: bool) -> Array:
     """As dot products, which take half the time of `sum` and need no array of squares."""
     return np.vecdot(x, x if squares else _ones(x.dtype)[: x.shape[-1]])[..., None]
+
+
+def sum_by_rows(x: Array, axes: Shape) -> Array | None:
+    """The sum of a large array over its last axes, keeping them; None if this is no quicker."""
+    if x.size < FEWEST_SUMMED_BY_ROWS or x.dtype.char not in "fd" or not x.flags.c_contiguous:
+        return None
+    if len(axes) == x.ndim:
+        flat, whole = x.reshape(-1), x.size - x.size % _ROW
+        total = np.add.reduce(sum_rows(flat[:whole].reshape(-1, _ROW), squares=False), None)
+        if whole < x.size:
+            total += np.add.reduce(flat[whole:])
+        return np.array(total, ndmin=x.ndim)
+    return sum_rows(x, squares=False) if has_short_rows(x, axes) else None
 
 
 @functools.cache

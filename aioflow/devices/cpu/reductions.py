@@ -10,19 +10,28 @@ from typing import Any
 
 import numpy as np
 
+from aioflow.devices import interface
+from aioflow.devices.cpu.passes import sum_by_rows
 from aioflow.devices.cpu.pieces import axis_to_cut, cut
-from aioflow.devices.interface import Array, Shape, reduce
-from aioflow.runtime import teamwork
+from aioflow.devices.interface import Array, Shape
+from aioflow.runtime import parallel_for
 
-_PIECE_ELEMENTS = 1 << 18
+PIECE_ELEMENTS = 1 << 18
 _MOST_PIECES = 64
 _SHORTEST_PARTIAL = 16  # elements behind each partial result, which bounds their memory
 
 Parts = list[tuple[slice, ...]]
 
 
+def reduce(name: str, x: Array, axes: Shape, **options: Any) -> Array:
+    """One piece, keeping `axes`."""
+    if name in ("sum", "mean") and not options and (total := sum_by_rows(x, axes)) is not None:
+        return total if name == "sum" else np.divide(total, x.size // total.size, total)
+    return interface.reduce(name, x, axes, **options)
+
+
 def reduce_into(name: str, x: Array, axes: Shape, out: Array, options: dict[str, Any]) -> None:
-    pieces = min(x.size // _PIECE_ELEMENTS, _MOST_PIECES)
+    pieces = min(x.size // PIECE_ELEMENTS, _MOST_PIECES)
     if pieces < 2:
         out[...] = reduce(name, x, axes, **options)
         return
@@ -49,7 +58,7 @@ def reduce_into(name: str, x: Array, axes: Shape, out: Array, options: dict[str,
     def piece(index: int) -> None:
         out[parts[index]] = reduce(name, x[parts[index]], axes, **options)
 
-    teamwork.run_pieces(piece, len(parts))
+    parallel_for(piece, len(parts))
 
 
 def _across_pieces(
@@ -82,5 +91,5 @@ def _partials(name: str, x: Array, axes: Shape, parts: Parts, **options: Any) ->
     def piece(index: int) -> None:
         results[index] = reduce(name, x[parts[index]], axes, **options)
 
-    teamwork.run_pieces(piece, len(parts))
+    parallel_for(piece, len(parts))
     return np.stack(results)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, NamedTuple
 
-from aioflow.runtime.errors import DeviceUnavailable
-from aioflow.runtime.ledger import hooks
+from aioflow.runtime import DeviceUnavailable, hooks
 
 if TYPE_CHECKING:
     from aioflow.devices.cuda.device import Gpu

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import cupy
 
+from aioflow._platform import never_free
 from aioflow.devices.cuda import faults
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ class Captured:
     def launch(self) -> None:
         self._graph.launch()
 
-    def __del__(self, never_free: Callable[..., None] = faults.never_free) -> None:
+    def __del__(self, never_free: Callable[..., None] = never_free) -> None:
         if not self._gpu._usable:
             never_free(self._graph)
 

@@ -11,12 +11,11 @@ from typing import Any, TypeVar
 import cupy
 
 from aioflow import devices
+from aioflow._platform import HelperThread, never_free
 from aioflow.devices.cuda import capture, faults, transfers
 from aioflow.devices.cuda.launcher import CudaLauncher
 from aioflow.devices.interface import Array, Device, DType, Shape
-from aioflow.runtime import scarcity, spawning
-from aioflow.runtime.failure import Failure
-from aioflow.runtime.lane import Lane
+from aioflow.runtime import Failure, RunQueue, new_queue, retry_allocation
 
 Result = TypeVar("Result")
 
@@ -29,18 +28,18 @@ class Gpu(Device):
     def __init__(self, index: int) -> None:
         self.index = index
         self.name = f"cuda:{index}"
-        self._failure: Failure | None = None  # set once, under the ledger's lock
+        self._failure: Failure | None = None  # set once, under the session's lock
         self._forked = False
         self._has_context = False
         # CuPy caches memory by stream, so a stream is reused rather than left with blocks in it.
         self._spare_streams: list[Any] = []
         self._hand_over_stream: Any = None
-        self._waiting_lanes: list[Lane] = []
+        self._waiting_queues: list[RunQueue] = []
         self._new_launcher = partial(CudaLauncher, self)
-        self._lane = Lane(self.name, None, new_launcher=self._new_launcher)
-        self._upload_lane = Lane(f"{self.name}-up", None, new_launcher=self._new_launcher)
+        self._queue = new_queue(self.name, None, new_launcher=self._new_launcher)
+        self._upload_queue = new_queue(f"{self.name}-up", None, new_launcher=self._new_launcher)
         # Downloads start once their source is complete, or one would hold up all behind it.
-        self._download_lane = Lane(
+        self._download_queue = new_queue(
             f"{self.name}-down", None, new_launcher=self._new_launcher, follows_launches=False
         )
 
@@ -64,7 +63,7 @@ class Gpu(Device):
             cupy.cuda.Device(self.index).use()
             return action()
 
-        return spawning.Aside(switched, f"aioflow-{self}-aside").result()
+        return HelperThread(switched, f"aioflow-{self}-aside").result()
 
     def _take_stream(self) -> Any:
         """With this GPU current."""
@@ -80,7 +79,7 @@ class Gpu(Device):
             return cupy.empty(shape, dtype)
         except MemoryError:
             nbytes = math.prod(shape) * dtype.itemsize
-        return scarcity.retry(
+        return retry_allocation(
             lambda: cupy.empty(shape, dtype),
             lambda: (
                 f"out of memory on {self}: could not allocate {nbytes:,} bytes; {self._usage()}"
@@ -163,7 +162,8 @@ class Gpu(Device):
 
     def _disown(self) -> None:
         self._forked = True
-        faults.never_free(self, cupy.get_default_memory_pool(), transfers.staging)
+        # Their destructors would call into the parent's context.
+        never_free(self, cupy.get_default_memory_pool(), transfers.staging)
 
 
 def _apart_from(out: Array, value: Any) -> Any:

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-import ctypes
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import cupy
 
-from aioflow.runtime import origin, scheduler
-from aioflow.runtime.errors import DeviceError
-from aioflow.runtime.failure import Failure
-from aioflow.runtime.ledger import change, ledger
-from aioflow.runtime.states import RUNNING
+from aioflow._platform import never_free
+from aioflow.runtime import (
+    RUNNING,
+    DeviceError,
+    Failure,
+    Node,
+    change,
+    complete_launches,
+    fail_unstarted,
+    format_line,
+    get_options,
+    new_failure,
+    pending_nodes,
+)
 
 if TYPE_CHECKING:
     from aioflow.devices.cuda.device import Gpu
-    from aioflow.runtime.instruction import Instruction
 
 CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 
@@ -34,7 +41,7 @@ def is_sticky(error: BaseException) -> bool:
 
 def despite_passing_errors(call: Callable[[], object]) -> None:
     """Without its events a stream cannot be ordered, so a passing shortage is waited out."""
-    deadline = time.monotonic() + ledger.options.stall_timeout
+    deadline = time.monotonic() + get_options().stall_timeout
     while True:
         try:
             call()
@@ -52,42 +59,33 @@ def lose(gpu: Gpu, cause: BaseException) -> Failure:
     return gpu._failure
 
 
-def never_free(*objects: object) -> None:
-    """Their destructors would call into a context that is dead, or is the parent's."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
-
-
 def _lose(gpu: Gpu, cause: BaseException) -> None:
     if gpu._failure is not None:
         return
-    ours = [each for each in ledger.pending if each._lane.new_launcher is gpu._new_launcher]
-    suspects = [each for each in ours if each._state >= RUNNING and not each._done]
+    ours = [each for each in pending_nodes() if each.queue.new_launcher is gpu._new_launcher]
+    suspects = [each for each in ours if each.state >= RUNNING and not each.done]
     error = DeviceError(_report(gpu, cause, suspects))
     error.__cause__ = cause
-    failure = gpu._failure = Failure(None, error)
-    failure.scope = suspects[-1]._scope if suspects else None
-    failure.record_unseen()
-    launchers = {launcher for each in ours if (launcher := each._lane.launcher) is not None}
-    never_free(
+    failure = gpu._failure = new_failure(None, error)
+    failure.report(on_behalf_of=suspects[-1] if suspects else None)
+    launchers = {launcher for each in ours if (launcher := each.queue.launcher) is not None}
+    never_free(  # their destructors would call into a dead context
         gpu, launchers, cupy.get_default_memory_pool(), cupy.get_default_pinned_memory_pool()
     )
     for launcher in launchers:
-        scheduler.complete(launcher, launcher.launches, failure)
+        complete_launches(launcher, launcher.launches, failure)
     for each in ours:
-        if each._state < RUNNING:
-            scheduler.abort(each, failure)
+        fail_unstarted(each, failure)
 
 
-def _report(gpu: Gpu, cause: BaseException, suspects: list[Instruction[Any]]) -> str:
+def _report(gpu: Gpu, cause: BaseException, suspects: list[Node]) -> str:
     lines = [f"{gpu} has faulted, and only a new process can use it again: {cause}"]
     if not suspects:
         return lines[0] + "\nNo instruction was in flight: the cause is CUDA work outside aioflow."
     # By line, since a loop puts the same few in flight many times over.
     places: dict[str, int] = {}
     for each in suspects:
-        place = (
-            f"{each.name!r} on {each._lane.name!r}, issued at {origin.format_line(each._origin)}"
-        )
+        place = f"{each.name!r} on {each.queue.name!r}, issued at {format_line(each.callsite)}"
         places[place] = places.get(place, 0) + 1
     lines.append("In flight, oldest first:")
     lines += [f"  {times} x {place}" for place, times in list(places.items())[:_MOST_LISTED]]

@@ -15,7 +15,7 @@ from aioflow.devices import cuda
 from aioflow.devices.cuda.device import Gpu
 from aioflow.devices.cuda.launcher import running_launcher
 from aioflow.devices.interface import Array
-from aioflow.runtime.lane import Lane
+from aioflow.runtime import RunQueue, new_queue
 
 _LEGACY_STREAM = 1
 _NO_ORDERING = -1
@@ -98,16 +98,16 @@ def as_event(thing: Any) -> tuple[Gpu, Any]:
         return gpu, _mark(handle)
 
 
-def idle_lane(gpu: Gpu) -> Lane:
-    """A lane to wait on alone: a CUDA stream that waits holds up everything behind it."""
-    for lane in gpu._waiting_lanes:
-        if not lane.pending:
-            return lane
-    if len(gpu._waiting_lanes) >= _MOST_WAITING_LANES:
-        return min(gpu._waiting_lanes, key=lambda each: each.pending)
-    lane = Lane(f"{gpu}-wait", None, new_launcher=gpu._new_launcher)
-    gpu._waiting_lanes.append(lane)
-    return lane
+def idle_queue(gpu: Gpu) -> RunQueue:
+    """A queue to wait on alone: a CUDA stream that waits holds up everything behind it."""
+    for queue in gpu._waiting_queues:
+        if not queue.pending:
+            return queue
+    if len(gpu._waiting_queues) >= _MOST_WAITING_LANES:
+        return min(gpu._waiting_queues, key=lambda each: each.pending)
+    queue = new_queue(f"{gpu}-wait", None, new_launcher=gpu._new_launcher)
+    gpu._waiting_queues.append(queue)
+    return queue
 
 
 def _gpu_of_this_thread() -> Gpu:

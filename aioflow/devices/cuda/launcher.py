@@ -13,22 +13,30 @@ from weakref import WeakKeyDictionary
 import cupy
 from cupy.cuda import nvtx
 
+from aioflow._platform import name_this_thread, never_free, start_daemon
 from aioflow.devices.cuda import faults
 from aioflow.devices.cuda.fences import Fences
 from aioflow.devices.cuda.timing import Stopwatch
-from aioflow.runtime import edges, execution, host, scheduler, spawning
-from aioflow.runtime.context import this_thread
-from aioflow.runtime.errors import DeviceUnavailable, ForkError
-from aioflow.runtime.failure import Failure
-from aioflow.runtime.launcher import Launcher
-from aioflow.runtime.ledger import change, effects, hooks, locked
-from aioflow.runtime.states import USER
-from aioflow.runtime.wakeups import Latch
+from aioflow.runtime import (
+    USER,
+    DeviceUnavailable,
+    Failure,
+    ForkError,
+    Latch,
+    Launcher,
+    Node,
+    Record,
+    after_unlock,
+    call,
+    change,
+    complete_launches,
+    current_worker,
+    hooks,
+    locked,
+)
 
 if TYPE_CHECKING:
     from aioflow.devices.cuda.device import Gpu
-    from aioflow.runtime.instruction import Instruction
-    from aioflow.runtime.resource import Record
 
 _FENCE_PERIOD = 128  # launches; completion is noticed at least this often
 _QUIET = 0.05  # seconds without a launch after which the last few are awaited, to free them
@@ -42,11 +50,11 @@ class CudaLauncher(Launcher):
         self._fences: Fences
         self._wanted = 0  # the latest launch that someone awaits; any thread raises it
         self._followed = 0  # the latest launch that work on another stream follows
-        self._complete_through = 0  # written under the ledger's lock
+        self._complete_through = 0  # written under the session's lock
         self._next_check = _FENCE_PERIOD
         self._waited_for: WeakKeyDictionary[Launcher, int] = WeakKeyDictionary()
-        self._kept: dict[Instruction[Any], list[object]] = {}
-        self._current: Instruction[Any] | None = None
+        self._kept: dict[Node, list[object]] = {}
+        self._current: Node | None = None
         self._stopwatch: Stopwatch | None = None  # made by the first launch that is traced
         self._closing = False
         self._watched = False
@@ -72,13 +80,13 @@ class CudaLauncher(Launcher):
         self._fences = Fences(self.gpu, self.stream)
         self._watched = True
         name = f"aioflow-{self.gpu}-watcher"
-        spawning.start_daemon(self._watch, name, refused=self._do_without_watcher)
+        start_daemon(self._watch, name, refused=self._do_without_watcher)
 
     def close(self) -> None:
         self._closing = True
         self._ring()
         if self.gpu._failure is not None:
-            faults.never_free(self)
+            never_free(self)
         elif self.stream is not None:
             self._watcher_ended.wait(math.inf)
             if self._watcher is not None:
@@ -88,19 +96,19 @@ class CudaLauncher(Launcher):
             self.stream.__exit__(None, None, None)
             self.stream = self._stopwatch = None
 
-    def call(self, instruction: Instruction[Any]) -> tuple[Any, Failure | None]:
+    def call(self, instruction: Node) -> Any:
         if self.gpu._failure is None:
             try:
                 self._prepare(instruction)
             except faults.CUDA_ERRORS as error:
                 faults.lose(self.gpu, error)
         if self.gpu._failure is not None:
-            instruction._function, instruction._args = tuple, ()
-            return None, self.gpu._failure
+            instruction.drop_call()
+            return self.gpu._failure
         self._current = instruction
-        if instruction._kind == USER:  # its own arrays may be among these
-            self.keep(instruction._function, instruction._args)
-        for record in instruction._writes:
+        if instruction.kind == USER:  # its own arrays may be among these
+            self.keep(instruction.function, instruction.args)
+        for record in instruction.writes:
             if record.weight is not None and not record.weight.nbytes:
                 record.weight.home = self
         if nvtx.available:
@@ -108,57 +116,57 @@ class CudaLauncher(Launcher):
         try:
             if hooks.device_tracer is not None:
                 return self._call_timed(instruction)
-            return execution.call(instruction)
+            return call(instruction)
         finally:
             self._current = None
             if nvtx.available:
                 nvtx.RangePop()
 
-    def _call_timed(self, instruction: Instruction[Any]) -> tuple[Any, Failure | None]:
+    def _call_timed(self, instruction: Node) -> Any:
         try:
             stopwatch = self._stopwatch = self._stopwatch or Stopwatch(self.stream)
             start = stopwatch.start()
         except faults.CUDA_ERRORS as error:
-            instruction._function, instruction._args = tuple, ()
-            return None, faults.lose(self.gpu, error)
-        value, failure = execution.call(instruction)
-        if failure is None and type(value) is not CoroutineType and self.gpu._failure is None:
+            instruction.drop_call()
+            return faults.lose(self.gpu, error)
+        outcome = call(instruction)
+        if not isinstance(outcome, (Failure, CoroutineType)) and self.gpu._failure is None:
             try:
                 stopwatch.stop(start, instruction, self.launches + 1)
             except faults.CUDA_ERRORS as error:
                 faults.lose(self.gpu, error)
-        return value, failure
+        return outcome
 
     def keep(self, *objects: object) -> None:
         """Keep these alive until the running instruction is complete."""
         assert self._current is not None
         self._kept.setdefault(self._current, []).extend(objects)
 
-    def explain(self, instruction: Instruction[Any], error: BaseException) -> Failure | None:
+    def explain(self, instruction: Node, error: BaseException) -> Failure | None:
         return faults.lose(self.gpu, error) if faults.is_sticky(error) else None
 
-    def launched(self, instruction: Instruction[Any]) -> None:
+    def launched(self, instruction: Node) -> None:
         if self.gpu._failure is not None:
-            scheduler.complete(self, self.launches, self.gpu._failure)
+            complete_launches(self, self.launches, self.gpu._failure)
             self._kept.clear()
             return
-        for record in instruction._reads:
+        for record in instruction.reads:
             if record.weight is not None and self._is_last_use(record):
                 record.discard()
-        for later in edges.successors(instruction):
-            if later._lane is not instruction._lane:
+        for later in instruction.successors or ():
+            if later.queue is not instruction.queue:
                 self._followed = self.launches
         if not self._watched:
-            effects.append(self._catch_up)
+            after_unlock(self._catch_up)
         elif len(self.in_flight) == 1:
             self._ring()
 
-    def hurry(self, instruction: Instruction[Any] | None = None) -> None:
+    def hurry(self, instruction: Node | None = None) -> None:
         launch = self.launches if instruction is None else self.in_flight.get(instruction, 0)
         self._wanted = max(self._wanted, launch)
         self._ring()
 
-    def _prepare(self, instruction: Instruction[Any]) -> None:
+    def _prepare(self, instruction: Node) -> None:
         """Order `instruction` after work on other streams, and fence what came before it."""
         launches, fences = self.launches, self._fences
         # A fence made any later would make those who need it wait for this instruction too.
@@ -168,19 +176,19 @@ class CudaLauncher(Launcher):
             self._next_check = launches + _FENCE_PERIOD
             fences.covering(launches, launches)
             self._completed(fences.passed())
-        if instruction._predecessors is not None or instruction._nest is not None:
+        if instruction.predecessors is not None or instruction.nest is not None:
             for other, launch in locked(lambda: self._foreign_launches(instruction)):
                 self._wait_for(other, launch)
 
-    def _foreign_launches(self, instruction: Instruction[Any]) -> list[tuple[Any, int | None]]:
+    def _foreign_launches(self, instruction: Node) -> list[tuple[Any, int | None]]:
         found: list[tuple[Any, int | None]] = []
-        for earlier in edges.predecessors(instruction):
-            other = earlier._lane.launcher
+        for earlier in instruction.predecessors or ():
+            other = earlier.queue.launcher
             if other is not self and other is not None and earlier in other.in_flight:
                 found.append((other, other.in_flight[earlier]))
-        for holder in instruction._nest.holders if instruction._nest else ():
-            if holder._lane.launcher not in (self, None):
-                found.append((holder._lane.launcher, None))  # all that it has launched so far
+        for holder in instruction.nest.holders if instruction.nest else ():
+            if holder.queue.launcher not in (self, None):
+                found.append((holder.queue.launcher, None))  # all that it has launched so far
         return found
 
     def _wait_for(self, other: CudaLauncher, launch: int | None) -> None:
@@ -221,7 +229,7 @@ class CudaLauncher(Launcher):
             self._watcher_ended.set()
 
     def _watch_until_closed(self) -> None:
-        host.name_this_thread(f"af-wait-{self.gpu.index}")
+        name_this_thread(f"af-wait-{self.gpu.index}")
         with contextlib.suppress(*faults.CUDA_ERRORS):  # its first wait will meet that again
             cupy.cuda.Device(self.gpu.index).use()
         while not self._closing and self.gpu._failure is None:
@@ -255,7 +263,7 @@ class CudaLauncher(Launcher):
         for instruction in list(self._kept):
             if self.in_flight.get(instruction, through + 1) <= through:
                 del self._kept[instruction]
-        scheduler.complete(self, through)
+        complete_launches(self, through)
 
     def _ring(self) -> None:
         with contextlib.suppress(RuntimeError):  # it has been rung already
@@ -264,6 +272,7 @@ class CudaLauncher(Launcher):
 
 def running_launcher() -> CudaLauncher:
     """For code that an instruction runs on a GPU stream."""
-    launcher = this_thread.worker and this_thread.worker.launcher
+    worker = current_worker()
+    launcher = worker and worker.launcher
     assert isinstance(launcher, CudaLauncher)
     return launcher

@@ -10,10 +10,10 @@ from typing import Any
 import cupy
 import numpy as np
 
-from aioflow.devices.cuda import faults
+from aioflow._platform import never_free
 from aioflow.devices.cuda.launcher import running_launcher
 from aioflow.devices.interface import Array
-from aioflow.runtime.errors import DeviceUnavailable
+from aioflow.runtime import DeviceUnavailable
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # of a missing library, which `require` reports
@@ -46,7 +46,7 @@ class Communicator:
     def __init__(self, identity: bytes, size: int, position: int) -> None:
         """Blocks until all `size` ranks have called it."""
         self._handle = nccl.NcclCommunicator(size, identity, position)
-        faults.never_free(self._handle)  # its destructor may block; `destroy` frees it
+        never_free(self._handle)  # its destructor may block; `destroy` frees it
         self._size = size
         self._position = position
         self._ended = False

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import cupy
 
-from aioflow.runtime.ledger import hooks
-
-if TYPE_CHECKING:
-    from aioflow.runtime.instruction import Instruction
+from aioflow.runtime import Node, hooks
 
 # CUDA gives elapsed time as float32 milliseconds, which is exact enough for only so long.
 _ANCHOR_SECONDS = 2.0
@@ -26,7 +24,7 @@ class _Anchor(NamedTuple):
 
 class _Span(NamedTuple):
     launch: int
-    instruction: Instruction[Any]
+    instruction: Node
     anchor: _Anchor
     start: Any
     end: Any
@@ -40,6 +38,7 @@ class Stopwatch:
         self._idle_stream = cupy.cuda.Stream(non_blocking=True)
         self._anchor = self._new_anchor()
         self._spans: deque[_Span] = deque()
+        self._taking = threading.Lock()
         self._spare_events: list[Any] = []
 
     def start(self) -> Any:
@@ -47,7 +46,7 @@ class Stopwatch:
             self._anchor = self._new_anchor()
         return self._mark()
 
-    def stop(self, start: Any, instruction: Instruction[Any], launch: int) -> None:
+    def stop(self, start: Any, instruction: Node, launch: int) -> None:
         self._spans.append(_Span(launch, instruction, self._anchor, start, self._mark()))
 
     def report(self, through: int) -> None:
@@ -60,12 +59,9 @@ class Stopwatch:
             self._spare_events += (span.start, span.end)
 
     def _take(self, through: int) -> _Span | None:
-        # No call between the test and the removal, so two threads cannot take the same one.
-        if self._spans and self._spans[0].launch <= through:
-            span = self._spans[0]
-            del self._spans[0]
-            return span
-        return None
+        with self._taking:
+            due = self._spans and self._spans[0].launch <= through
+            return self._spans.popleft() if due else None
 
     def _mark(self) -> Any:
         event = self._spare_events.pop() if self._spare_events else cupy.cuda.Event()

@@ -10,8 +10,7 @@ import numpy as np
 from aioflow.devices.blocks import BlockCache, block_size
 from aioflow.devices.cuda.launcher import running_launcher
 from aioflow.devices.interface import Array, DType, Shape
-from aioflow.runtime import scarcity
-from aioflow.runtime.resource import HEAVY_BYTES
+from aioflow.runtime import HEAVY_BYTES, retry_allocation
 
 _MEMORY_ALLOCATION = 2
 
@@ -69,7 +68,7 @@ def _pinned(shape: Shape, dtype: DType) -> Array:
     try:
         block = _pin(size)
     except MemoryError:
-        block = scarcity.retry(
+        block = retry_allocation(
             lambda: _pin(size),
             lambda: (
                 f"out of memory on cpu: could not pin {nbytes:,} bytes for a copy; "

@@ -18,8 +18,7 @@ from aioflow.graphs.codegen.values import (
     constant,
 )
 from aioflow.graphs.nodes import Node
-from aioflow.tensor import neural
-from aioflow.tensor.table import UFUNCS
+from aioflow.tensor import UFUNCS, nn
 
 _LONGEST_FLOAT32_SUM = 4096  # a longer one is added up in float64
 _LOGICAL = {"logical_and": "bitwise_and", "logical_or": "bitwise_or", "logical_xor": "bitwise_xor"}
@@ -112,9 +111,9 @@ def _gelu(call: _Call) -> Value:
     x, rough = call.real(), call.params["rough"]
     if x.dtype == FLOAT64 and not rough:
         return x * 0.5 * (x * -math.sqrt(0.5)).apply("erfc")
-    scale, offset = neural.GELU_ROUGH if rough else neural.GELU_FITTED
+    scale, offset = nn.GELU_ROUGH if rough else nn.GELU_FITTED
     level = square = x * x
-    for numerator, shift in () if rough else neural.GELU_FRACTIONS:
+    for numerator, shift in () if rough else nn.GELU_FRACTIONS:
         level = x.like(numerator) / (level + shift) + square
     return _sigmoid((level + offset) * (2 * scale) * x, x)
 

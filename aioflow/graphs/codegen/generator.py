@@ -9,7 +9,7 @@ from aioflow.graphs.codegen.formulas import NoFormula
 from aioflow.graphs.codegen.nests import Loops, Nest, Sweep, sweep_of
 from aioflow.graphs.codegen.values import Value, in_order
 from aioflow.graphs.nodes import Node, Slot, dependencies, products
-from aioflow.tensor.table import UFUNCS
+from aioflow.tensor import UFUNCS
 
 _MOST_NODES = 96  # compilers slow down on more
 _MOST_ACCESSES = 200  # a CUDA kernel's parameters may take 4 KB
@@ -32,8 +32,8 @@ class Generator(ABC):
         """Whether a nest of this form would run well."""
 
     @abstractmethod
-    def multiplies(self, count: int) -> bool:
-        """Whether to generate a matrix product of this many multiplications."""
+    def multiplies(self, node: Node, count: int) -> bool:
+        """Whether to generate this matrix product, of so many multiplications."""
 
     def sweep(self, node: Node) -> Sweep | None:
         """None for a node that no kernel of this backend can hold."""
@@ -80,7 +80,7 @@ class Generator(ABC):
 
     def _checked_sweep(self, node: Node) -> Sweep | None:
         own, count = sweep_of(node), products(node)
-        if own is None or (count and not self.multiplies(count)):
+        if own is None or (count and not self.multiplies(node, count)):
             return None
         nest = Nest(own.shape)
         try:

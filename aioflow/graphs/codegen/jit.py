@@ -11,8 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from aioflow.runtime import forking
-from aioflow.runtime.ledger import hooks
+from aioflow.runtime import hold_while_forking, hooks
 
 _DATA_FIELD = object.__basicsize__  # where NumPy's ABI keeps an array's address
 _FAST_CALL = 0x80  # METH_FASTCALL
@@ -28,7 +27,7 @@ _new_built_in = ctypes.PYFUNCTYPE(
 
 # llvmlite has a lock of its own, which a forked child must not inherit while it is held.
 lock = threading.RLock()
-forking.hold_while_forking(lock)
+hold_while_forking(lock)
 _library_names = map(str, itertools.count())
 # Unloading takes that lock too, which a finalizer must not wait for.
 _unused_libraries: list[Any] = []

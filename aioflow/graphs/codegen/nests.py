@@ -10,8 +10,7 @@ from aioflow.devices.interface import Shape
 from aioflow.graphs.codegen import formulas
 from aioflow.graphs.codegen.values import Value, in_order
 from aioflow.graphs.nodes import Kind, Node, Ref, Slot, domain, products, reduced_axes, whole
-from aioflow.tensor import layout, shapes
-from aioflow.tensor.layout import Layout
+from aioflow.tensor import Layout, layout, shapes
 
 _NORMALISING = ("softmax", "log_softmax", "layer_norm")
 
@@ -58,7 +57,7 @@ def sweep_of(node: Node) -> Sweep | None:
         return Sweep(
             shape, tuple(sorted(shapes.axes_of(node.params.get("axis", (-1,)), len(shape))))
         )
-    if products(node) and all(len(each.shape or ()) > 1 for each in refs):
+    if products(node) and (len(refs[0].shape or ()) > 1 or len(refs[1].shape or ()) == 1):
         return Sweep((*shape, _layout(refs[0]).shape[-1]), (len(shape),))
     return None
 
@@ -174,7 +173,9 @@ def _accesses(node: Node, own: Sweep, sweep: Sweep) -> list[Access] | None:
     every = list(range(ndim))
     kept = [axis for axis in every if axis not in reduced]
     refs = [*node.refs, node.targets[0]]
-    if products(node):
+    if products(node) and len(refs[1].shape or ()) == 1:
+        axes = [every, every[-1:], kept]
+    elif products(node):
         *batch, rows, columns, common = every
         axes = [[*batch, rows, common], [*batch, common, columns], kept]
     elif node.kind is Kind.REDUCE:

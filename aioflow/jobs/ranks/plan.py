@@ -15,8 +15,7 @@ from aioflow.jobs.environment import thread_variables
 from aioflow.jobs.errors import ConfigError, Place
 from aioflow.jobs.ranks import keeper
 from aioflow.jobs.request import Request
-from aioflow.runtime import placement
-from aioflow.runtime.errors import AioflowError
+from aioflow.runtime import GPUS_OF_ALL_RANKS, AioflowError, find_placement
 
 __all__ = ["Plan", "make_plan"]
 
@@ -37,7 +36,7 @@ class Plan:
 def make_plan(config: JobConfig, request: Request, *, bars: bool) -> Plan | None:
     """None for a job that runs in this process. Raises `ConfigError`."""
     try:
-        here = placement.find()
+        here = find_placement()
     except AioflowError as error:
         raise ConfigError(Place("environment"), str(error)) from None
     place = config.places.get("ranks", Place(str(config.path)))
@@ -48,7 +47,7 @@ def make_plan(config: JobConfig, request: Request, *, bars: bool) -> Plan | None
         mpiexec, ranks, size = [], range(here.rank, here.rank + 1), here.world_size
     elif config.ranks > 1 or config.hosts:
         env = {name: env[name] for name in env if not name.startswith(_OF_OTHER_LAUNCHERS)}
-        env[placement.GPUS_OF_ALL_RANKS] = env.get("CUDA_VISIBLE_DEVICES", "")
+        env[GPUS_OF_ALL_RANKS] = env.get("CUDA_VISIBLE_DEVICES", "")
         mpiexec = [_find_mpiexec(place), "-disable-auto-cleanup", "-n", str(config.ranks)]
         if config.hosts:
             mpiexec += ["-hosts", hosts.for_mpiexec(config.hosts)]

@@ -19,8 +19,7 @@ from aioflow.jobs.progress import set_display
 from aioflow.jobs.ranks import keeper, traces
 from aioflow.jobs.ranks.bars import Sender
 from aioflow.jobs.request import Request
-from aioflow.runtime import placement
-from aioflow.runtime.ledger import hooks, ledger
+from aioflow.runtime import find_placement, get_options, hooks
 
 _LINE_BUFFERED = 1
 
@@ -44,7 +43,7 @@ class _Reporter:
     def begin(self) -> None:
         del os.environ[keeper.REPORT_VARIABLE]  # kept until now, as the rank may start over
         os.set_inheritable(self._descriptor, False)
-        self.send("begun", ledger.options.shutdown_timeout)
+        self.send("begun", get_options().shutdown_timeout)
 
     def report(self, outcome: Outcome) -> None:
         self._exit_code = outcome.exit_code
@@ -80,7 +79,7 @@ def _main(orders: dict[str, Any]) -> int:
         libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, 0)
     if orders["bars"]:
         set_display(Sender(lambda bars: reporter.send("bars", bars)))
-    here, trace = placement.find(), orders["trace"]
+    here, trace = find_placement(), orders["trace"]
     request = Request(
         path=Path(orders["path"]),
         overrides=orders["overrides"],

@@ -1,0 +1,57 @@
+"""All that depends on the internals of CPython or Linux. Each piece says why it is needed."""
+
+from aioflow._platform.compiled import COMPILED, core_status  # first: it decides how the rest loads
+from aioflow._platform.finalizers import keep_interrupts_in_finalizers
+from aioflow._platform.frames import caller_frames, is_ours, stack_outwards
+from aioflow._platform.host import (
+    give_way_to_waking_threads,
+    gpu_count,
+    name_this_thread,
+    usable_cores,
+    usable_memory,
+    watch_process,
+)
+from aioflow._platform.interpreter import (
+    before_threads_are_joined,
+    end_by_sigint,
+    lock_ownership_test,
+    make_sequence,
+    multiprocessing_child_failed,
+    never_free,
+    reference_count,
+    reset_lock,
+    running_loop,
+    set_running_loop,
+    when_freed,
+)
+from aioflow._platform.interrupts import uninterrupted
+from aioflow._platform.threads import HelperThread, start_daemon
+
+__all__ = [
+    "COMPILED",
+    "HelperThread",
+    "before_threads_are_joined",
+    "caller_frames",
+    "core_status",
+    "end_by_sigint",
+    "give_way_to_waking_threads",
+    "gpu_count",
+    "is_ours",
+    "keep_interrupts_in_finalizers",
+    "lock_ownership_test",
+    "make_sequence",
+    "multiprocessing_child_failed",
+    "name_this_thread",
+    "never_free",
+    "reference_count",
+    "reset_lock",
+    "running_loop",
+    "set_running_loop",
+    "stack_outwards",
+    "start_daemon",
+    "uninterrupted",
+    "usable_cores",
+    "usable_memory",
+    "watch_process",
+    "when_freed",
+]

@@ -1,0 +1,51 @@
+"""Reads the live stack through `sys._getframe`: `traceback` takes a hundred times as long."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import CodeType, FrameType
+from typing import Any, Final
+
+from aioflow._platform.compiled import PACKAGE
+
+_PACKAGE: Final = os.path.join(PACKAGE, "")
+_COMPILED_PACKAGE: Final = "aioflow/"  # how mypyc names our files in tracebacks
+_getframe: Final[Any] = sys._getframe
+
+
+def is_ours(code: CodeType) -> bool:
+    filename: str = code.co_filename
+    return filename.startswith(_PACKAGE) or filename.startswith(_COMPILED_PACKAGE)  # noqa: PIE810
+
+
+def caller_frames(depth: int) -> list[Any]:
+    """Code objects and bytecode offsets in turn, outwards from the first frame that is not ours.
+
+    Compiled functions have no frames, so ours are told by their files and never counted.
+    """
+    found: list[Any] = []
+    try:
+        frame: Any = _getframe()
+    except ValueError:  # called straight from C, as an atexit handler is
+        return found
+    while frame is not None:
+        code: Any = frame.f_code
+        if found or not is_ours(code):
+            found.append(code)
+            found.append(frame.f_lasti)
+            if len(found) >= 2 * depth:
+                break
+        frame = frame.f_back
+    return found
+
+
+def stack_outwards() -> list[FrameType]:
+    """The frames from an interpreted caller's own outwards, as `warnings.warn` counts them."""
+    frames: list[FrameType] = []
+    frame: FrameType | None = _getframe()
+    while frame is not None:
+        if frames or frame.f_code.co_filename != __file__:
+            frames.append(frame)
+        frame = frame.f_back
+    return frames

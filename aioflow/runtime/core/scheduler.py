@@ -1,0 +1,323 @@
+"""What waits for what, and what is released when something ends."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from aioflow.runtime.core import invariants, nesting, ownership
+from aioflow.runtime.core.failure import Failure
+from aioflow.runtime.core.node import (
+    COLLECTIVE,
+    FETCH,
+    FINISHED,
+    LAUNCHED,
+    READY,
+    RETIRED,
+    RUNNING,
+    WAITING,
+    Node,
+    unretired,
+)
+from aioflow.runtime.core.pool import WorkerPool
+from aioflow.runtime.core.record import Record
+from aioflow.runtime.core.run_queue import RunQueue, Worker
+
+
+class Scheduler:
+    """Each public method is one step, after which `validate` passes."""
+
+    def __init__(self) -> None:
+        self.outbox: deque[Any] = deque()  # workers to wake, and functions to call
+        self.pool = WorkerPool(self.outbox)
+        self.pending: dict[Node, None] = {}  # in the order of issue
+        self.issued = 0
+        self.unseen: dict[Failure, None] = {}
+        self.held_bytes = 0  # kept alive by pending nodes alone
+        self.high_water_bytes = 0
+        self.low_water = 0
+        self.low_water_bytes = 0
+        self.relief_waiters: dict[Callable[[], object], None] = {}  # told at the low-water marks
+        self._retiring: list[Node] = []  # a stack, not recursion: cancelled chains are long
+
+    def link(self, new: Node, claim: bool) -> None:
+        """Give `new` its place in the order. If this raises, nothing has changed.
+
+        With `claim`, a node that is ready at once is `claimed`, for the caller to finish.
+        """
+        queue, reads, writes = new.queue, new.reads, new.writes
+        if new.parent is not None:
+            nesting.place(new)
+        if not queue.workers and queue.new_worker is not None:
+            if not self.pool.has_room():
+                new.nest = None
+                raise self.pool.no_room_for(queue)
+            self.pool.add_worker(queue)
+        if (nest := new.nest) is not None:
+            reads, writes = nest.reads, nest.writes
+            nesting.hold_ancestors(new, nest)
+        self.issued += 1
+        new.number = self.issued
+        new.root = new.root or self.issued
+        new.state = WAITING
+        self.pending[new] = None
+        queue.pending += 1
+        self._enter_records(new, reads, writes)
+        for source in new.inputs:
+            if source.state != RETIRED:
+                new.follow(source)
+        if new.owner is not None:
+            ownership.adopt(new)
+        if new.cancelling:
+            self.cancel(new)
+        elif new.predecessors is None:
+            if claim:
+                new.state, new.claimed = RUNNING, True
+            else:
+                self.pool.push(new, None)
+        elif self.pool.drives_devices or new.kind == FETCH:
+            self._look_at_predecessors(new, new.predecessors)
+
+    def take(self, worker: Worker) -> Node | None:
+        return self.pool.take(worker, self.held_bytes > self.high_water_bytes)
+
+    def finish(self, ran: Node, value: Any, failure: Failure | None, worker: Worker | None) -> None:
+        """Record the outcome. A `worker` given here takes work next, so it needs no waking."""
+        ran.value = value
+        ran.state = FINISHED
+        self.settle(ran, failure)
+        if not ran.has_nested_work():
+            self._retire(ran, worker)
+            self._retire_released(worker)
+
+    def launch(self, ran: Node, value: Any, failure: Failure | None, worker: Worker | None) -> None:
+        """`finish` for a device's queue: `complete` follows, once the device has caught up."""
+        launcher = ran.queue.launcher
+        ran.value = value
+        ran.state = LAUNCHED
+        launcher.launches += 1
+        launcher.in_flight[ran] = launcher.launches
+        if failure is not None:  # it stays in flight, for what it launched before it failed
+            ran.failure = failure
+            _spoil(ran, failure)
+        awaited = ran.waiters is not None or len(self.relief_waiters) > 0
+        for later in ran.successors or ():
+            self._follow_launches(later, worker)
+            awaited = awaited or not _can_follow(later, ran)
+        if awaited:
+            launcher.hurry(ran)
+        launcher.launched(ran)
+
+    def complete(self, launcher: Any, through: int, fault: Failure | None) -> None:
+        """Retire the first `through` launches, which the device has completed or lost."""
+        in_flight: dict[Node, int] = launcher.in_flight
+        for ran in [each for each, number in in_flight.items() if number <= through]:
+            del in_flight[ran]
+            if fault is not None:
+                _spoil(ran, fault)
+            self.settle(ran, ran.failure or fault)
+            if ran.has_nested_work():
+                ran.state = FINISHED
+            else:
+                self._retire(ran, None)
+                self._retire_released(None)
+
+    def move(self, started: Node, queue: RunQueue) -> None:
+        """Have another queue run what is left of a running node."""
+        if not queue.workers:
+            self.pool.add_worker(queue)
+        started.queue.pending -= 1
+        started.queue = queue
+        queue.pending += 1
+        self.pool.push(started, None)
+
+    def hold_behind(self, running: Node, neighbours: list[Node]) -> None:
+        """Keep ready nodes from starting, and so guarding their inputs, until `running` ends."""
+        for node in neighbours:
+            if node.state == READY:
+                node.follow(running)
+                node.state = WAITING
+
+    def cancel(self, target: Node) -> None:
+        if target.kind == COLLECTIVE:  # its scope hands it to the session instead
+            if target.owner is not None:
+                target.owner.pending.pop(target, None)
+            target.owner = None
+            return
+        if target.state == RUNNING:
+            if not target.cancelling and target.stop is not None:
+                self.outbox.append(target.stop)
+        elif WAITING <= target.state <= READY:
+            self.abort(target, Failure(self, target, None))
+        target.cancelling = True
+
+    def abort(self, target: Node, failure: Failure) -> None:
+        """End a node that has not started. It keeps its place until its predecessors go."""
+        target.state = FINISHED
+        self.settle(target, failure)
+        target.drop_call()
+        if target.predecessors is None and not target.has_nested_work():
+            self._retire(target, None)
+            self._retire_released(None)
+        else:
+            self._fail_fetches(target, failure)
+
+    def refuse(self, new: Node, failure: Failure) -> None:
+        """End a node that could not be linked, when nobody is left to raise that to."""
+        _spoil(new, failure)
+        new.state = RETIRED
+        self.settle(new, failure)
+
+    def settle(self, ended: Node, failure: Failure | None) -> None:
+        """Publish the outcome and tell those who wait for it."""
+        ended.failure = failure
+        ended.context = None
+        ended.done = True
+        if ended.stop is not None:  # a task that still awaits its turn
+            self.outbox.append(ended.stop)
+        if ended.waiters is not None:
+            self.outbox.extend(ended.waiters)
+        ended.stop = ended.waiters = ended.on_wait = None
+
+    def recount(self, record: Record) -> None:
+        """Bring a record's share of `held_bytes` up to date."""
+        weight = record.weight
+        if weight is not None:
+            queued = record.writer is not None or bool(record.readers)
+            owed = weight.nbytes if queued and weight.orphaned else 0
+            self.held_bytes += owed - weight.counted
+            weight.counted = owed
+
+    def relieve(self) -> None:
+        """Let throttled issuers go on, if the queue is down to its low-water marks."""
+        if len(self.pending) <= self.low_water and self.held_bytes <= self.low_water_bytes:
+            self.outbox.extend(self.relief_waiters)
+            self.relief_waiters = {}
+
+    def validate(self) -> None:
+        """Raise `AssertionError` if an invariant is broken. It looks at every node."""
+        invariants.validate(self)
+
+    def _enter_records(
+        self, new: Node, reads: tuple[Record, ...], writes: tuple[Record, ...]
+    ) -> None:
+        """A reader waits for the last writer; a writer also for the readers since."""
+        for record in reads:
+            if record.writer is not None:
+                new.follow(record.writer)
+        for record in writes:
+            if record.writer is not None and record.writer is not new:
+                new.follow(record.writer)
+            if record.readers is not None:
+                for reader in record.readers:
+                    new.follow(reader)
+            record.writer, record.readers = new, None
+        for record in reads:
+            if record.writer is not new:
+                if record.readers is None:
+                    record.readers = {new}
+                else:
+                    record.readers.add(new)
+            if record.weight is not None:
+                self.recount(record)
+
+    def _leave_records(self, old: Node) -> None:
+        reads, writes = old.reads, old.writes
+        if old.failure is not None and old.state != LAUNCHED:  # a launch has spoilt them already
+            _spoil(old, old.failure)
+        if (nest := old.nest) is not None:
+            reads, writes = nest.reads, nest.writes
+            for holder in nest.holders:
+                siblings = nesting.nest_of(holder).children
+                siblings.discard(old)
+                if not siblings and holder.state == FINISHED:
+                    self._retiring.append(holder)
+        for record in writes:
+            if record.writer is old:
+                record.writer = None
+            if record.weight is not None:
+                self.recount(record)
+        for record in reads:
+            if record.readers is not None:
+                record.readers.discard(old)
+            if record.weight is not None:
+                self.recount(record)
+
+    def _retire(self, old: Node, worker: Worker | None) -> None:
+        """Take `old` out of the order and release its successors."""
+        self._leave_records(old)
+        if old.successors is not None:
+            for later in old.successors:
+                self._release(later, old, worker)
+        queue = old.queue
+        if old in self.pending:  # in a forked child, the node that forked is not
+            del self.pending[old]
+            queue.pending -= 1
+        if queue.closing:
+            self.pool.dismiss_if_unused(queue)
+        if self.relief_waiters:
+            self.relieve()
+        if old.owner is not None:
+            old.owner.pending.pop(old, None)
+        old.parent = unretired(old.parent)
+        old.state = RETIRED
+        old.reads = old.writes = old.inputs = ()
+        old.successors = old.predecessors = old.nest = old.owner = None
+
+    def _release(self, later: Node, old: Node, worker: Worker | None) -> None:
+        before = later.predecessors
+        if before is None:  # the device completed it before `old` was seen to end
+            return
+        if len(before) > 1:
+            before.discard(old)
+            self._follow_launches(later, worker)
+            return
+        later.predecessors = None
+        if later.state == WAITING:
+            self.pool.push(later, worker)
+        elif later.state == FINISHED and not later.has_nested_work():
+            self._retiring.append(later)
+
+    def _retire_released(self, worker: Worker | None) -> None:
+        while self._retiring:
+            released = self._retiring.pop()
+            if released.state != RETIRED:
+                self._retire(released, worker)
+
+    def _look_at_predecessors(self, new: Node, predecessors: set[Node]) -> None:
+        for earlier in predecessors:
+            if new.kind == FETCH and earlier.failure is not None:
+                self._fail_fetches(earlier, earlier.failure)
+            elif earlier.state == LAUNCHED and not _can_follow(new, earlier):
+                self.outbox.append(partial(earlier.queue.launcher.hurry, earlier))
+        self._follow_launches(new, None)
+
+    def _follow_launches(self, later: Node, worker: Worker | None) -> None:
+        if later.state == WAITING and later.queue.follows_launches:
+            for earlier in later.predecessors or ():
+                if not _can_follow(later, earlier):
+                    return
+            self.pool.push(later, worker)
+
+    def _fail_fetches(self, writer: Node, failure: Failure) -> None:
+        """Whoever awaits what `writer` should have written need not wait for its predecessors."""
+        for later in writer.successors or ():
+            if later.kind == FETCH and later.state == WAITING and later.reads[0] in writer.writes:
+                later.state = FINISHED
+                self.settle(later, failure)
+                self._fail_fetches(later, failure)  # from a device, a fetch has two steps
+
+
+def _can_follow(later: Node, earlier: Node) -> bool:
+    """Whether the device can order the two, so that `later` need not await completion."""
+    return (
+        earlier.state == LAUNCHED and later.queue.follows_launches and not earlier.has_nested_work()
+    )
+
+
+def _spoil(failed: Node, failure: Failure) -> None:
+    for record in failed.writes:
+        if record.is_spoilable():
+            record.failure = failure

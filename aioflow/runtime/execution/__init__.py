@@ -1,0 +1,1 @@
+"""What runs the nodes: threads, coroutines, device launchers, pollers and foreign futures."""

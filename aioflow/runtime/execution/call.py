@@ -1,0 +1,50 @@
+"""Calling a node's function and catching how it ends. Runs on its stream."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from aioflow.runtime.core.failure import Failure
+from aioflow.runtime.core.node import Node
+from aioflow.runtime.session_state import scheduler
+
+
+def call(node: Node) -> Any:
+    """The function's result, or a `Failure`. It is not called if something it reads is spoilt."""
+    function, args = node.function, node.args
+    node.drop_call()
+    if (spoilt := spoilt_input(node)) is not None:
+        # A function that stands for many ops spoils only the writes that are affected.
+        function = getattr(function, "with_spoilt_inputs", None)
+        if function is None:
+            return spoilt.passed_to(node)
+    elif function is None:  # a neighbour did its work
+        return None
+    try:
+        return node.context.run(function, *args)
+    except BaseException as error:
+        return failed(node, error)
+
+
+def spoilt_input(node: Node) -> Failure | None:
+    """What keeps `node` from running. If nothing does, what it overwrites is healed."""
+    for record in node.reads:
+        if record.failure is not None:
+            return record.failure
+    for source in node.inputs:
+        if source.failure is not None:
+            return source.failure
+    for record in node.writes:
+        record.failure = None
+    return None
+
+
+def failed(node: Node, error: Any) -> Failure:
+    """The failure of a running node that raised `error`, or with None was cancelled."""
+    launcher = node.queue.launcher
+    if launcher is not None and error is not None:
+        fault: Failure | None = launcher.explain(node, error)
+        if fault is not None:
+            return fault
+    failure = Failure(scheduler, node, error)
+    return failure if failure.is_cancellation and node.cancelling else failure.report()

@@ -1,0 +1,1 @@
+"""The session's life: options and counts, draining, reset, exit and fork."""

@@ -1,0 +1,108 @@
+"""A forked child gets a fresh session: the parent's threads do not exist there."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import traceback
+from typing import NoReturn
+
+from aioflow._platform import never_free, reset_lock
+from aioflow.runtime.context import current_node, entered_scope, running, this_thread
+from aioflow.runtime.core.failure import Failure
+from aioflow.runtime.core.node import RETIRED, RUNNING, Node
+from aioflow.runtime.errors import ForkError
+from aioflow.runtime.execution.worker import departing, threads_of
+from aioflow.runtime.lifecycle import shutdown
+from aioflow.runtime.lifecycle.hooks import hooks
+from aioflow.runtime.session_state import flush, forget_parent, lock, scheduler, state
+
+# Only this thread's end ends the interpreter, whichever one a child calls its main thread.
+_FIRST_THREAD = threading.main_thread().ident
+_until_thread_ends = threading.local()
+
+
+@functools.cache
+def install_fork_hooks() -> None:
+    # Forking under the lock gives the child a scheduler that nobody was half-way through changing.
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_renew)
+    os.register_at_fork(after_in_parent=flush)
+
+
+def hold_while_forking(other: threading.RLock) -> None:
+    """Have a fork wait for what `other` guards. It is taken before the session's lock."""
+    install_fork_hooks()  # the last to register is the first to be taken
+    os.register_at_fork(
+        before=other.acquire, after_in_parent=other.release, after_in_child=other.release
+    )
+
+
+def _renew() -> None:
+    abandoned, workers = list(scheduler.pending), threads_of()
+    # Closing an inherited loop would unregister descriptors of the parent's poller, and the
+    # parent's coroutines must not run their `finally` blocks here.
+    calls = [(each.task, each.function) for each in abandoned]
+    never_free(workers, calls, list(scheduler.outbox), list(state.backlog))
+    for node in abandoned:
+        _disown(node)
+    for worker in workers:
+        worker.queue.clear()
+        worker.dismissed, worker.awake, worker.successor = True, False, None
+    if this_thread.worker is not None and (forker := current_node()) is not None:
+        forker.state, forker.waiters = RUNNING, {functools.partial(_end_child, forker): None}
+    elif threading.get_ident() != _FIRST_THREAD and not vars(_until_thread_ends):
+        _until_thread_ends.closer = shutdown.Closer()  # or our threads would keep the child alive
+    this_thread.worker = None
+    entered_scope.set(None)
+    running.set(None)
+    forget_parent()
+    departing.clear()
+    shutdown.forget()
+    # Last, so that no finalizer above could act on the parent's state.
+    reset_lock(lock)
+    for renew in hooks.forked:
+        renew()
+
+
+def _disown(node: Node) -> None:
+    error = ForkError(
+        f"{node.name} had not finished when this process was forked; "
+        "wait for it in the parent before starting the child"
+    )
+    failure = node.failure or Failure(scheduler, node, error)
+    for record in (*node.reads, *node.writes):
+        record.writer = record.readers = None
+        if record.weight is not None:
+            record.weight.counted = 0
+    for record in node.writes:
+        if record.is_spoilable():
+            record.failure = failure
+    if not node.done:
+        node.failure, node.done = failure, True
+    node.state = RETIRED
+    node.reads = node.writes = ()
+    node.successors = node.nest = node.waiters = node.stop = None
+    node.queue.clear()
+
+
+def _end_child(forker: Node) -> NoReturn:
+    """The instruction that forked was this child's whole program: its stream is the parent's."""
+    status = 1
+    try:
+        error = None if forker.failure is None else forker.failure.see()
+        code = error.code if isinstance(error, SystemExit) else error
+        if code is None or isinstance(code, int):
+            status = code or 0
+        elif isinstance(code, BaseException):
+            traceback.print_exception(code)
+        else:
+            print(code, file=sys.stderr)
+        shutdown.close_session(cancel=error is not None and not isinstance(error, SystemExit))
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+    finally:
+        os._exit(status)

@@ -1,0 +1,349 @@
+"""The basic ops on values, as rows, and the makings of those that other modules add."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+
+from aioflow.devices import Device
+from aioflow.devices.cpu import passes, reductions, selection
+from aioflow.devices.interface import Array, DType, Shape, assign, reduce
+from aioflow.tensor.core import shapes
+from aioflow.tensor.core.op import Op, Operand
+from aioflow.tensor.core.spec import Spec
+
+# The standard's name for each, then NumPy's and CuPy's where that differs.
+_UFUNC_NAMES = """
+    abs:absolute acos:arccos acosh:arccosh add asin:arcsin asinh:arcsinh atan:arctan atan2:arctan2
+    atanh:arctanh bitwise_and bitwise_invert:invert bitwise_left_shift:left_shift bitwise_or
+    bitwise_right_shift:right_shift bitwise_xor ceil conj:conjugate copysign cos cosh divide equal
+    exp expm1 floor floor_divide greater greater_equal hypot isfinite isinf isnan less less_equal
+    log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum minimum
+    multiply negative nextafter not_equal positive pow:power reciprocal remainder sign signbit sin
+    sinh sqrt square subtract tan tanh trunc
+"""
+UFUNCS: dict[str, np.ufunc] = {
+    entry.split(":")[0]: getattr(np, entry.split(":")[-1]) for entry in _UFUNC_NAMES.split()
+}
+
+# Nanoseconds for an element of float32, beyond arithmetic's; rounded up from measurements.
+_ARITHMETIC, _VECTORISED, _LIBRARY_CALL = 0.25, 1.5, 12.0
+_PACES = dict.fromkeys(["cos", "divide", "exp", "log", "sin", "sqrt", "tanh"], _VECTORISED)
+_PACES |= dict.fromkeys(
+    """
+    abs add bitwise_and bitwise_invert bitwise_or bitwise_xor equal greater greater_equal less
+    less_equal logical_not maximum minimum multiply negative not_equal positive square subtract
+    """.split(),  # noqa: SIM905
+    _ARITHMETIC,
+)
+_REDUCERS: dict[str, np.ufunc] = {
+    "all": np.logical_and,
+    "any": np.logical_or,
+    "max": np.maximum,
+    "min": np.minimum,
+    "prod": np.multiply,
+    "sum": np.add,
+}
+_DOT_ELEMENTS = 4096
+_THREADED_PRODUCTS = 1 << 22  # from here a product is worth several cores, and so a stream
+_RUN_ELEMENTS = 128  # starting a run of a reduction takes as long as adding this many
+
+
+def _ufunc(name: str, ufunc: np.ufunc) -> Op:
+    own_name = ufunc.__name__
+
+    def compute(device: Device, out: Array, *inputs: Any) -> None:
+        device._map(getattr(device._xp, own_name), inputs, out)
+
+    return Op(
+        name,
+        shapes.broadcast,
+        lambda *ones: ufunc(*ones).dtype,
+        _remainder if name == "remainder" else compute,
+        elementwise=True,
+        cost=_broadcast_cost,
+        pace=_PACES.get(name, _LIBRARY_CALL),
+        direct=lambda _, *operands: ufunc if _has_tensor(*operands) else None,
+    )
+
+
+def _has_tensor(*operands: Operand) -> bool:
+    """Among Python numbers alone, NumPy lets the values choose the dtype."""
+    return any(isinstance(each, Spec) for each in operands)
+
+
+def _broadcast_cost(result: Spec, *operands: Spec) -> int:
+    """Operands of other shapes or dtypes are stepped through in short runs, or converted."""
+    alike = len({(each.shape, each.dtype) for each in operands if each.size > 1}) < 2
+    return result.size * (1 if alike else 4)
+
+
+def _expression(name: str, expression: Callable[..., Array], **quick: Any) -> Op:
+    """An elementwise op that NumPy offers only as a function that returns its result."""
+
+    def compute(device: Device, out: Array, *inputs: Any, **params: Any) -> None:
+        def piece(*parts: Any, out: Array) -> None:
+            out[...] = expression(device._xp, *parts, **params)
+
+        device._map(piece, inputs, out)
+
+    def dtype(*ones: Any, **params: Any) -> DType:
+        found: DType = np.asarray(expression(np, *ones, **params)).dtype
+        return found
+
+    return Op(name, shapes.broadcast, dtype, compute, elementwise=True, **quick)
+
+
+def _reduction(name: str, shape_rule: Callable[..., Shape] = shapes.reduced) -> Op:
+    def dtype(one: Array, *, axis: Any, keepdims: bool, ddof: float = 0, **options: Any) -> DType:
+        found: DType = reduce(name, one, (0,), **options).dtype
+        return found
+
+    def compute(
+        device: Device, out: Array, x: Array, *, axis: Shape | None, keepdims: bool, **options: Any
+    ) -> None:
+        kept = out.reshape(shapes.reduced(x.shape, axis=axis, keepdims=True))
+        device._reduce(name, x, shapes.axes_of(axis, x.ndim), kept, **options)
+
+    def cost(result: Spec, x: Spec) -> int:
+        runs = max(result.size, x.size // result.size) if result.size > 1 else 1
+        return x.size + _RUN_ELEMENTS * runs
+
+    pace = None if name in ("std", "var") else _VECTORISED if name == "prod" else _ARITHMETIC
+    return Op(
+        name,
+        shape_rule,
+        dtype,
+        compute,
+        cost=cost if pace else None,
+        pace=pace,
+        direct=partial(_reducer, name),
+    )
+
+
+def _reducer(
+    name: str, result: Spec, x: Spec, *, axis: Shape | None, keepdims: bool, **options: Any
+) -> Callable[[Array], Array] | None:
+    assert x.dtype is not None and x.ndim is not None
+    if x.size >= 2 * reductions.PIECE_ELEMENTS:
+        return None  # these two must round as they do on a stream
+    if name in ("sum", "mean") and x.size >= passes.FEWEST_SUMMED_BY_ROWS:
+        axes, shape = shapes.axes_of(axis, x.ndim), result.shape
+        return lambda x: reductions.reduce(name, x, axes, **options).reshape(shape)
+    if name in ("argmax", "argmin"):
+        at = None if axis is None else axis[0]
+        return methodcaller(name, at, keepdims=True) if keepdims else methodcaller(name, at)
+    if name == "mean" and x.dtype.char in "fd" and x.size:
+        total: Any = np.add.reduce
+        count = x.dtype.type(x.size // result.size)
+        return lambda x: total(x, axis, None, None, keepdims) / count
+    if name not in _REDUCERS:
+        return None
+    combine: Any = _REDUCERS[name].reduce
+    dtype = result.dtype
+    return lambda x: combine(x, axis, dtype, None, keepdims)
+
+
+def _matmul_cost(result: Spec, left: Spec, right: Spec) -> int:
+    assert left.shape and left.dtype and right.dtype
+    uses_blas = left.dtype == right.dtype and left.dtype.char in "fdFD"
+    products = result.size * left.shape[-1]
+    matrices = math.prod((result.shape or ())[:-2])
+    if not uses_blas:
+        return 8 * products
+    return (
+        products // 12 + 4 * _RUN_ELEMENTS * matrices if products < _THREADED_PRODUCTS else products
+    )
+
+
+def _multiplier(result: Spec, left: Spec, right: Spec) -> Callable[[Array, Array], Array]:
+    """`dot` starts in half the time. It may round differently, so it serves only products so
+    brief that a stream uses this kernel too."""
+    assert left.shape and right.shape and result.dtype
+    brief = 0 < max(left.size, right.size) <= _DOT_ELEMENTS and result.size <= _DOT_ELEMENTS // 4
+    plain = max(len(left.shape), len(right.shape)) <= 2 and left.dtype == right.dtype
+    return np.ndarray.dot if brief and plain and result.dtype.char in "fd" else np.matmul
+
+
+def _selector(result: Spec, condition: Operand, x1: Operand, x2: Operand) -> Any:
+    if not _has_tensor(x1, x2):
+        return None
+    return np.where if result.size < selection.FEWEST_ELEMENTS else selection.select
+
+
+def _concatenator(result: Spec, *operands: Spec, axis: int) -> Callable[..., Array]:
+    return lambda *arrays: np.concatenate(arrays, axis)
+
+
+def _filler(result: Spec, _: type, **params: Any) -> Callable[[Any], Array]:
+    shape, dtype = result.shape or (), result.dtype
+
+    def full(value: Any) -> Array:
+        out = np.empty(shape, dtype)
+        out[...] = value
+        return out
+
+    return full
+
+
+def _join(device: Device, out: Array, *arrays: Array, axis: int, stacking: bool) -> None:
+    outer, start = (slice(None),) * (axis % out.ndim), 0
+    for array in arrays:
+        length = 1 if stacking else array.shape[axis]
+        place = start if stacking else slice(start, start + length)
+        device._map(assign, (array,), out[(*outer, place, ...)])
+        start += length
+
+
+def promoted(*ones: Any, **_: Any) -> DType:
+    return np.result_type(*ones)
+
+
+def _assign(device: Device, out: Array, value: Any, **_: Any) -> None:
+    device._map(assign, (value,), out)
+
+
+def _given_shape(*_: Any, shape: Shape, **params: Any) -> Shape:
+    return shape
+
+
+def _given_dtype(*_: Any, dtype: DType, **params: Any) -> DType:
+    return dtype
+
+
+def generated(name: str, compute: Callable[..., Array], **options: Any) -> Op:
+    """An op whose `shape` and `dtype` are among its parameters."""
+    return Op(name, _given_shape, _given_dtype, compute, **options)
+
+
+def routine(
+    name: str,
+    shape: Callable[..., Shape | shapes.Unknown],
+    dtype: Callable[..., Any],
+    function: Callable[..., Array],
+    cost: Callable[..., int] | None = None,
+) -> Op:
+    """An op whose `function(xp, *arrays, **params)` returns a new array, never a view of one."""
+
+    def compute(device: Device, _: None, *arrays: Array, **params: Any) -> Array:
+        return function(device._xp, *arrays, **params)
+
+    return Op(name, shape, dtype, compute, fills=False, cost=cost)
+
+
+def costing(passes: int) -> Callable[..., int]:
+    """The cost rule of an op that takes about as long as this many additions."""
+    return lambda *specs: passes * max(spec.size for spec in specs)
+
+
+def same_dtype(first: Array, /, *_: Any, **params: Any) -> DType:
+    found: DType = first.dtype
+    return found
+
+
+def positions_dtype(*_: Any, **params: Any) -> DType:
+    return np.dtype(np.int64)
+
+
+def _sequence(name: str) -> Op:
+    def compute(device: Device, _: None, *args: Any, shape: Shape, dtype: DType) -> Array:
+        return getattr(device._xp, name)(*args, dtype=dtype)
+
+    return generated(name, compute, fills=False)
+
+
+def _clip(xp: Any, x: Array, low: Any, high: Any) -> Array:
+    if xp is np:
+        return np.clip(x, low, high)
+    return xp.minimum(xp.maximum(x, low), high)  # CuPy's own ignores a bound that is NaN
+
+
+def _remainder(device: Device, out: Array, x: Any, y: Any) -> None:
+    xp = device._xp
+    if xp is np or out.dtype.kind != "f":
+        device._map(xp.remainder, (x, y), out)
+        return
+    # CuPy's `x - floor(x / y) * y` is NaN for an infinite `y`, and loses the sign of a zero.
+    left = xp.remainder(x, y)
+    left = xp.where(xp.isinf(y) & xp.isfinite(x), xp.where(xp.multiply(x, y) < 0, y, x), left)
+    out[...] = xp.where(left == 0, xp.copysign(left, y), left)
+
+
+def _linspace(
+    device: Device, _: None, start: Any, stop: Any, *args: Any, shape: Shape, dtype: DType
+) -> Array:
+    between = device._xp.linspace
+    if device._xp is np or complex not in (type(start), type(stop)):
+        return between(start, stop, *args, dtype=dtype)
+    # CuPy takes only real ends.
+    values = between(start.real, stop.real, *args) + 1j * between(start.imag, stop.imag, *args)
+    return values.astype(dtype, copy=False)
+
+
+def _copying(name: str, dtype: Callable[..., DType], direct: Callable[..., Any]) -> Op:
+    return Op(
+        name,
+        shapes.broadcast,
+        dtype,
+        _assign,
+        elementwise=True,
+        pace=2 * _ARITHMETIC,
+        direct=direct,
+    )
+
+
+_ROWS = [
+    *[_ufunc(name, ufunc) for name, ufunc in UFUNCS.items()],
+    _expression(
+        "where",
+        lambda xp, *operands: (selection.select if xp is np else xp.where)(*operands),
+        pace=_VECTORISED,
+        direct=_selector,
+    ),
+    _expression("clip", _clip),
+    _expression("spread", lambda xp, x, *others: x),
+    _expression("floating", lambda xp, x: x.astype(np.result_type(x.dtype, 1.0), copy=False)),
+    _expression("full_like", lambda xp, x, value: xp.full_like(x, value)),
+    _expression("round", lambda xp, x: x if x.dtype.kind in "biu" else xp.rint(x)),
+    _expression("round_to", lambda xp, x, decimals: xp.round(x, decimals)),
+    _expression("isclose", lambda xp, x1, x2, **limits: xp.isclose(x1, x2, **limits)),
+    _expression("real", lambda xp, x: x.real),
+    _expression("imag", lambda xp, x: x.imag),
+    *[_reduction(name) for name in ("all", "any", "mean", "prod", "std", "sum", "var")],
+    *[_reduction(name, shapes.reduced_nonempty) for name in ("argmax", "argmin", "max", "min")],
+    Op(
+        "matmul",
+        shapes.matmul,
+        lambda left, right: np.matmul(left, right).dtype,
+        lambda device, out, left, right: device._matmul(left, right, out),
+        cost=_matmul_cost,
+        pace=_ARITHMETIC,
+        direct=_multiplier,
+    ),
+    _copying("astype", _given_dtype, lambda _, x, dtype: methodcaller("astype", dtype)),
+    _copying("copy", promoted, lambda _, x: np.ndarray.copy),
+    Op(
+        "concat",
+        shapes.concatenated,
+        promoted,
+        partial(_join, stacking=False),
+        pace=_ARITHMETIC,
+        direct=_concatenator,
+    ),
+    Op("stack", shapes.stacked, promoted, partial(_join, stacking=True)),
+    generated("full", _assign, pace=_ARITHMETIC, direct=_filler),
+    generated(
+        "empty",
+        lambda device, out, **_: None,
+        pace=_ARITHMETIC,
+        direct=lambda _, shape, dtype: partial(np.empty, shape, dtype),
+    ),
+    *[_sequence(name) for name in ("arange", "eye")],
+    generated("linspace", _linspace, fills=False),
+]
+OPS = {op.name: op for op in _ROWS}

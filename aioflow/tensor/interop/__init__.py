@@ -1,0 +1,1 @@
+"""Data from and to the host, other devices and other libraries."""

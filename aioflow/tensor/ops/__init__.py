@@ -1,0 +1,1 @@
+"""The public functions on tensors, by topic, each with its rows of the op table."""

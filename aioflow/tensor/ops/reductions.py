@@ -1,0 +1,114 @@
+"""The public face of the table's reductions. `axis=None` reduces over every axis."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from aioflow.tensor.core import dtypes, shapes
+from aioflow.tensor.core.table import OPS
+from aioflow.tensor.core.tensor import Tensor, apply
+from aioflow.tensor.interop.from_host import as_tensor
+from aioflow.tensor.ops import creation
+
+Axes = int | tuple[int, ...] | None
+
+
+def sum(x: Tensor, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The sum. Booleans and small integers are added as 64-bit ones unless `dtype` is given."""
+    return _reduce("sum", x, axis, keepdims, None if dtype is None else _accumulator("sum", dtype))
+
+
+def prod(x: Tensor, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The product, in the same dtype as `sum` would use."""
+    return _reduce(
+        "prod", x, axis, keepdims, None if dtype is None else _accumulator("prod", dtype)
+    )
+
+
+def mean(x: Tensor, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The arithmetic mean, of `x` cast to `dtype` if that is given."""
+    if dtype is None:
+        return _reduce("mean", x, axis, keepdims)
+    found = _reduce("mean", creation.astype(x, dtype, copy=False), axis, keepdims)
+    return creation.astype(found, dtype, copy=False)
+
+
+def var(
+    x: Tensor,
+    /,
+    axis: Axes = None,
+    *,
+    correction: float = 0,
+    ddof: float = 0,
+    keepdims: bool = False,
+) -> Tensor:
+    """The variance, dividing by the count less `correction`, which NumPy calls `ddof`."""
+    return _reduce("var", x, axis, keepdims, _correction(correction, ddof))
+
+
+def std(
+    x: Tensor,
+    /,
+    axis: Axes = None,
+    *,
+    correction: float = 0,
+    ddof: float = 0,
+    keepdims: bool = False,
+) -> Tensor:
+    """The square root of `var`."""
+    return _reduce("std", x, axis, keepdims, _correction(correction, ddof))
+
+
+def max(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The greatest element; NaN if there is one."""
+    return _reduce("max", x, axis, keepdims)
+
+
+def min(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The least element; NaN if there is one."""
+    return _reduce("min", x, axis, keepdims)
+
+
+def argmax(x: Tensor, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first greatest element; with no axis, in `x` flattened."""
+    return _reduce("argmax", x, None if axis is None else operator.index(axis), keepdims)
+
+
+def argmin(x: Tensor, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first least element; with no axis, in `x` flattened."""
+    return _reduce("argmin", x, None if axis is None else operator.index(axis), keepdims)
+
+
+def all(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Whether every element is true."""
+    return _reduce("all", x, axis, keepdims)
+
+
+def any(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Whether any element is true."""
+    return _reduce("any", x, axis, keepdims)
+
+
+def count_nonzero(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """How many elements are not zero."""
+    x = as_tensor("count_nonzero", x)
+    return sum(creation.astype(x, dtypes.bool, copy=False), axis, keepdims=keepdims)
+
+
+def _correction(correction: float, ddof: float) -> dict[str, float]:
+    if correction and ddof:
+        raise ValueError("correction and ddof are two names for one thing; give only one")
+    return {"ddof": float(correction or ddof)}
+
+
+def _accumulator(name: str, dtype: Any) -> dict[str, Any]:
+    return {"dtype": dtypes.supported(name, dtype)}
+
+
+def _reduce(name: str, x: Tensor, axis: Axes, keepdims: bool, options: Any = None) -> Tensor:
+    axes = axis if axis is None else shapes.whole_numbers(name, "axis", axis)
+    params = {"axis": axes, "keepdims": bool(keepdims)}
+    if options:
+        params |= options
+    return apply(OPS[name], (x if type(x) is Tensor else as_tensor(name, x),), params)

@@ -1,0 +1,256 @@
+"""NumPy's everyday statistics that the standard lacks."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from aioflow.devices import CPU, Device
+from aioflow.devices.interface import Array, DType, Shape
+from aioflow.tensor.core import dtypes, shapes
+from aioflow.tensor.core.op import Op
+from aioflow.tensor.core.table import OPS, costing
+from aioflow.tensor.core.tensor import Tensor
+from aioflow.tensor.interop.from_host import as_tensor, as_tensors, call
+from aioflow.tensor.ops import (
+    creation,
+    elementwise,
+    manipulation,
+    numpy_compat,
+    reductions,
+    searching,
+    views,
+)
+from aioflow.tensor.ops.reductions import Axes
+
+
+def median(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The middle element, or the mean of the middle two."""
+    return _quantiles("median", x, 0.5, 1, axis, keepdims)
+
+
+def quantile(x: Tensor, /, q: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The value that a share `q` lies below, interpolated linearly. Several make a first axis."""
+    return _quantiles("quantile", x, q, 1, axis, keepdims)
+
+
+def percentile(x: Tensor, /, q: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """`quantile`, with `q` from 0 to 100."""
+    return _quantiles("percentile", x, q, 100, axis, keepdims)
+
+
+def average(
+    x: Tensor, /, axis: int | None = None, weights: Tensor | None = None, *, keepdims: bool = False
+) -> Tensor:
+    """The mean, with `weights` of the shape of `x` or a vector of them along `axis`."""
+    if weights is None:
+        return reductions.mean(x, axis, keepdims=keepdims)
+    x, weights = as_tensors("average", (x, weights))
+    if axis is not None and weights.ndim == 1 and x.ndim > 1:
+        weights = views.moveaxis(weights[(..., *[None] * (x.ndim - 1))], 0, axis)
+    elif weights.ndim != x.ndim:
+        raise ValueError(f"average: {weights.ndim}-d weights do not fit {x.ndim} dimension(s)")
+    x, weights = views.broadcast_arrays(_floating(x), weights)
+    return (x * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims)
+
+
+def cov(x: Tensor, /, y: Tensor | None = None, rowvar: bool = True, *, ddof: float = 1) -> Tensor:
+    """The covariances between the rows, or columns, of `x` and `y`, in double precision."""
+    parts = as_tensors("cov", [x] if y is None else [x, y])
+    if any(each.ndim > 2 for each in parts):
+        raise ValueError("cov: needs vectors or matrices")
+    rows = numpy_compat.vstack([each if rowvar else each.T for each in parts])
+    rows = rows.astype(np.result_type(rows.dtype, dtypes.float64), copy=False)
+    centred = rows - rows.mean(1, keepdims=True)
+    count = creation.ones_like(centred[0], dtypes.int64).sum()  # the shape may depend on data
+    products = centred @ (centred.conj() if rows.dtype.kind == "c" else centred).T
+    covariances = products / elementwise.maximum(count - ddof, 0)
+    single = covariances._spec.shape == (1, 1) or (y is None and parts[0].ndim < 2)
+    return covariances[0, 0] if single else covariances
+
+
+def corrcoef(x: Tensor, /, y: Tensor | None = None, rowvar: bool = True) -> Tensor:
+    """The Pearson correlations that go with `cov`."""
+    covariances = cov(x, y, rowvar)
+    if not covariances.ndim:
+        return covariances / covariances
+    spreads = elementwise.sqrt(covariances.diagonal().real)
+    correlations = covariances / spreads / spreads[:, None]
+    return correlations if correlations.dtype.kind == "c" else correlations.clip(-1, 1)
+
+
+def bincount(x: Tensor, /, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """How often each number from 0 up occurs, or the sum of its `weights`."""
+    (least,) = shapes.checked("bincount", shapes.whole_number("bincount", "minlength", minlength))
+    return call(_BINCOUNT, x, *([] if weights is None else [weights]), least=least)
+
+
+def histogram(
+    x: Tensor,
+    /,
+    bins: Any = 10,
+    range: tuple[float, float] | None = None,
+    density: bool = False,
+    weights: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The count in each bin, and the edges. `bins` is their number, or the edges in order."""
+    x = numpy_compat.ravel(as_tensor("histogram", x))
+    if isinstance(bins, (int, np.integer)):
+        edges = _even_edges(_floating(x), int(bins), range)
+    else:
+        edges = as_tensors("histogram", (x, bins))[1]
+    # The first and the last total are of what lies outside. The last bin includes its upper edge.
+    places = searching.searchsorted(edges, x, "right") - (x == edges[-1])
+    added = 1 if weights is None else numpy_compat.ravel(as_tensors("histogram", (x, weights))[1])
+    dtype = added.dtype if isinstance(added, Tensor) else dtypes.int64
+    totals = creation.zeros_like(numpy_compat.append(edges, 0), dtype)
+    counts = searching.scatter_add(totals, places, added)[1:-1]
+    return counts / (edges[1:] - edges[:-1]) / counts.sum() if density else counts, edges
+
+
+def nansum(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """`sum`, leaving out NaN."""
+    return _without_nan("nansum", x, 0).sum(axis, keepdims=keepdims)
+
+
+def nanmean(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """`mean`, leaving out NaN."""
+    x = _floating(as_tensor("nanmean", x))
+    return _shared_out(_without_nan("nanmean", x, 0), x, axis, keepdims, 0)
+
+
+def nanvar(x: Tensor, /, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+    """`var`, leaving out NaN."""
+    x = _floating(as_tensor("nanvar", x))
+    distances = elementwise.where(x == x, abs(x - nanmean(x, axis, keepdims=True)), 0)
+    return _shared_out(distances * distances, x, axis, keepdims, ddof)
+
+
+def nanstd(x: Tensor, /, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+    """`std`, leaving out NaN."""
+    return elementwise.sqrt(nanvar(x, axis, ddof=ddof, keepdims=keepdims))
+
+
+def nanmax(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """`max`, leaving out NaN unless there is nothing else."""
+    return _extreme("nanmax", reductions.max, -math.inf, x, axis, keepdims)
+
+
+def nanmin(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """`min`, leaving out NaN unless there is nothing else."""
+    return _extreme("nanmin", reductions.min, math.inf, x, axis, keepdims)
+
+
+def _floating(x: Tensor) -> Tensor:
+    return x if x.dtype.kind in "fc" else call(OPS["floating"], x)
+
+
+def _without_nan(caller: str, x: Tensor, instead: float) -> Tensor:
+    x = as_tensor(caller, x)
+    return elementwise.where(x == x, x, instead) if x.dtype.kind in "fc" else x
+
+
+def _shared_out(terms: Tensor, x: Tensor, axis: Axes, keepdims: bool, ddof: float) -> Tensor:
+    """The sum of `terms` over the number of elements of `x` that are not NaN, less `ddof`."""
+    count = (x == x).sum(axis, keepdims=keepdims) - ddof
+    total = terms.sum(axis, np.result_type(terms.dtype, dtypes.float32), keepdims=keepdims)
+    return (total / elementwise.where(count > 0, count, math.nan)).astype(terms.dtype, copy=False)
+
+
+def _extreme(
+    name: str, reduce: Callable[..., Tensor], worst: float, x: Tensor, axis: Axes, keepdims: bool
+) -> Tensor:
+    x = as_tensor(name, x)
+    found = reduce(_without_nan(name, x, worst), axis, keepdims=keepdims)
+    if x.dtype.kind not in "fc":
+        return found
+    return elementwise.where((x == x).any(axis, keepdims=keepdims), found, math.nan)
+
+
+def _even_edges(x: Tensor, bins: int, limits: tuple[float, float] | None) -> Tensor:
+    if bins < 1:
+        raise ValueError(f"histogram: needs at least one bin, not {bins}")
+    if limits is not None and not -math.inf < limits[0] <= limits[1] < math.inf:
+        raise ValueError(f"histogram: range {limits} must be finite and in order")
+    _, low, high = as_tensors("histogram", (x, *(limits or (x.min(), x.max()))))
+    margin = (low == high).astype(x.dtype) / 2
+    low, high = low - margin, high + margin
+    inner = low + creation.arange(bins, dtype=low.dtype, device=x.device) * ((high - low) / bins)
+    return manipulation.concat([inner, high[None]]).astype(x.dtype, copy=False)
+
+
+def _quantiles(name: str, x: Tensor, q: Any, whole: int, axis: Axes, keepdims: bool) -> Tensor:
+    shares = np.asarray(q, np.float64) / whole
+    if shares.ndim > 1 or not ((shares >= 0) & (shares <= 1)).all():
+        raise ValueError(f"{name}: q must be one or several numbers from 0 to {whole}, not {q!r}")
+    params = {"axis": shapes.optional_axes(name, axis), "keepdims": bool(keepdims)}
+    found = call(_QUANTILES[name], x, shares=tuple(shares.ravel().tolist()), **params)
+    return found if shares.ndim else found[0, ...]
+
+
+def _quantiles_shape(shape: Shape, *, shares: tuple[float, ...], **params: Any) -> Shape:
+    return (len(shares), *shapes.reduced_nonempty(shape, **params))
+
+
+def _quantiles_dtype(x: Array, **_: Any) -> DType:
+    if x.dtype.kind == "c":
+        raise TypeError
+    return np.result_type(x.dtype, 1.0)
+
+
+def _find_quantiles(
+    device: Device, out: Array, x: Array, *, shares: tuple[float, ...], axis: Any, keepdims: bool
+) -> None:
+    if not out.size:
+        return
+    xp, axes = device._xp, shapes.axes_of(axis, x.ndim)
+    kept = [each for each in range(x.ndim) if each not in axes]
+    rows = x.transpose((*kept, *axes)).reshape(out.size // len(shares), -1)
+    ordered = xp.sort(rows.astype(out.dtype, copy=False), axis=-1)
+    last = ordered[:, -1]  # NaN if the row has one
+    for share, result in zip(shares, out.reshape(len(shares), -1), strict=True):
+        place, part = divmod(share * (rows.shape[1] - 1), 1)
+        value = ordered[:, int(place)]
+        if part:
+            above = ordered[:, int(place) + 1]
+            value = xp.where(value == above, value, value * (1 - part) + above * part)
+        result[...] = xp.where(xp.isnan(last), last, value)
+
+
+def _bincount_shape(shape: Shape, *weights: Shape, least: int) -> shapes.Unknown:
+    if len(shape) != 1 or weights not in ((), (shape,)):
+        raise ValueError(f"needs a vector and weights of its length, not {(shape, *weights)}")
+    return shapes.Unknown(1)
+
+
+def _bincount_dtype(x: Array, *weights: Array, least: int) -> DType:
+    if x.dtype.kind not in "biu" or any(each.dtype.kind == "c" for each in weights):
+        raise TypeError
+    return dtypes.float64 if weights else dtypes.int64
+
+
+def _bincount(device: Device, _: None, x: Array, *weights: Array, least: int) -> Array:
+    xp, dtype = device._xp, _bincount_dtype(x, *weights, least=least)
+    if x.size and int(x.min()) < 0:
+        raise ValueError(f"bincount: cannot count the negative number {int(x.min())}")
+    places = x.astype(np.int64, copy=False)
+    if device is CPU:
+        return np.bincount(places, weights[0] if weights else None, least).astype(dtype, copy=False)
+    counts = xp.zeros(max(int(x.max()) + 1 if x.size else 0, least), dtype)
+    added = weights[0].astype(dtype) if weights else xp.ones(x.shape, dtype)
+    device._scatter_add(counts, (places,), added)
+    return counts
+
+
+_QUANTILES = {
+    name: Op(name, _quantiles_shape, _quantiles_dtype, _find_quantiles, cost=costing(16))
+    for name in ("median", "percentile", "quantile")
+}
+# One large number among a few makes a long result, so it never runs in the caller.
+_BINCOUNT = Op(
+    "bincount", _bincount_shape, _bincount_dtype, _bincount, False, cost=lambda *_: sys.maxsize
+)
