@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from aioflow import devices
-from aioflow.tensor.core import dtypes, shapes
+from aioflow.tensor.core import checks, dtypes
 from aioflow.tensor.core.tensor import Tensor, apply
 from aioflow.tensor.interop.from_host import call
 from aioflow.tensor.ops import elementwise
@@ -136,28 +136,28 @@ def rfftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: DeviceLike
 
 def fftshift(x: Tensor, /, axes: int | Numbers = None) -> Tensor:
     """A spectrum rolled so that frequency zero is in the middle."""
-    return call(rows.SHIFT, x, axis=shapes.optional_axes("fftshift", axes))
+    return call(rows.SHIFT, x, axis=checks.optional_axes("fftshift", axes))
 
 
 def ifftshift(x: Tensor, /, axes: int | Numbers = None) -> Tensor:
     """The inverse of `fftshift`."""
-    return call(rows.UNSHIFT, x, axis=shapes.optional_axes("ifftshift", axes))
+    return call(rows.UNSHIFT, x, axis=checks.optional_axes("ifftshift", axes))
 
 
 def _transform(name: str, kind: str, x: Tensor, lengths: Any, axes: Any, norm: Norm) -> Tensor:
-    shapes.check_choice(name, "norm", norm, ("backward", "ortho", "forward", None))
+    checks.check_choice(name, "norm", norm, ("backward", "ortho", "forward", None))
     if lengths is not None:
-        lengths = shapes.whole_numbers(name, "lengths", lengths)
+        lengths = checks.whole_numbers(name, "lengths", lengths)
         if name != kind and min(lengths) < 1:  # only `s` may hold -1, for the input's length
             raise ValueError(f"{name}: cannot transform {min(lengths)} points")
-    axes = shapes.optional_axes(name, axes)
+    axes = checks.optional_axes(name, axes)
     return call(rows.transform(name, kind), x, lengths=lengths, axes=axes, norm=norm)
 
 
 def _frequencies(
     name: str, n: int, d: float, dtype: Any, device: DeviceLike, *, signed: bool
 ) -> Tensor:
-    n, dtype = shapes.whole_number(name, "n", n), dtypes.supported(name, dtype)
+    n, dtype = checks.whole_number(name, "n", n), dtypes.supported(name, dtype)
     if n < 1 or d == 0:
         raise ValueError(f"{name}: {n} samples that are {d} apart have no frequencies")
     if dtype.kind != "f":

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, overload
 
 from numpy.linalg import LinAlgError
 
-from aioflow.tensor.core import shapes
+from aioflow.tensor.core import checks, shapes
 from aioflow.tensor.core.shapes import blaming
 from aioflow.tensor.core.table import OPS
 from aioflow.tensor.core.tensor import Tensor
@@ -84,7 +84,7 @@ def cholesky(x: Tensor, /, *, upper: bool = False) -> Tensor:
 
 def cross(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     """The cross products of the vectors of length 3 along `axis`."""
-    return call(rows.CROSS, x1, x2, axis=shapes.whole_number("cross", "axis", axis))
+    return call(rows.CROSS, x1, x2, axis=checks.whole_number("cross", "axis", axis))
 
 
 def det(x: Tensor, /) -> Tensor:
@@ -142,7 +142,7 @@ def lstsq(a: Tensor, b: Tensor, /, rcond: float | None = None) -> tuple[Tensor, 
 
 def matrix_power(x: Tensor, n: int, /) -> Tensor:
     """`x` multiplied by itself `n` times; for a negative `n`, its inverse is."""
-    return call(rows.POWER, x, n=shapes.whole_number("matrix_power", "n", n))
+    return call(rows.POWER, x, n=checks.whole_number("matrix_power", "n", n))
 
 
 def matrix_rank(x: Tensor, /, *, rtol: TensorLike | None = None) -> Tensor:
@@ -165,7 +165,7 @@ def pinv(x: Tensor, /, *, rtol: TensorLike | None = None) -> Tensor:
 
 def qr(x: Tensor, /, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
     """`Q` with orthonormal columns and upper triangular `R`, whose product is `x`."""
-    shapes.check_choice("qr", "mode", mode, ("reduced", "complete"))
+    checks.check_choice("qr", "mode", mode, ("reduced", "complete"))
     return QRResult(*rows.qr(x, mode=mode))
 
 
@@ -209,7 +209,7 @@ def vector_norm(
     if isinstance(ord, str) or math.isnan(ord):
         raise ValueError(f"vector_norm: ord must be a number, not {ord!r}")
     x, ord = as_tensor("vector_norm", x), float(ord)
-    axes, dtype = shapes.optional_axes("vector_norm", axis), x._spec.dtype
+    axes, dtype = checks.optional_axes("vector_norm", axis), x._spec.dtype
     if x._spec.shape is not None:
         with blaming("vector_norm"):
             shapes.axes_of(axes, x.ndim)
@@ -233,7 +233,7 @@ def vector_norm(
 def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: MatrixOrder = "fro") -> Tensor:
     """The Frobenius or nuclear norm, or the one that a vector norm induces."""
     orders = (None, "fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
-    shapes.check_choice("matrix_norm", "ord", ord, orders)
+    checks.check_choice("matrix_norm", "ord", ord, orders)
     if ord is None or ord == "fro":
         return vector_norm(x, axis=(-2, -1), keepdims=keepdims)
     if ord == "nuc":
@@ -250,7 +250,7 @@ def norm(
     x: Tensor, /, ord: MatrixOrder = None, axis: Axes = None, keepdims: bool = False
 ) -> Tensor:
     """NumPy's form: `vector_norm` along one axis, `matrix_norm` along two."""
-    x, axes = as_tensor("norm", x), shapes.optional_axes("norm", axis)
+    x, axes = as_tensor("norm", x), checks.optional_axes("norm", axis)
     if ord is None:
         return vector_norm(x, axis=axes, keepdims=keepdims)
     axes = tuple(range(x.ndim)) if axes is None else axes

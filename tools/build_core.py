@@ -22,7 +22,7 @@ MODULES = """
     runtime/arguments runtime/issuing runtime/operations runtime/session_state runtime/submission
     runtime/execution/call runtime/execution/in_caller runtime/execution/polling
     runtime/execution/worker
-    tensor/core/dispatch tensor/core/fetch tensor/core/kernels tensor/core/layout
+    tensor/core/checks tensor/core/dispatch tensor/core/fetch tensor/core/kernels tensor/core/layout
     tensor/core/memory_stats tensor/core/op tensor/core/spec tensor/core/storage tensor/core/tensor
     tensor/core/view_ops tensor/interop/from_host
     graphs/cache graphs/memory graphs/program graphs/replay graphs/steps monitor/recorder
@@ -39,8 +39,10 @@ from mypyc.build import mypycify
 from setuptools import setup
 
 work, *sources = sys.argv[1:]
-flags = ["--config-file=", "--always-true=MYPYC", "--follow-imports=silent", f"--cache-dir={{work}}"]
-modules = mypycify([*flags, *sources], target_dir=work, group_name={GROUP!r}, opt_level="2", debug_level="0")
+flags = ["--config-file=", "--always-true=MYPYC", "--follow-imports=silent", "--cache-dir", work]
+modules = mypycify(
+    [*flags, *sources], target_dir=work, group_name={GROUP!r}, opt_level="2", debug_level="0"
+)
 for module in modules:  # a newer compiler's warnings must not cost users the speed
     module.extra_compile_args = [each for each in module.extra_compile_args if each != "-Werror"]
 folders = [f"--build-lib={{work}}/lib", f"--build-temp={{work}}/temp"]

@@ -144,5 +144,5 @@ def _record_sharing(ran: Node, arrows: bytearray) -> None:
     for record in ran.writes:
         record.traced_writer = number
     if overwritten:  # then a writer is waiting for this one
-        for later in tuple((ran.successors or ())):
+        for later in tuple(ran.successors or ()):
             arrows += _pack_arrow(number, later.number)

@@ -49,7 +49,8 @@ class State:
         self.started = False
         self.stack_depth = 0
         self.backlog: list[Callable[[], object]] = []
-        self.contended = False  # a hint that some thread waits for the lock
+        self.held = False  # this and the next are hints: the lock is taken; a thread waits for it
+        self.contended = False
         self.in_caller = False  # whether an op is running in its caller, under the lock
         self.tasks: dict[Node, float] = {}  # running with no worker, since when; needs no lock
         self.next_pause = 0  # the issuer of this number, or a later one, lets the streams in
@@ -153,15 +154,17 @@ def after_unlock(effect: Callable[[], object]) -> None:
 
 def enter() -> None:
     """Take the lock. Only for code that no signal can interrupt; `leave` must follow."""
-    if not _acquire(False):
+    if state.held:
         state.contended = True
-        try:
-            _acquire()
-        finally:
-            state.contended = False
+    try:
+        _acquire()
+    finally:
+        state.contended = False
+    state.held = True
 
 
 def leave() -> None:
+    state.held = False
     _release()
     if state.backlog or scheduler.outbox:
         flush()
@@ -187,7 +190,7 @@ def forget_parent() -> None:
     state.backlog.clear()
     scheduler.issued = scheduler.held_bytes = pool.awake = 0
     state.next_pause = state.count_mark = state.bytes_mark = state.resets = state.answered_for = 0
-    state.started = state.contended = state.shutting_down = state.closed = False
+    state.started = state.held = state.contended = state.shutting_down = state.closed = False
 
 
 def _apply(step: Any, args: tuple[Any, ...]) -> None:

@@ -13,7 +13,7 @@ from aioflow import devices
 from aioflow._platform import reference_count
 from aioflow.devices.interface import assign
 from aioflow.runtime import USER, Binding, issue, load, prepare
-from aioflow.tensor.core import dtypes, shapes
+from aioflow.tensor.core import checks, dtypes, shapes
 from aioflow.tensor.core.dispatch import Inputs, queue_for
 from aioflow.tensor.core.spec import Spec, spec_of
 from aioflow.tensor.core.storage import Buffer
@@ -68,7 +68,7 @@ def op(
         known_shape, known_dtype = None, declared
         if shape is not None and all(spec.nbytes >= 0 for spec in specs):
             ruled = shape(*_as_shapes(args), **_as_shapes(keywords))
-            known_shape = shapes.checked(name, ruled)
+            known_shape = checks.checked(name, ruled)
             if known_dtype is None and specs:
                 known_dtype = np.result_type(*[spec.dtype for spec in specs])
         spec = spec_of(known_shape, known_dtype, tensors.device)

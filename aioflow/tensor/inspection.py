@@ -11,7 +11,7 @@ from aioflow import devices
 from aioflow.devices import Device
 from aioflow.devices.interface import DType
 from aioflow.tensor import protocols
-from aioflow.tensor.core import dtypes, shapes
+from aioflow.tensor.core import checks, dtypes
 from aioflow.tensor.core.dispatch import NUMBERS
 from aioflow.tensor.core.tensor import Tensor
 
@@ -94,7 +94,7 @@ def isdtype(dtype: Any, kind: Any) -> bool:
 
 def _matches(dtype: DType, kind: Any) -> bool:
     if isinstance(kind, str):
-        shapes.check_choice("isdtype", "kind", kind, tuple(_KINDS))
+        checks.check_choice("isdtype", "kind", kind, tuple(_KINDS))
         return dtype.kind in _KINDS[kind]
     if not isinstance(kind, (np.dtype, type)):
         raise TypeError(f"isdtype: a kind is a dtype or a name, not {type(kind).__name__}")

@@ -8,10 +8,9 @@ import pytest
 
 import aioflow as af
 from aioflow.devices.cpu import memory
-from aioflow.tensor.core import blockwise
 from aioflow.graphs import native
-from aioflow.tensor.core import blockwise
 from aioflow.graphs.codegen import jit
+from aioflow.tensor.core import blockwise
 from aioflow.testing import assert_close
 from tests.support import run_python
 

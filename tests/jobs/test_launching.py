@@ -10,6 +10,7 @@ import pytest
 
 import aioflow as af
 from aioflow import devices
+from aioflow._platform import host
 from aioflow.jobs.config import load_config
 from aioflow.jobs.environment import thread_variables
 from aioflow.jobs.errors import ConfigError
@@ -20,7 +21,6 @@ from aioflow.jobs.ranks.plan import make_plan
 from aioflow.jobs.ranks.verdict import Verdict
 from aioflow.jobs.request import Request
 from aioflow.monitor import identity
-from aioflow._platform import host
 from aioflow.runtime import rank_env as placement
 from tests.support import REAL_GPU
 

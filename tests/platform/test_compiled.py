@@ -34,7 +34,7 @@ def report(checkout, pure="0"):
 
 
 def test_the_suite_runs_the_core_that_it_is_meant_to():
-    assert _platform.COMPILED != (os.environ.get("AIOFLOW_PURE") == "1"), _platform.core_status()
+    assert (os.environ.get("AIOFLOW_PURE") == "1") != _platform.COMPILED, _platform.core_status()
 
 
 def test_the_binaries_run_until_they_are_declined_or_their_source_is_edited(checkout):

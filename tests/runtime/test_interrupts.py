@@ -102,7 +102,7 @@ SCENARIOS = {
 
         for _ in range(1500):
             interrupted(chance.choice([round_trip, round_trip, stuck.result]), 6e-4)
-        assert len(stuck._node.waiters or ()) < 50  # each is left only by an interrupt during clean-up
+        assert len(stuck._node.waiters or ()) < 50  # left only by an interrupted clean-up
         held.set()
         """,
     "draining": """

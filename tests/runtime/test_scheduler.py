@@ -180,7 +180,9 @@ class RandomProgram:
         """One step of some worker or device; False if none has anything to do."""
         machine = self.machine
         busy = [each for each in machine.workers() if each.awake]
-        devices = [gpu.launcher for gpu in machine.gpus if gpu.launcher and gpu.launcher.can_go_on()]
+        devices = [
+            gpu.launcher for gpu in machine.gpus if gpu.launcher and gpu.launcher.can_go_on()
+        ]
         if not busy and not devices:
             return False
         chosen = self.random.choice(busy + devices)
@@ -205,7 +207,9 @@ class RandomProgram:
         self.started.append(node)
         (reads, writes), place = self.touches[node], self.place[node]
         for other, (other_reads, other_writes) in self.touches.items():
-            earlier = self.place[other] < place and self.place[other] != place[: len(self.place[other])]
+            earlier = (
+                self.place[other] < place and self.place[other] != place[: len(self.place[other])]
+            )
             if earlier and (writes & (other_reads | other_writes) or reads & other_writes):
                 assert other.done or (other.state == nodes.LAUNCHED and self.on_device[node])
         assert all(each.done or each.state == nodes.LAUNCHED for each in node.inputs)

@@ -106,7 +106,14 @@ def test_every_kind_of_cheap_op_runs_in_the_caller():
 
 @pytest.mark.parametrize(
     "source",
-    ["x @ x", "x**x", "af.sort(x)", "af.linalg.inv(x)", "x.astype(af.float16) * 2", "x[..., None] * x"],
+    [
+        "x @ x",
+        "x**x",
+        "af.sort(x)",
+        "af.linalg.inv(x)",
+        "x.astype(af.float16) * 2",
+        "x[..., None] * x",
+    ],
 )
 def test_a_costly_op_is_queued_though_its_operands_are_small(source):
     x = af.asarray(np.random.default_rng(0).random((200, 200), np.float32))
@@ -151,7 +158,7 @@ def test_one_plan_serves_every_position_and_checks_each(gate, pending):
     keys = [(i, ..., None, j) for i in range(-3, 3) for j in range(-5, 5)]
     parts = [x[::-1][key] for key in keys]
     for key in ((3, ..., None, 0), (0, ..., None, -6), (1 << 80, ..., None, 0)):
-        with pytest.raises(IndexError, match="index: index .* is out of bounds"):
+        with pytest.raises(IndexError, match=r"index: index .* is out of bounds"):
             x[::-1][key]
     x[1:]
     with pytest.raises(TypeError):

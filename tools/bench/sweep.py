@@ -31,7 +31,8 @@ OPS = [
     "xp.concat([x, y])",
 ]
 _SECONDS_A_TURN = 0.01
-_SETTLE = 0.003  # for the peers' thread pools, which spin after their last job
+_SETTLE = 0.12  # for the peers' thread pools, which spin after their last job
+_THREADED_SIDE = 128
 
 
 def compare(
@@ -75,15 +76,25 @@ def compare(
         "PyTorch": pytorch,
         "NumPy": lambda: repeat(np, *operands["NumPy"], count),
     }
-    seconds = medians(contenders, rounds=9, tolerance=1e-3, settle=_SETTLE, before=fresh)
+    seconds = medians(
+        contenders,
+        rounds=7,
+        tolerance=1e-3,
+        settle=_SETTLE * (side >= _THREADED_SIDE),
+        before=fresh,
+    )
     return {name: value / count for name, value in seconds.items()}
 
 
-def _sweep(work: str, side: int, target: float, *, worst: bool = False, **options: Any) -> Iterator[Figure]:
+def _sweep(
+    work: str, side: int, target: float, *, worst: bool = False, **options: Any
+) -> Iterator[Figure]:
     times = {source: compare(source, side, **options) for source in OPS}
     if os.environ.get("AIOFLOW_BENCH_DETAIL"):
         for source, each in times.items():
-            print(f"{source:28}", *(f"{k} {v * 1e6:8.2f}" for k, v in each.items()), file=sys.stderr)
+            print(
+                f"{source:28}", *(f"{k} {v * 1e6:8.2f}" for k, v in each.items()), file=sys.stderr
+            )
     means = {
         name: statistics.geometric_mean(each[name] for each in times.values())
         for name in ("aioflow", "PyTorch", "NumPy")

@@ -72,7 +72,7 @@ class Failure:
         if skipped.kind != USER or skipped.number <= self._known_since or skipped.cancelling:
             return self
         anew = Failure(self._scheduler, skipped, self.error)
-        anew._inherit(self.name, self.callsite, self._traceback)  # noqa: SLF001
+        anew._inherit(self.name, self.callsite, self._traceback)
         return anew.report()
 
     def see(self) -> BaseException:

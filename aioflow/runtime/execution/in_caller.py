@@ -46,10 +46,10 @@ def run_in_caller(cost: int, attempt: Any, plan: Any, values: Any, params: Any) 
     try:
         with lock:
             try:
-                state.in_caller = True
+                state.in_caller = state.held = True
                 return attempt(plan, values, params)
             finally:
-                state.in_caller = False
+                state.in_caller = state.held = False
     finally:
         if state.backlog or scheduler.outbox:  # left by a finalizer
             flush()

@@ -103,7 +103,7 @@ def update(op: Update, values: Values, params: dict[str, Any]) -> None:
             f"{op.name}: the tensor is read-only (a broadcast, or a read-only array's)"
         )
     outcome = run_in_caller(plan.cost, _update_here, plan, values, params)
-    if outcome is True:
+    if outcome is True or (op.whole and _same_elements(target, values[0])):
         return
     for value in values:
         if op.check_number is not None and not isinstance(value, Handle):
@@ -188,6 +188,8 @@ def _make_here(plan: Plan, values: Values, params: dict[str, Any]) -> object:
             else:
                 arrays.append(view.array)
                 direct = direct and isinstance(view, View) and view.row_major
+        if direct and plan.kernel is not None and plan.spec.ndim:  # as `compute` would, less a call
+            return Buffer(plan.spec, plan.kernel(*arrays))
         return Buffer(plan.spec, kernels.compute(plan, arrays, params, direct))
     except Exception as error:
         return error
@@ -222,6 +224,14 @@ def _queue(
     kind = TINY if plan.cost <= QUEUEING_COST else KERNEL
     queue = queue_for(plan.spec.device)
     issue(prepare(kind, plan.op.name, kernel, arguments, reads, (written,), queue))
+
+
+def _same_elements(target: Handle, value: Any) -> bool:
+    """Whether assigning `value` would change nothing, as in the last step of `x[key] += y`."""
+    if not isinstance(value, Handle) or value._buffer is not target._buffer:
+        return False
+    ours, theirs = target._view, value._view
+    return isinstance(ours, View) and isinstance(theirs, View) and ours.layout == theirs.layout
 
 
 def _covers_buffer(target: Handle) -> bool:

@@ -32,13 +32,16 @@ def contiguous(shape: Shape, offset: int = 0) -> Layout:
 
 
 def is_row_major(shape: Shape, strides: Shape) -> bool:
-    """Whether later axes take shorter steps. NumPy gives its results the order of their inputs."""
-    last = -1
-    for axis in range(len(shape)):
+    """Whether each axis steps over all of the later ones, which basic indexing preserves.
+
+    NumPy gives its results the order of their inputs, and ours must be C-contiguous.
+    """
+    reach = 0
+    for axis in range(len(shape) - 1, -1, -1):
         if shape[axis] > 1:
-            if 0 <= last < abs(strides[axis]):
+            if abs(strides[axis]) <= reach:
                 return False
-            last = abs(strides[axis])
+            reach += abs(strides[axis]) * (shape[axis] - 1)
     return True
 
 

@@ -1,10 +1,9 @@
-"""Shape rules, and the checks on the axes and shapes that users pass."""
+"""Shape rules."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-import operator
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
@@ -23,43 +22,6 @@ class Unknown:
     """A shape whose lengths depend on data."""
 
     ndim: int
-
-
-def whole_numbers(caller: str, what: str, given: Any) -> Shape:
-    if type(given) is int:  # this and the next save 0.4 µs, a third of a small op
-        return (given,)
-    try:
-        if type(given) is tuple:
-            return tuple(map(operator.index, given))
-        if isinstance(given, Iterable) and getattr(given, "ndim", None) != 0:
-            return tuple(map(operator.index, given))
-        return (operator.index(given),)
-    except TypeError:
-        raise TypeError(f"{caller}: {what} must be whole numbers, not {given!r}") from None
-
-
-def whole_number(caller: str, what: str, given: Any) -> int:
-    try:
-        return operator.index(given)
-    except TypeError:
-        raise TypeError(f"{caller}: {what} must be a whole number, not {given!r}") from None
-
-
-def optional_axes(caller: str, axis: Any) -> Shape | None:
-    return None if axis is None else whole_numbers(caller, "axis", axis)
-
-
-def check_choice(caller: str, what: str, given: Any, choices: tuple[Any, ...]) -> None:
-    if given not in choices:
-        listed = ", ".join(map(repr, choices))
-        raise ValueError(f"{caller}: {what} must be one of {listed}, not {given!r}")
-
-
-def checked(caller: str, shape: ShapeLike) -> Shape:
-    lengths = whole_numbers(caller, "shape", shape)
-    if lengths and min(lengths) < 0:
-        raise ValueError(f"{caller}: shape {lengths} has a negative length")
-    return lengths
 
 
 def axes_of(axis: Shape | None, ndim: int) -> Shape:

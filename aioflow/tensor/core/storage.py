@@ -14,7 +14,7 @@ import numpy as np
 
 from aioflow._platform import when_freed
 from aioflow.devices import CPU
-from aioflow.devices.interface import Array, Shape
+from aioflow.devices.interface import Array
 from aioflow.runtime import HEAVY_BYTES, Operand, Record, orphan, recount
 from aioflow.tensor.core.layout import Layout, is_row_major
 from aioflow.tensor.core.memory_stats import Holding
@@ -76,46 +76,49 @@ class Buffer(Record):
 
 
 class View:
-    """Part of a buffer, or all of it in another arrangement. Offset and strides count elements."""
+    """Part of a buffer, or all of it in another arrangement.
 
-    __slots__ = ("buffer", "cached", "offset", "row_major", "shape", "strides", "writable")
+    It is made from its layout or, on the CPU, from its array, and finds the other when asked. A
+    GPU's array is never kept, since its buffer may be freed early.
+    """
+
+    __slots__ = ("buffer", "known_array", "known_layout", "row_major", "writable")
 
     def __init__(
-        self,
-        buffer: Buffer,
-        offset: int,
-        shape: Shape,
-        strides: Shape,
-        row_major: bool,
-        writable: bool,
-        cached: Array,
+        self, buffer: Buffer, array: Array, layout: Any, row_major: bool, writable: bool
     ) -> None:
         self.buffer = buffer
-        self.offset = offset
-        self.shape = shape
-        self.strides = strides
+        self.known_array = array
+        self.known_layout = layout
         self.row_major = row_major
         self.writable = writable
-        self.cached = cached  # its array, on the CPU only: a GPU's buffer may be freed early
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.offset, self.shape, self.strides)
+        if self.known_layout is None:
+            self.known_layout = _layout_in(self.buffer.array, self.known_array)
+        layout: Layout = self.known_layout
+        return layout
 
     @property
     def array(self) -> Array:
-        if self.cached is not None:
-            return self.cached
+        if self.known_array is not None:
+            return self.known_array
         device = self.buffer.spec.device
-        array = device._view(self.buffer.array, self.offset, self.shape, self.strides)
+        array = device._view(self.buffer.array, *self.known_layout)
         if device is CPU:
-            self.cached = array
+            self.known_array = array
         return array
 
 
 def view_of(buffer: Buffer, layout: Layout, writable: bool) -> View:
-    offset, shape, strides = layout
-    return View(buffer, offset, shape, strides, is_row_major(shape, strides), writable, None)
+    return View(buffer, None, layout, is_row_major(layout.shape, layout.strides), writable)
+
+
+def _layout_in(base: Array, part: Array) -> Layout:
+    start = part.__array_interface__["data"][0] - base.__array_interface__["data"][0]
+    strides = tuple([step // part.itemsize for step in part.strides])
+    return Layout(start // part.itemsize if part.size else 0, part.shape, strides)
 
 
 class LateView:

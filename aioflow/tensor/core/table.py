@@ -137,7 +137,14 @@ def _reducer(
         return lambda x: reductions.reduce(name, x, axes, **options).reshape(shape)
     if name in ("argmax", "argmin"):
         at = None if axis is None else axis[0]
-        return methodcaller(name, at, keepdims=True) if keepdims else methodcaller(name, at)
+        find = getattr(np.ndarray, name)
+        return (
+            partial(find, axis=at, keepdims=True)
+            if keepdims
+            else find
+            if at is None
+            else lambda x: find(x, at)
+        )
     if name == "mean" and x.dtype.char in "fd" and x.size:
         total: Any = np.add.reduce
         count = x.dtype.type(x.size // result.size)
@@ -170,14 +177,20 @@ def _multiplier(result: Spec, left: Spec, right: Spec) -> Callable[[Array, Array
     return np.ndarray.dot if brief and plain and result.dtype.char in "fd" else np.matmul
 
 
+def _undispatched(function: Any) -> Any:
+    """A function of NumPy's, less its search for other libraries' arrays, which takes 0.2 µs."""
+    return getattr(function, "__wrapped__", function)
+
+
 def _selector(result: Spec, condition: Operand, x1: Operand, x2: Operand) -> Any:
     if not _has_tensor(x1, x2):
         return None
-    return np.where if result.size < selection.FEWEST_ELEMENTS else selection.select
+    return _undispatched(np.where) if result.size < selection.FEWEST_ELEMENTS else selection.select
 
 
 def _concatenator(result: Spec, *operands: Spec, axis: int) -> Callable[..., Array]:
-    return lambda *arrays: np.concatenate(arrays, axis)
+    join = _undispatched(np.concatenate)
+    return lambda *arrays: join(arrays, axis)
 
 
 def _filler(result: Spec, _: type, **params: Any) -> Callable[[Any], Array]:

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 
 from aioflow.devices import Device
 from aioflow.runtime import HEAVY_BYTES
+from aioflow.tensor.core import layout
 from aioflow.tensor.core.dispatch import NO_PARAMS, make, update, upper
-from aioflow.tensor.core.op import Op
+from aioflow.tensor.core.op import Op, Update
 from aioflow.tensor.core.spec import Spec
-from aioflow.tensor.core.storage import Buffer, Handle, LateView, View
+from aioflow.tensor.core.storage import Buffer, Handle, LateView, View, view_of
 from aioflow.tensor.core.table import OPS
 from aioflow.tensor.core.updates import ASSIGN, IN_PLACE
-from aioflow.tensor.core.view_ops import ViewOp, has_layout, index_plan, indexed_view
+from aioflow.tensor.core.view_ops import ViewOp, array_at_hand, has_layout, is_basic, plan_key
 
 MYPYC = False  # true for the compiler alone
 if TYPE_CHECKING and not MYPYC:
@@ -28,6 +29,10 @@ else:
 
     Result: TypeAlias = Any  # of an operator, which may be NotImplemented
 
+_OPS: Final[dict[str, Op]] = OPS
+_IN_PLACE: Final[dict[str, Update]] = IN_PLACE
+_ASSIGN: Final[Update] = ASSIGN
+_ndarray: Final[Any] = np.ndarray
 _HOST_OPERANDS: Final[Any] = float, int, np.ndarray, np.generic, complex, list, tuple
 
 
@@ -169,39 +174,35 @@ class Tensor(Base):
         return _binary("not_equal", self, other, other)
 
     def __neg__(self) -> Tensor:
-        return apply(OPS["negative"], (self,))
+        return apply(_OPS["negative"], (self,))
 
     def __pos__(self) -> Tensor:
-        return apply(OPS["positive"], (self,))
+        return apply(_OPS["positive"], (self,))
 
     def __abs__(self) -> Tensor:
-        return apply(OPS["abs"], (self,))
+        return apply(_OPS["abs"], (self,))
 
     def __invert__(self) -> Tensor:
-        return apply(OPS["bitwise_invert"], (self,))
+        return apply(_OPS["bitwise_invert"], (self,))
 
     def __copy__(self) -> Tensor:
-        return apply(OPS["copy"], (self,))
+        return apply(_OPS["copy"], (self,))
 
     def __getitem__(self, key: Any) -> Tensor:
         items: tuple[Any, ...] = key if type(key) is tuple else (key,)
-        plan = index_plan(self, items)
-        if plan is None:
+        part = _basic_view(self, items)
+        if part is None:
             picked: Tensor = upper.get_items(self, key)
             return picked
-        part = Tensor(self._buffer, indexed_view(plan, self, items), plan.spec, self._claim)
         # As a view, an element would make `x[0], x[1] = x[1], x[0]` lose one of them.
-        return part if plan.spec.ndim or Ellipsis in items else part.__copy__()
+        return part if part._spec.ndim or Ellipsis in items else part.__copy__()
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        items: tuple[Any, ...] = key if type(key) is tuple else (key,)
-        plan = index_plan(self, items)
-        if plan is None or not _is_plain_value(value, plan.spec):
+        part = _basic_view(self, key if type(key) is tuple else (key,))
+        if part is None or not _is_plain_value(value, part._spec):
             upper.set_items(self, key, value)
-            return
-        view = indexed_view(plan, self, items)
-        if not (isinstance(value, Handle) and same_elements(view, value._view)):
-            update(ASSIGN, (value, Tensor(self._buffer, view, plan.spec, self._claim)), NO_PARAMS)
+        else:
+            update(_ASSIGN, (value, part), NO_PARAMS)
 
     # A compiled class has the slots for these two only if it defines them itself.
     def __await__(self) -> Generator[Any, None, NDArray[Any]]:
@@ -223,15 +224,14 @@ def apply(
 
 def apply_view(op: ViewOp, x: Tensor, params: tuple[Any, ...]) -> Tensor | None:
     """A view of `x`, or None if its strides allow none."""
-    view = x._view
-    plan = op.plans.get((x._spec, view.strides if isinstance(view, View) else view, params))
+    plan = op.plans.get(plan_key(x, params))
     if plan is None and not has_layout(x):
         late = Tensor(x._buffer, op.late_view(x, params), op.late_spec(x, params), x._claim)
         late._latest_spec()
         return late
     if plan is None and (plan := op.new_plan(x, params)) is None:
         return None
-    return Tensor(x._buffer, plan.view(x, plan.offset, op.writable, None), plan.spec, x._claim)
+    return Tensor(x._buffer, plan.view(x, op.writable), plan.spec, x._claim)
 
 
 def tensor_on(buffer: Buffer) -> Tensor:
@@ -247,26 +247,43 @@ def tensor_through(x: Tensor, view: View | LateView | None, spec: Spec) -> Tenso
     return Tensor(x._buffer, view, spec, x._claim)
 
 
-def same_elements(target: View | LateView | None, value: View | LateView | None) -> bool:
-    """Whether assigning `value` would change nothing, as in the last step of `x[key] += y`."""
-    return (
-        isinstance(value, View)
-        and isinstance(target, View)
-        and value.buffer is target.buffer
-        and target.writable
-        and value.layout == target.layout
+def _basic_view(x: Tensor, items: tuple[Any, ...]) -> Tensor | None:
+    """`x[items]` as a view, or None if the key needs a closer look.
+
+    Keys vary too much for plans. NumPy works the view out if it has the array, and else we do.
+    """
+    if not is_basic(items):
+        return None
+    array, parent = array_at_hand(x), x._view
+    writable = parent is None or parent.writable
+    try:
+        if array is not None:
+            part = array[items]
+            if type(part) is not _ndarray:
+                part = array[(*items, ...)]
+            row_major = not isinstance(parent, View) or parent.row_major
+            view = View(x._buffer, part, None, row_major, writable)
+            return Tensor(x._buffer, view, x._spec.with_shape(part.shape), x._claim)
+        shape = x._spec.shape
+        if shape is None or isinstance(parent, LateView):
+            return None
+        new = layout.index(layout.contiguous(shape) if parent is None else parent.layout, items)
+    except (IndexError, OverflowError, TypeError, ValueError):
+        return None
+    return Tensor(
+        x._buffer, view_of(x._buffer, new, writable), x._spec.with_shape(new.shape), x._claim
     )
 
 
 def _binary(name: str, left: Any, right: Any, other: Any) -> Result:
     if isinstance(other, Handle) or isinstance(other, _HOST_OPERANDS):  # noqa: SIM101
-        return tensor_on(make(OPS[name], (left, right), NO_PARAMS, None))
+        return tensor_on(make(_OPS[name], (left, right), NO_PARAMS, None))
     return NotImplemented  # type: ignore[no-any-return]
 
 
 def _in_place(name: str, target: Tensor, other: Any) -> Result:
     if isinstance(other, Handle) or isinstance(other, _HOST_OPERANDS):  # noqa: SIM101
-        update(IN_PLACE[name], (target, other, target), NO_PARAMS)
+        update(_IN_PLACE[name], (target, other, target), NO_PARAMS)
         return target
     return NotImplemented  # type: ignore[no-any-return]
 

@@ -15,37 +15,26 @@ from aioflow.tensor.core.spec import Spec, spec_of
 from aioflow.tensor.core.storage import Handle, LateView, View
 
 _MOST_PLANS: Final = 1024
+_CPU: Final[Any] = CPU
 
 
 class ViewPlan:
-    __slots__ = ("offset", "positions", "row_major", "shape", "spec", "strides", "take")
+    __slots__ = ("layout", "row_major", "spec", "take")
 
     def __init__(self, parent: Spec, new: Layout, take: Any) -> None:
-        self.offset: int = new.offset  # from the parent's
-        self.shape = new.shape
-        self.strides = new.strides
-        self.spec = spec_of(self.shape, parent.dtype, parent.device)
-        self.row_major = layout.is_row_major(self.shape, self.strides)
-        self.take = take if parent.device is CPU else None
-        # For each integer of an index: its place in the key, and its axis' number, length, stride.
-        self.positions: list[tuple[int, int, int, int]] = []
+        self.layout: Any = new  # with its offset from the parent's
+        self.spec = parent.with_shape(new.shape)
+        self.row_major = layout.is_row_major(new.shape, new.strides)
+        self.take = take
 
-    def view(self, x: Handle, offset: int, writable: bool, key: Any) -> View:
-        """With a `key`, that gives the view's array from its parent's."""
-        parent = x._view
-        if isinstance(parent, View):
-            offset, writable, array = (
-                offset + parent.offset,
-                writable and parent.writable,
-                parent.cached,
-            )
-        else:
-            array = x._buffer.array
-        if array is not None:  # NumPy's own way takes a quarter of the time of finding it later
-            array = None if self.take is None else self.take(array) if key is None else array[key]
-        if not self.spec.size:
-            offset = 0
-        return View(x._buffer, offset, self.shape, self.strides, self.row_major, writable, array)
+    def view(self, x: Handle, writable: bool) -> View:
+        parent, new = x._view, self.layout
+        writable = writable and (parent is None or parent.writable)
+        if self.take is not None and (array := array_at_hand(x)) is not None:
+            return View(x._buffer, self.take(array), None, self.row_major, writable)
+        if isinstance(parent, View) and self.spec.size and parent.layout.offset:
+            new = Layout(parent.layout.offset + new.offset, new.shape, new.strides)
+        return View(x._buffer, None, new, self.row_major, writable)
 
 
 class ViewOp:
@@ -66,7 +55,7 @@ class ViewOp:
         self.writable = writable
         self.quick = quick
         self.ndim = ndim
-        # By the spec, the strides if it is a view, and the parameters. Shared as `Op.plans` is.
+        # By `plan_key`. Shared as `Op.plans` is.
         self.plans: dict[Any, ViewPlan] = {}
 
     def new_plan(self, x: Handle, params: tuple[Any, ...]) -> ViewPlan | None:
@@ -75,13 +64,10 @@ class ViewOp:
             new, take = self.rule(relative_layout(x), *params)
         if new is None:
             return None
-        key: Any = x._spec, x._view.strides if isinstance(x._view, View) else None, params
-        return self.remember(key, ViewPlan(x._spec, new, take if self.quick else None))
-
-    def remember(self, key: Any, plan: ViewPlan) -> ViewPlan:
         if len(self.plans) >= _MOST_PLANS:
             self.plans.clear()
-        self.plans[key] = plan
+        plan = ViewPlan(x._spec, new, take if self.quick else None)
+        self.plans[plan_key(x, params)] = plan
         return plan
 
     def late_view(self, x: Handle, params: tuple[Any, ...]) -> LateView:
@@ -111,10 +97,31 @@ def has_layout(x: Handle) -> bool:
     return x._latest_spec().shape is not None if view is None else isinstance(view, View)
 
 
+def plan_key(x: Handle, params: tuple[Any, ...]) -> Any:
+    view = x._view
+    if not isinstance(view, View):
+        return x._spec, params, view
+    if view.known_array is None:
+        return x._spec, params, view.known_layout.strides
+    return x._spec, params, view.known_array.strides, "bytes"
+
+
 def relative_layout(x: Handle) -> Layout:
     view, shape = x._view, x._spec.shape
     assert shape is not None
-    return Layout(0, shape, view.strides) if isinstance(view, View) else layout.contiguous(shape)
+    return (
+        Layout(0, shape, view.layout.strides)
+        if isinstance(view, View)
+        else layout.contiguous(shape)
+    )
+
+
+def array_at_hand(x: Handle) -> Any:
+    """Its array if that is on the CPU and allocated. Writes to it may still be under way."""
+    view = x._view
+    if x._spec.device is not _CPU or x._spec.nbytes < 0 or x._buffer.array is None:
+        return None
+    return x._buffer.array if view is None else view.array if isinstance(view, View) else None
 
 
 def by_key(old: Layout, key: Any) -> tuple[Layout, Any]:
@@ -122,59 +129,10 @@ def by_key(old: Layout, key: Any) -> tuple[Layout, Any]:
     return layout.index(old, key), itemgetter(tuple(key) if Ellipsis in key else (*key, ...))
 
 
-INDEX: Final = ViewOp("index", by_key)
-
-
-def index_plan(x: Handle, items: tuple[Any, ...]) -> ViewPlan | None:
-    """None unless the layout is known and the key is of Python's own ints, slices, ... and None.
-
-    One plan serves every value of the integers, so a loop over rows does not fill the cache.
-    """
-    view = x._view
-    pattern: list[Any] = [x._spec, view.strides if isinstance(view, View) else view]
+def is_basic(items: tuple[Any, ...]) -> bool:
+    """Whether the key is of Python's own ints, slices, `...` and None."""
     for item in items:
         kind = type(item)
-        if kind is int:
-            pattern.append(kind)
-        elif kind is slice:
-            bounds: Any = item.start, item.stop, item.step
-            for bound in bounds:
-                if bound is not None and type(bound) is not int:
-                    return None
-            pattern.append(bounds)
-        elif item is None or item is Ellipsis:
-            pattern.append(item)
-        else:
-            return None
-    key = tuple(pattern)
-    plan = INDEX.plans.get(key)
-    if plan is None and has_layout(x):
-        plan = INDEX.remember((x._spec, *key[1:]), _new_index_plan(x, items))
-    return plan
-
-
-def indexed_view(plan: ViewPlan, x: Handle, items: tuple[Any, ...]) -> View:
-    offset = plan.offset
-    for place, axis, length, stride in plan.positions:
-        position: int = items[place]
-        if not -length <= position < length:
-            with blaming("index"):
-                layout.check_in_bounds(position, axis, length)
-        offset += position % length * stride
-    whole = plan.spec.ndim or Ellipsis in items
-    return plan.view(x, offset, True, items if whole else (*items, ...))
-
-
-def _new_index_plan(x: Handle, items: tuple[Any, ...]) -> ViewPlan:
-    old = relative_layout(x)
-    with blaming("index"):
-        new, take = by_key(old, items)
-    plan = ViewPlan(x._spec, new, take)
-    skipped = len(old.shape) - len([each for each in items if each is not None]) + 1
-    axis = 0
-    for place, item in enumerate(items):
-        if type(item) is int:
-            plan.positions.append((place, axis, old.shape[axis], old.strides[axis]))
-            plan.offset -= item % old.shape[axis] * old.strides[axis]
-        axis += 0 if item is None else skipped if item is Ellipsis else 1
-    return plan
+        if not (kind is int or kind is slice or item is None or item is Ellipsis):
+            return False
+    return True

@@ -11,7 +11,7 @@ import numpy as np
 from aioflow import devices
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import DType, Shape
-from aioflow.tensor.core import dtypes, shapes
+from aioflow.tensor.core import checks, dtypes
 from aioflow.tensor.core.dispatch import NUMBERS
 from aioflow.tensor.core.shapes import ShapeLike, blaming
 from aioflow.tensor.core.table import OPS
@@ -66,17 +66,17 @@ def astype(x: Tensor, dtype: Any, /, *, copy: bool = True, device: DeviceLike = 
 
 def empty(shape: ShapeLike, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
     """A tensor whose elements are not set."""
-    return generate("empty", (), shapes.checked("empty", shape), _or_float(dtype), device)
+    return generate("empty", (), checks.checked("empty", shape), _or_float(dtype), device)
 
 
 def zeros(shape: ShapeLike, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
     """A tensor of zeros."""
-    return generate("full", (0,), shapes.checked("zeros", shape), _or_float(dtype), device)
+    return generate("full", (0,), checks.checked("zeros", shape), _or_float(dtype), device)
 
 
 def ones(shape: ShapeLike, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
     """A tensor of ones."""
-    return generate("full", (1,), shapes.checked("ones", shape), _or_float(dtype), device)
+    return generate("full", (1,), checks.checked("ones", shape), _or_float(dtype), device)
 
 
 def full(
@@ -86,7 +86,7 @@ def full(
     if isinstance(fill_value, Tensor) or (isinstance(fill_value, np.ndarray) and fill_value.ndim):
         return views.broadcast_to(asarray(fill_value, dtype, device=device), shape).__copy__()
     value = _fill_value(fill_value, dtype)
-    return generate("full", (value.item(),), shapes.checked("full", shape), value.dtype, device)
+    return generate("full", (value.item(),), checks.checked("full", shape), value.dtype, device)
 
 
 def empty_like(x: Tensor, /, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
@@ -147,7 +147,7 @@ def linspace(
     device: DeviceLike = None,
 ) -> Tensor:
     """`num` evenly spaced numbers from `start` to `stop`."""
-    shape = shapes.checked("linspace", operator.index(num))
+    shape = checks.checked("linspace", operator.index(num))
     ends = _number("linspace", start), _number("linspace", stop)
     dtype = np.result_type(*ends, 0.0) if dtype is None else dtype
     return generate("linspace", (*ends, *shape, bool(endpoint)), shape, dtype, device)
@@ -163,7 +163,7 @@ def eye(
     device: DeviceLike = None,
 ) -> Tensor:
     """A matrix with ones on its `k`th diagonal and zeros elsewhere."""
-    shape = shapes.checked("eye", (n_rows, n_rows if n_cols is None else n_cols))
+    shape = checks.checked("eye", (n_rows, n_rows if n_cols is None else n_cols))
     return generate("eye", (*shape, operator.index(k)), shape, _or_float(dtype), device)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from aioflow.devices import Device
 from aioflow.devices.interface import Array, Shape, assign
-from aioflow.tensor.core import dtypes, shapes
+from aioflow.tensor.core import checks, dtypes, shapes
 from aioflow.tensor.core.op import Op
 from aioflow.tensor.core.spec import Spec
 from aioflow.tensor.core.table import OPS, promoted
@@ -54,8 +54,8 @@ def tensordot(
     if isinstance(axes, Sequence):
         if len(axes) != 2:
             raise ValueError(f"tensordot: axes must be a count or two lists, not {axes!r}")
-        pairs = tuple(shapes.whole_numbers("tensordot", "axes", each) for each in axes)
-    elif (count := shapes.whole_number("tensordot", "axes", axes)) < 0:
+        pairs = tuple(checks.whole_numbers("tensordot", "axes", each) for each in axes)
+    elif (count := checks.whole_number("tensordot", "axes", axes)) < 0:
         raise ValueError(f"tensordot: axes must be 0 or more, not {count}")
     else:
         pairs = tuple(range(-count, 0)), tuple(range(count))
@@ -67,7 +67,7 @@ def vecdot(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
     dtype = x1._spec.dtype if isinstance(x1, Tensor) else np.asarray(x1).dtype
     if dtype is None or dtype.kind == "c":
         x1 = elementwise.conj(x1)
-    return call(_VECDOT, x1, x2, how=shapes.whole_number("vecdot", "axis", axis))
+    return call(_VECDOT, x1, x2, how=checks.whole_number("vecdot", "axis", axis))
 
 
 def dot(x1: TensorLike, x2: TensorLike, /) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar, overload
 
 import numpy as np
 
-from aioflow.tensor.core import shapes
+from aioflow.tensor.core import checks
 from aioflow.tensor.core.table import OPS
 from aioflow.tensor.core.tensor import Tensor, apply
 from aioflow.tensor.interop.from_host import TensorLike, as_array, as_tensor, call
@@ -83,7 +83,7 @@ def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None
 
 def round(x: TensorLike, /, decimals: int = 0) -> Tensor:
     """Each element rounded to a whole number, or to `decimals` places; ties go to even."""
-    decimals = shapes.whole_number("round", "decimals", decimals)
+    decimals = checks.whole_number("round", "decimals", decimals)
     if not decimals:
         return call(OPS["round"], x)
     return call(OPS["round_to"], x, decimals=decimals)

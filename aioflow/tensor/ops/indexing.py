@@ -16,12 +16,12 @@ import numpy as np
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array, Shape
 from aioflow.runtime import get_options
-from aioflow.tensor.core import layout, shapes, updates
+from aioflow.tensor.core import checks, layout, shapes, updates
 from aioflow.tensor.core.dispatch import NO_PARAMS, NUMBERS, Inputs, update
 from aioflow.tensor.core.op import Op, Update
 from aioflow.tensor.core.shapes import blaming
 from aioflow.tensor.core.spec import Spec, spec_of
-from aioflow.tensor.core.tensor import Tensor, apply, same_elements
+from aioflow.tensor.core.tensor import Tensor, apply
 from aioflow.tensor.interop.from_host import from_host
 from aioflow.tensor.ops import views
 
@@ -60,8 +60,7 @@ def put(x: Tensor, key: Any, value: Any) -> None:
         _scatter("assign", _store, x, _pattern(items), arrays, value)
         return
     target = views.indexed("assign", x, items)
-    if not (isinstance(value, Tensor) and same_elements(target._view, value._view)):
-        update(updates.ASSIGN, (_fitted(value, target._spec.shape), target), NO_PARAMS)
+    update(updates.ASSIGN, (_fitted(value, target._spec.shape), target), NO_PARAMS)
 
 
 def apply_into(op: Op, values: Sequence[Any], out: Tensor) -> Tensor:
@@ -97,7 +96,7 @@ def add_at(x: Tensor, key: Any, value: Any, caller: str = "add.at") -> None:
 
 def key_along(caller: str, x: Tensor, indices: Any, axis: int) -> tuple[Any, ...]:
     """The key that picks the positions `indices` on one axis of `x`."""
-    positions, axis = _index_array(indices), shapes.whole_number(caller, "axis", axis)
+    positions, axis = _index_array(indices), checks.whole_number(caller, "axis", axis)
     if (positions._spec.dtype if isinstance(positions, Tensor) else positions.dtype) == np.bool_:
         raise TypeError(f"{caller}: indices must be integers; index with a mask as x[mask]")
     if x._spec.shape is not None:

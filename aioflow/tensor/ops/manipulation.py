@@ -12,7 +12,7 @@ import numpy as np
 
 from aioflow.devices import Device
 from aioflow.devices.interface import Array, Shape, assign
-from aioflow.tensor.core import shapes
+from aioflow.tensor.core import checks, shapes
 from aioflow.tensor.core.op import Op
 from aioflow.tensor.core.shapes import blaming
 from aioflow.tensor.core.table import OPS, routine, same_dtype
@@ -28,7 +28,7 @@ def concat(arrays: Iterable[Tensor], /, axis: int | None = 0) -> Tensor:
     """The tensors joined along an existing axis; with `axis=None`, flattened and joined."""
     parts = _at_least_one("concat", arrays)
     if axis is None:
-        parts, axis = [views.reshape(part, -1) for part in parts], 0
+        parts, axis = tuple(views.reshape(part, -1) for part in parts), 0
     return apply(OPS["concat"], parts, {"axis": operator.index(axis)})
 
 
@@ -40,7 +40,7 @@ def stack(arrays: Iterable[Tensor], /, axis: int = 0) -> Tensor:
 
 def roll(x: Tensor, /, shift: shapes.ShapeLike, axis: shapes.ShapeLike | None = None) -> Tensor:
     """`x` shifted along axes, wrapping around; with no axis, as if it were flattened."""
-    steps, axes = shapes.whole_numbers("roll", "shift", shift), shapes.optional_axes("roll", axis)
+    steps, axes = checks.whole_numbers("roll", "shift", shift), checks.optional_axes("roll", axis)
     if axes is None:
         return call(_ROLL, x, moves=None, flat_shift=sum(steps))
     if len(steps) != len(axes) and 1 not in (len(steps), len(axes)):
@@ -53,7 +53,7 @@ def roll(x: Tensor, /, shift: shapes.ShapeLike, axis: shapes.ShapeLike | None = 
 
 def tile(x: Tensor, repetitions: shapes.ShapeLike, /) -> Tensor:
     """Copies of `x` side by side, this many along each of the last axes."""
-    return call(_TILE, x, counts=shapes.checked("tile", repetitions))
+    return call(_TILE, x, counts=checks.checked("tile", repetitions))
 
 
 def repeat(x: Tensor, /, repeats: Any, axis: int | None = None) -> Tensor:
@@ -64,10 +64,10 @@ def repeat(x: Tensor, /, repeats: Any, axis: int | None = None) -> Tensor:
     x = as_tensor("repeat", x)
     if axis is None:
         x, axis = views.reshape(x, -1), 0
-    axis = shapes.whole_number("repeat", "axis", axis)
+    axis = checks.whole_number("repeat", "axis", axis)
     if isinstance(repeats, Tensor):
         return call(_REPEAT_EACH, x, repeats, axis=axis, total=None)
-    counts = shapes.whole_numbers("repeat", "repeats", repeats)
+    counts = checks.whole_numbers("repeat", "repeats", repeats)
     if min(counts, default=0) < 0:
         raise ValueError(f"repeat: cannot repeat {min(counts)} times")
     if len(counts) == 1:
@@ -84,9 +84,9 @@ def pad(
     each axis.
     """
     x = as_tensor("pad", x)
-    shapes.check_choice("pad", "mode", mode, ("constant", "edge", "reflect", "symmetric", "wrap"))
+    checks.check_choice("pad", "mode", mode, ("constant", "edge", "reflect", "symmetric", "wrap"))
     widths, values = _pairs("pad_width", pad_width), _pairs("constant_values", constant_values)
-    if min(shapes.whole_numbers("pad", "pad_width", sum(widths, ())), default=0) < 0:
+    if min(checks.whole_numbers("pad", "pad_width", sum(widths, ())), default=0) < 0:
         raise ValueError(f"pad: pad_width {pad_width!r} has a negative width")
     if x._spec.dtype is not None:
         with blaming("pad"):
@@ -96,17 +96,17 @@ def pad(
 
 def tril(x: Tensor, /, k: int = 0) -> Tensor:
     """Each matrix with zeros above its `k`th diagonal."""
-    return call(_TRIL, x, k=shapes.whole_number("tril", "k", k))
+    return call(_TRIL, x, k=checks.whole_number("tril", "k", k))
 
 
 def triu(x: Tensor, /, k: int = 0) -> Tensor:
     """Each matrix with zeros below its `k`th diagonal."""
-    return call(_TRIU, x, k=shapes.whole_number("triu", "k", k))
+    return call(_TRIU, x, k=checks.whole_number("triu", "k", k))
 
 
 def meshgrid(*arrays: Tensor, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:
     """The coordinates of the grid that the vectors span. "xy" swaps the first two axes."""
-    shapes.check_choice("meshgrid", "indexing", indexing, ("xy", "ij"))
+    checks.check_choice("meshgrid", "indexing", indexing, ("xy", "ij"))
     axes = list(range(len(arrays)))
     if indexing == "xy":
         axes[:2] = reversed(axes[:2])
@@ -130,8 +130,8 @@ def roll_into(device: Device, out: Array, x: Array, shifts: list[int]) -> None:
         device._map(assign, (x[source],), out[target])
 
 
-def _at_least_one(caller: str, arrays: Iterable[Tensor]) -> list[Any]:
-    parts = list(arrays)
+def _at_least_one(caller: str, arrays: Iterable[Tensor]) -> tuple[Any, ...]:
+    parts = tuple(arrays)
     if not parts:
         raise ValueError(f"{caller}: needs at least one tensor")
     return parts

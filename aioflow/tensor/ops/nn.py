@@ -11,7 +11,7 @@ import numpy as np
 
 from aioflow.devices import Device
 from aioflow.devices.interface import Array, DType, Shape
-from aioflow.tensor.core import dtypes, shapes
+from aioflow.tensor.core import checks, dtypes, shapes
 from aioflow.tensor.core.op import Op
 from aioflow.tensor.core.table import OPS, costing
 from aioflow.tensor.core.tensor import Tensor, apply
@@ -27,12 +27,12 @@ _FARTHEST_TAIL = 26.5  # erfc underflows beyond it
 
 def softmax(x: TensorLike, /, axis: int | tuple[int, ...] | None = -1) -> Tensor:
     """`exp(x)` scaled to add up to 1 along `axis`. Mask an entry out with `-inf`."""
-    return call(_SOFTMAX, x, axis=shapes.optional_axes("softmax", axis))
+    return call(_SOFTMAX, x, axis=checks.optional_axes("softmax", axis))
 
 
 def log_softmax(x: TensorLike, /, axis: int | tuple[int, ...] | None = -1) -> Tensor:
     """The logarithm of `softmax`, which stays finite where that underflows."""
-    return call(_LOG_SOFTMAX, x, axis=shapes.optional_axes("log_softmax", axis))
+    return call(_LOG_SOFTMAX, x, axis=checks.optional_axes("log_softmax", axis))
 
 
 def sigmoid(x: TensorLike, /) -> Tensor:
@@ -50,7 +50,7 @@ def relu(x: TensorLike, /) -> Tensor:
 
 def gelu(x: TensorLike, /, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     """`x * (1 + erf(x / sqrt(2))) / 2` of each element, or its usual approximation by `tanh`."""
-    shapes.check_choice("gelu", "approximate", approximate, ("none", "tanh"))
+    checks.check_choice("gelu", "approximate", approximate, ("none", "tanh"))
     return call(_GELU, x, rough=approximate == "tanh")
 
 

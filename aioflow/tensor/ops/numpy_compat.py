@@ -11,7 +11,7 @@ import numpy as np
 
 from aioflow.devices import Device
 from aioflow.devices.interface import Array
-from aioflow.tensor.core import dtypes, layout, shapes
+from aioflow.tensor.core import checks, dtypes, layout, shapes
 from aioflow.tensor.core.op import Op
 from aioflow.tensor.core.shapes import blaming
 from aioflow.tensor.core.table import OPS
@@ -94,7 +94,7 @@ def array_split(
 
 def _split(name: str, x: Tensor, given: Any, axis: int, *, evenly: bool) -> list[Tensor]:
     x = as_tensor(name, x)
-    cuts = shapes.whole_numbers(name, "indices_or_sections", given)
+    cuts = checks.whole_numbers(name, "indices_or_sections", given)
     if not isinstance(given, Iterable) or getattr(given, "ndim", None) == 0:
         with blaming(name):
             (count,), length = cuts, x.shape[shapes.one_axis(axis, x.ndim)]
@@ -122,7 +122,7 @@ def outer(x1: Tensor, x2: Tensor, /) -> Tensor:
 
 def diag(x: Tensor, /, k: int = 0) -> Tensor:
     """The `k`th diagonal of a matrix, or the matrix that has a vector as that diagonal."""
-    x, k = as_tensor("diag", x), shapes.whole_number("diag", "k", k)
+    x, k = as_tensor("diag", x), checks.whole_number("diag", "k", k)
     if x.ndim not in (1, 2):
         raise ValueError(f"diag: needs 1 or 2 dimensions, not {x.ndim}")
     if x.ndim == 2:
@@ -154,7 +154,7 @@ def argwhere(x: Tensor, /) -> Tensor:
 def unravel_index(indices: TensorLike, /, shape: shapes.ShapeLike) -> tuple[Tensor, ...]:
     """Positions in a flattened tensor of this shape, as one for each axis. They wrap around."""
     flat = as_tensor("unravel_index", indices)
-    lengths = shapes.checked("unravel_index", shape)
+    lengths = checks.checked("unravel_index", shape)
     if flat.dtype.kind not in "iu":
         raise TypeError(f"unravel_index: indices must be integers, not {flat.dtype}")
     flat, strides = flat.astype(np.int64, copy=False), layout.contiguous(lengths).strides

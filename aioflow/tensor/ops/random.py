@@ -21,7 +21,7 @@ from aioflow import devices
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array, DType, Shape
 from aioflow.runtime import hooks, parallel_for
-from aioflow.tensor.core import dtypes, shapes, table
+from aioflow.tensor.core import checks, dtypes, shapes, table
 from aioflow.tensor.core.op import Op
 from aioflow.tensor.core.shapes import ShapeLike
 from aioflow.tensor.core.spec import spec_of
@@ -122,7 +122,7 @@ class Generator:
         if kind.kind not in "iu":
             raise TypeError(f"integers: dtype must be an integer type, not {kind}")
         bounds = (0, low) if high is None else (low, high)
-        low, high = shapes.whole_numbers("integers", "low and high", bounds)
+        low, high = checks.whole_numbers("integers", "low and high", bounds)
         if not np.iinfo(kind).min <= low < high <= np.iinfo(kind).max + 1:
             raise ValueError(f"integers: {low} to {high} is not a range of {kind} values")
         return self._draw(_INTEGERS, (low, high), shape if size is None else size, kind, device)
@@ -152,7 +152,7 @@ class Generator:
     ) -> Tensor:
         """A sample of the numbers below `x`, or of its rows, with chances in proportion to `p`."""
         count, rows = _population(x, device)
-        shape = shapes.checked("choice", () if size is None else size)
+        shape = checks.checked("choice", () if size is None else size)
         wanted = math.prod(shape)
         if wanted > count and not (replace and count > 0):
             raise ValueError(f"choice: cannot take {wanted} from {count}")
@@ -196,7 +196,7 @@ class Generator:
         self, op: Op, args: tuple[Any, ...], shape: Size, dtype: DType, device: DeviceLike
     ) -> Tensor:
         shape = () if shape is None else shape
-        params: dict[str, Any] = {"shape": shapes.checked(op.name, shape), "dtype": dtype}
+        params: dict[str, Any] = {"shape": checks.checked(op.name, shape), "dtype": dtype}
         place = devices.find(device)
         if (trace := tracer.get()) is None:
             return apply(op, (*self._next_key(), *args), params, CPU).to_device(place)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from aioflow.tensor.core import dtypes, shapes
+from aioflow.tensor.core import checks, dtypes
 from aioflow.tensor.core.table import OPS
 from aioflow.tensor.core.tensor import Tensor, apply
 from aioflow.tensor.interop.from_host import as_tensor
@@ -107,7 +107,7 @@ def _accumulator(name: str, dtype: Any) -> dict[str, Any]:
 
 
 def _reduce(name: str, x: Tensor, axis: Axes, keepdims: bool, options: Any = None) -> Tensor:
-    axes = axis if axis is None else shapes.whole_numbers(name, "axis", axis)
+    axes = axis if axis is None else checks.whole_numbers(name, "axis", axis)
     params = {"axis": axes, "keepdims": bool(keepdims)}
     if options:
         params |= options

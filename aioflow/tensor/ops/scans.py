@@ -8,7 +8,7 @@ import numpy as np
 
 from aioflow.devices import Device
 from aioflow.devices.interface import Array, DType, Shape
-from aioflow.tensor.core import dtypes, shapes
+from aioflow.tensor.core import checks, dtypes, shapes
 from aioflow.tensor.core.op import Op
 from aioflow.tensor.core.table import OPS, costing
 from aioflow.tensor.core.tensor import Tensor, apply
@@ -51,7 +51,7 @@ def diff(
 ) -> Tensor:
     """The differences between neighbours along `axis`, taken `n` times."""
     x = as_tensor("diff", x)
-    n, axis = shapes.whole_numbers("diff", "n and axis", (n, axis))
+    n, axis = checks.whole_numbers("diff", "n and axis", (n, axis))
     if n < 0:
         raise ValueError(f"diff: n must be 0 or more, not {n}")
     if n == 0:
@@ -78,7 +78,7 @@ def _extended(x: Tensor, axis: int, before: TensorLike | None, after: TensorLike
 
 
 def _scan(op: Op, x: Tensor, axis: int | None, dtype: Any, initial: bool) -> Tensor:
-    axis = None if axis is None else shapes.whole_number(op.name, "axis", axis)
+    axis = None if axis is None else checks.whole_number(op.name, "axis", axis)
     dtype = None if dtype is None else dtypes.supported(op.name, dtype)
     return call(op, x, axis=axis, dtype=dtype, initial=bool(initial))
 

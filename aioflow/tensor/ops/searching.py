@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from aioflow.devices.interface import Array, DType, Shape
-from aioflow.tensor.core import dtypes, layout, shapes
+from aioflow.tensor.core import checks, dtypes, layout, shapes
 from aioflow.tensor.core.shapes import blaming
 from aioflow.tensor.core.table import costing, positions_dtype, routine
 from aioflow.tensor.core.tensor import Tensor
@@ -38,7 +38,7 @@ def take_along_axis(x: Tensor, indices: TensorLike, /, axis: int = -1) -> Tensor
     """From each line of `x` along `axis`, the entries that the same line of `indices` names."""
     x, axis = (
         as_tensor("take_along_axis", x),
-        shapes.whole_number("take_along_axis", "axis", axis),
+        checks.whole_number("take_along_axis", "axis", axis),
     )
     if not isinstance(indices, Tensor) and x._spec.shape is not None:  # CuPy would wrap around
         indices = np.asarray(indices)
@@ -68,7 +68,7 @@ def searchsorted(
     sorter: Tensor | None = None,
 ) -> Tensor:
     """Where each of `x2` would go in the vector `x1`, which is sorted or which `sorter` sorts."""
-    shapes.check_choice("searchsorted", "side", side, ("left", "right"))
+    checks.check_choice("searchsorted", "side", side, ("left", "right"))
     x1 = as_tensor("searchsorted", x1)
     if type(x2) in (int, float) and x1._spec.dtype is not None and x1.dtype.kind == "f":
         x2 = np.asarray(x2, x1.dtype)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from aioflow.devices.interface import Array, DType, Shape
-from aioflow.tensor.core import dtypes, shapes
+from aioflow.tensor.core import checks, dtypes
 from aioflow.tensor.core.table import costing, promoted, routine
 from aioflow.tensor.core.tensor import Tensor
 from aioflow.tensor.interop.from_host import TensorLike, call
@@ -15,7 +15,7 @@ from aioflow.tensor.interop.from_host import TensorLike, call
 
 def convolve(x1: Tensor, x2: Tensor, /, mode: Literal["full", "same", "valid"] = "full") -> Tensor:
     """The convolution wherever the two overlap, as long as the longer, or where one is inside."""
-    shapes.check_choice("convolve", "mode", mode, ("full", "same", "valid"))
+    checks.check_choice("convolve", "mode", mode, ("full", "same", "valid"))
     return call(_CONVOLVE, x1, x2, mode=mode)
 
 

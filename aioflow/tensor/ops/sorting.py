@@ -9,7 +9,7 @@ import numpy as np
 
 from aioflow.devices import Device
 from aioflow.devices.interface import Array, Shape
-from aioflow.tensor.core import dtypes, shapes
+from aioflow.tensor.core import checks, dtypes, shapes
 from aioflow.tensor.core.op import Op
 from aioflow.tensor.core.table import costing, positions_dtype, routine, same_dtype
 from aioflow.tensor.core.tensor import Tensor
@@ -68,7 +68,7 @@ def argsort(
 def topk(x: Tensor, /, k: int, axis: int = -1, *, largest: bool = True) -> TopKResult:
     """The `k` greatest or least along `axis`, best first. Equal ones keep their order."""
     x = as_tensor("topk", x)
-    k, axis = shapes.whole_numbers("topk", "k and axis", (k, axis))
+    k, axis = checks.whole_numbers("topk", "k and axis", (k, axis))
     if k < 0:
         raise ValueError(f"topk: k must be 0 or more, not {k}")
     indices = call(_TOPK, x, axis=axis, k=k, descending=bool(largest))
@@ -129,12 +129,12 @@ def _unique(x: Tensor, first: bool, inverse: bool, counts: bool, equal_nan: bool
 def _ordered(
     op: Op, x: TensorLike, axis: int | None, kind: str | None, descending: bool, stable: bool
 ) -> Tensor:
-    shapes.check_choice(
+    checks.check_choice(
         op.name, "kind", kind, (None, "quicksort", "mergesort", "heapsort", "stable")
     )
     if axis is None:
         x, axis = views.reshape(as_tensor(op.name, x), -1), 0
-    axis = shapes.whole_number(op.name, "axis", axis)
+    axis = checks.whole_number(op.name, "axis", axis)
     return call(op, x, axis=axis, descending=bool(descending), stable=bool(stable))
 
 

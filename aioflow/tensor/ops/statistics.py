@@ -11,7 +11,7 @@ import numpy as np
 
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array, DType, Shape
-from aioflow.tensor.core import dtypes, shapes
+from aioflow.tensor.core import checks, dtypes, shapes
 from aioflow.tensor.core.op import Op
 from aioflow.tensor.core.table import OPS, costing
 from aioflow.tensor.core.tensor import Tensor
@@ -85,7 +85,7 @@ def corrcoef(x: Tensor, /, y: Tensor | None = None, rowvar: bool = True) -> Tens
 
 def bincount(x: Tensor, /, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """How often each number from 0 up occurs, or the sum of its `weights`."""
-    (least,) = shapes.checked("bincount", shapes.whole_number("bincount", "minlength", minlength))
+    (least,) = checks.checked("bincount", checks.whole_number("bincount", "minlength", minlength))
     return call(_BINCOUNT, x, *([] if weights is None else [weights]), least=least)
 
 
@@ -187,7 +187,7 @@ def _quantiles(name: str, x: Tensor, q: Any, whole: int, axis: Axes, keepdims: b
     shares = np.asarray(q, np.float64) / whole
     if shares.ndim > 1 or not ((shares >= 0) & (shares <= 1)).all():
         raise ValueError(f"{name}: q must be one or several numbers from 0 to {whole}, not {q!r}")
-    params = {"axis": shapes.optional_axes(name, axis), "keepdims": bool(keepdims)}
+    params = {"axis": checks.optional_axes(name, axis), "keepdims": bool(keepdims)}
     found = call(_QUANTILES[name], x, shares=tuple(shares.ravel().tolist()), **params)
     return found if shares.ndim else found[0, ...]
 

@@ -8,7 +8,7 @@ from operator import methodcaller
 from typing import Any
 
 from aioflow.devices.interface import Shape
-from aioflow.tensor.core import layout, shapes
+from aioflow.tensor.core import checks, layout, shapes
 from aioflow.tensor.core.layout import BasicIndex, Layout
 from aioflow.tensor.core.shapes import blaming
 from aioflow.tensor.core.table import OPS
@@ -22,8 +22,8 @@ Axes = int | tuple[int, ...]
 
 def reshape(x: Tensor, /, shape: shapes.ShapeLike, *, copy: bool | None = None) -> Tensor:
     """`x` in another shape, one length of which may be -1. A view where its strides allow one."""
-    x = as_tensor("reshape", x)
-    wanted = shapes.whole_numbers("reshape", "shape", shape)
+    x = x if type(x) is Tensor else as_tensor("reshape", x)
+    wanted = checks.whole_numbers("reshape", "shape", shape)
     # The strides of a view whose shape depends on data are not known to allow it.
     view = apply_view(_RESHAPE, x, (wanted,)) if x._view is None or has_layout(x) else None
     if view is not None and not copy:
@@ -35,7 +35,7 @@ def reshape(x: Tensor, /, shape: shapes.ShapeLike, *, copy: bool | None = None) 
 
 def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
     """A view of `x` with its axes in the order given."""
-    return _view(_PERMUTE, x, shapes.whole_numbers("permute_dims", "axes", axes))
+    return _view(_PERMUTE, x, checks.whole_numbers("permute_dims", "axes", axes))
 
 
 def reversed_axes(x: Tensor) -> Tensor:
@@ -49,8 +49,8 @@ def matrix_transpose(x: Tensor, /) -> Tensor:
 
 def moveaxis(x: Tensor, source: Axes, destination: Axes, /) -> Tensor:
     """A view of `x` with the axes `source` at the places `destination`, and the rest in order."""
-    moved = shapes.whole_numbers("moveaxis", "source", source)
-    places = shapes.whole_numbers("moveaxis", "destination", destination)
+    moved = checks.whole_numbers("moveaxis", "source", source)
+    places = checks.whole_numbers("moveaxis", "destination", destination)
     if len(moved) != len(places):
         raise ValueError(f"moveaxis: {len(moved)} axes cannot go to {len(places)} places")
     return _view(_MOVE, x, moved, places)
@@ -58,18 +58,18 @@ def moveaxis(x: Tensor, source: Axes, destination: Axes, /) -> Tensor:
 
 def swapaxes(x: Tensor, /, axis1: int, axis2: int) -> Tensor:
     """A view of `x` with two axes exchanged."""
-    return _view(_SWAP, x, *shapes.whole_numbers("swapaxes", "axes", (axis1, axis2)))
+    return _view(_SWAP, x, *checks.whole_numbers("swapaxes", "axes", (axis1, axis2)))
 
 
 def diagonal(x: Tensor, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """A read-only view of the diagonal that two axes span, as the last axis."""
-    given = shapes.whole_numbers("diagonal", "offset and axes", (offset, axis1, axis2))
+    given = checks.whole_numbers("diagonal", "offset and axes", (offset, axis1, axis2))
     return _view(_DIAGONAL, x, *given)
 
 
 def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """A view for each position along `axis`. Their number takes the shape of `x`."""
-    x, axis = as_tensor("unstack", x), shapes.whole_number("unstack", "axis", axis)
+    x, axis = as_tensor("unstack", x), checks.whole_number("unstack", "axis", axis)
     with blaming("unstack"):
         at = shapes.one_axis(axis, x.ndim)
     return tuple(sliced("unstack", x, at, position) for position in range(x.shape[at]))
@@ -77,28 +77,28 @@ def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
 
 def expand_dims(x: Tensor, /, axis: Axes = 0) -> Tensor:
     """A view of `x` with new axes of length 1 at these places of the result."""
-    return _view(_EXPAND, x, shapes.whole_numbers("expand_dims", "axis", axis))
+    return _view(_EXPAND, x, checks.whole_numbers("expand_dims", "axis", axis))
 
 
 def squeeze(x: Tensor, /, axis: Axes | None = None) -> Tensor:
     """A view of `x` without these axes of length 1, or without all such axes."""
-    return _view(_SQUEEZE, x, shapes.optional_axes("squeeze", axis))
+    return _view(_SQUEEZE, x, checks.optional_axes("squeeze", axis))
 
 
 def flip(x: Tensor, /, axis: Axes | None = None) -> Tensor:
     """A view of `x` reversed along these axes, or along all."""
-    return _view(_FLIP, x, shapes.optional_axes("flip", axis))
+    return _view(_FLIP, x, checks.optional_axes("flip", axis))
 
 
 def broadcast_to(x: Tensor, /, shape: shapes.ShapeLike) -> Tensor:
     """A read-only view of `x` repeated to fill `shape`."""
     x = as_tensor("broadcast_to", x)
-    return _view(_BROADCAST, x, shapes.checked("broadcast_to", shape), x.device._xp)
+    return _view(_BROADCAST, x, checks.checked("broadcast_to", shape), x.device._xp)
 
 
 def broadcast_shapes(*shapes_given: shapes.ShapeLike) -> Shape:
     """The shape that tensors of these shapes broadcast to."""
-    given = [shapes.checked("broadcast_shapes", shape) for shape in shapes_given]
+    given = [checks.checked("broadcast_shapes", shape) for shape in shapes_given]
     with blaming("broadcast_shapes"):
         return shapes.broadcast(*given) if given else ()
 
@@ -123,7 +123,7 @@ def read_only(x: Tensor) -> Tensor:
 def sliced(name: str, x: Tensor, axis: int, item: BasicIndex) -> Tensor:
     """`x` indexed along one axis, always as a view."""
     bounds = (item.start, item.stop, item.step) if type(item) is slice else item
-    return _view(_slicer(name), x, shapes.whole_number(name, "axis", axis), bounds)
+    return _view(_slicer(name), x, checks.whole_number(name, "axis", axis), bounds)
 
 
 def indexed(name: str, x: Tensor, items: Sequence[BasicIndex]) -> Tensor:
