@@ -41,6 +41,16 @@ def usable_memory() -> int:
     return min(limit for limit in limits if limit > 0)
 
 
+def peak_host_memory() -> int:
+    """In bytes. Linux's `ru_maxrss` survives exec, so it can be the peak of whatever started us."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/status").read_bytes().splitlines():
+            if line.startswith(b"VmHWM:"):
+                return int(line.split()[1]) * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
 def gpu_count() -> int:
     """The NVIDIA GPUs that the kernel driver lists; asking CUDA would initialise it."""
     try:

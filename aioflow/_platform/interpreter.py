@@ -66,6 +66,17 @@ def _count(box: list[Any]) -> int:
     return sys.getrefcount(box[0])
 
 
+def frames_of_threads() -> dict[int, FrameType]:
+    """The innermost frame of every thread, by its identifier."""
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()  # Python 3.11 may collect, and so run finalizers, with its list of threads locked
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
+
+
 def before_threads_are_joined(hook: Callable[[], None]) -> None:
     """An exit hook that runs while executors still work. `atexit` handlers run too late for that.
 

@@ -6,13 +6,13 @@ the consumer issues new ones when it next asks, and they go on from there.
 
 from __future__ import annotations
 
-import ctypes
 import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from aioflow._platform import never_free
 from aioflow.data import crew
 from aioflow.data.batch import NOTHING, Batch, Ending, Plan
 from aioflow.data.crew import Crew
@@ -274,7 +274,7 @@ def _disown_all() -> None:
         for each in _alive(registry):
             each.disown()
             # Never freed: that would run the parent's generators and close its event loop.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
+            never_free(each)
         registry.clear()
 
 

@@ -120,12 +120,12 @@ class Loader:
 
     def __iter__(self) -> Batches:
         batches = Batches(self._new_feed(in_async_for=False), self)
-        batches._feed.start()
+        batches._feed.start()  # noqa: SLF001
         return batches
 
     def __aiter__(self) -> AsyncBatches:
         batches = AsyncBatches(self._new_feed(in_async_for=True), self)
-        batches._feed.start()
+        batches._feed.start()  # noqa: SLF001
         return batches
 
     def set_epoch(self, epoch: int) -> None:

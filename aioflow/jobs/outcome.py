@@ -1,14 +1,11 @@
 """How a run ended: the data behind the closing summary, `--json` and the exit code."""
 
-import contextlib
 import json
-import resource
 import signal
-import sys
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
+from aioflow._platform import peak_host_memory
 from aioflow.jobs.failure import Failure
 from aioflow.jobs.results import Json
 
@@ -30,16 +27,6 @@ EXIT_INVALID = 2
 EXIT_TIMEOUT = 124
 
 
-def _peak_host_memory() -> int:
-    # Linux's ru_maxrss survives exec, so it can be the peak of whatever started this process.
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/status").read_bytes().splitlines():
-            if line.startswith(b"VmHWM:"):
-                return int(line.split()[1]) * 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
-
-
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     """The fields are those of the JSON object, all of them always present."""
@@ -53,7 +40,7 @@ class Outcome:
     seconds: float = 0.0
     device: str | None = None
     device_fallback: str | None = None  # why "auto" chose the CPU
-    peak_host_memory: int = field(default_factory=_peak_host_memory)  # bytes
+    peak_host_memory: int = field(default_factory=peak_host_memory)  # bytes
     peak_gpu_memory: int | None = None  # bytes; None if no GPU was used
 
     def to_json_line(self) -> str:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import aioflow as af
+from aioflow._platform import frames_of_threads
 from aioflow.devices import auto_fallback_reason
 from aioflow.jobs.config import JobConfig, load_config
 from aioflow.jobs.coroutines import run_coroutine
@@ -169,7 +170,7 @@ class _Run:
                 cause = f"cannot write {self._trace.path}: {error.strerror}"
                 raise ConfigError(Place("--trace"), cause) from None
             if self._rank is not None:  # so that the ranks' times line up
-                self._trace._since -= max(time.time() - self._rank.launched_at, 0)
+                self._trace._since -= max(time.time() - self._rank.launched_at, 0)  # noqa: SLF001
 
     def _work(self, config: JobConfig, pid: int) -> Json:
         self._started = time.monotonic()
@@ -216,7 +217,7 @@ class _Run:
             return self._reported.exit_code
 
     def _give_up(self, why: str) -> None:
-        stack = user_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        stack = user_stack(frames_of_threads()[threading.main_thread().ident or 0])
         outcome = self._stopped(
             self._watchdog.reason or signal.SIGINT,
             f"; {why}",

@@ -10,7 +10,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from aioflow.monitor import procfs, protocol
+from aioflow._platform import procfs
+from aioflow.monitor import protocol
 from aioflow.monitor.folder import Folder, folder_path
 from aioflow.monitor.protocol import Record
 

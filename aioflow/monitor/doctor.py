@@ -45,6 +45,7 @@ def examine(patience: float) -> Record:
         "problems": problems,
         "platform": platform.platform(),
         "versions": versions,
+        "core": cpu.get("core"),
         "devices": cpu.get("devices", []) + cuda.get("devices", []),
         "cuda_problem": cuda.get("broken") or cuda.get("problem"),
         "mpi": {

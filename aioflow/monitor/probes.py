@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from aioflow import devices
-from aioflow._platform import usable_memory
+from aioflow._platform import core_status, usable_memory
 from aioflow.devices import nvml
 from aioflow.monitor.protocol import Record
 from aioflow.runtime import Stream, configure, session
@@ -18,7 +18,8 @@ from aioflow.tensor import creation, reductions
 def _cpu() -> Record:
     _compute_on(devices.CPU)
     cores = session().options.cores
-    return {"devices": [_device("cpu", f"{cores} usable cores", usable_memory(), None)]}
+    cpu = _device("cpu", f"{cores} usable cores", usable_memory(), None)
+    return {"devices": [cpu], "core": core_status()}
 
 
 def _cuda() -> Record:

@@ -6,8 +6,8 @@ Every field is always present, and null where its value is not known. See docs/m
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from aioflow._platform import procfs
 from aioflow.devices import nvml
-from aioflow.monitor import procfs
 from aioflow.monitor.client import Reply, listed_pids
 from aioflow.monitor.protocol import Record
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from aioflow.monitor import procfs, snapshots, stalls
+from aioflow._platform import procfs
+from aioflow.monitor import snapshots, stalls
 from aioflow.monitor.protocol import Record
 from aioflow.runtime import (
     block_for_all,

@@ -9,9 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import gc
 import os
-import sys
 import threading
 from collections import Counter
 from time import monotonic
@@ -19,6 +17,7 @@ from types import FrameType
 from typing import Any
 
 from aioflow import devices
+from aioflow._platform import frames_of_threads
 from aioflow.devices import CPU
 from aioflow.devices.cpu.memory import cache
 from aioflow.monitor import identity, stalls
@@ -60,7 +59,7 @@ def overview() -> Record:
 def threads(*, stacks: bool) -> list[Record]:
     """The threads that Python knows of."""
     workers = {worker.thread: worker for worker in threads_of()}
-    frames = _frames() if stacks and not is_shutting_down() else {}
+    frames = frames_of_threads() if stacks and not is_shutting_down() else {}
     frames.pop(threading.get_ident(), None)  # it is only answering, and would make a cycle
     return [
         {"tid": _tid(thread), "name": thread.name}
@@ -126,16 +125,6 @@ def _by_line(sites: dict[tuple[str, int, int], Record]) -> list[Record]:
         line["bytes"] += site["bytes"]
         line["tensors"] += site["tensors"]
     return sorted(lines.values(), key=lambda line: -line["bytes"])
-
-
-def _frames() -> dict[int, FrameType]:
-    if sys.version_info >= (3, 12) or not gc.isenabled():
-        return sys._current_frames()
-    gc.disable()  # Python 3.11 may collect, and so run finalizers, with its list of threads locked
-    try:
-        return sys._current_frames()
-    finally:
-        gc.enable()
 
 
 def _tid(thread: threading.Thread) -> int | None:

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Collection
 
-from aioflow.monitor import client, procfs, protocol, reports
+from aioflow._platform import procfs
+from aioflow.monitor import client, protocol, reports
 from aioflow.monitor.protocol import Record
 from aioflow.monitor.reports import Sample
 

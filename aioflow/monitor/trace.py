@@ -89,6 +89,12 @@ class Trace:
             _recorder = _recorder or Recorder()
             hooks.tracer, hooks.device_tracer = _recorder.record, _recorder.record_on_device
 
+    def abandon(self) -> None:
+        """Close the file unwritten."""
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
     def save(self) -> None:
         """Stop recording and write the file, unless that has been done."""
         with _lock:
@@ -183,7 +189,4 @@ def _leave_to_parent() -> None:
     _lock = threading.RLock()
     _stop_recording()
     while _open:
-        trace = _open.pop()
-        if trace._file is not None:
-            trace._file.close()
-            trace._file = None
+        _open.pop().abandon()

@@ -131,7 +131,7 @@ class Binding:
 
 
 def node_of(instruction: Any) -> Node:
-    node: Node = instruction._node
+    node: Node = instruction._node  # noqa: SLF001
     return node
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Coroutine, Hashable, Iterable
 from typing import Any, Protocol, TypeVar, overload
 
+from aioflow._platform import caller_frames
 from aioflow.runtime import Callsite, Stream
 from aioflow.serving import settings
 from aioflow.serving.batcher import Batcher
@@ -81,8 +81,8 @@ def batched(
     `stream` names another place. A caller that is cancelled leaves at once and harms no other.
     """
     chosen = settings.checked(max_size, max_wait, max_queue, key, pad_to, retry, stream)
-    caller = sys._getframe(1)  # `origin.capture` records nothing until the session has started
-    decorate = functools.partial(_decorate, chosen, [caller.f_code, caller.f_lasti])
+    made_at = caller_frames(1)  # `capture_callsite` records nothing until the session has started
+    decorate = functools.partial(_decorate, chosen, made_at)
     return decorate if fn is None else decorate(fn)
 
 

@@ -19,7 +19,7 @@ def without_runtime() -> Iterator[None]:
         yield
         return
     try:
-        for package in ("aioflow", "aioflow.devices"):
+        for package in ("aioflow", "aioflow._platform", "aioflow.devices"):
             if spec := importlib.util.find_spec(package):
                 sys.modules[package] = importlib.util.module_from_spec(spec)
         yield

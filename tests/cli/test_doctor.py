@@ -31,6 +31,11 @@ def test_a_machine_with_only_a_cpu_is_healthy(doctor):
     assert "MPICH Version: 5.0.2 " in finished.out
 
 
+def test_it_says_why_the_core_is_interpreted(doctor):
+    finished = doctor(cupy=NO_CUPY, mpi=MPICH, env={"AIOFLOW_PURE": "1"})
+    assert finished.code == 0 and "interpreted: AIOFLOW_PURE is set" in finished.out
+
+
 @pytest.mark.skipif(REAL_GPU, reason="it expects the simulated GPUs")
 def test_gpus_are_listed_once_they_have_computed(cli, fake_nvml):
     finished = cli("doctor", "--json", env=fake_nvml | {"PYTHONPATH": SIMULATOR_PATH})

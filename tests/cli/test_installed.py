@@ -15,7 +15,7 @@ import pytest
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[2]
-PACKAGED = ["aioflow", "cli", "plugins", "pyproject.toml", "README.md", "LICENSE", ".gitignore"]
+PACKAGED = "aioflow cli plugins tools pyproject.toml README.md LICENSE .gitignore"
 
 
 def run(*command, cwd):
@@ -36,14 +36,23 @@ def link_dependencies(requirements, site_packages):
         link_dependencies(installed.requires or [], site_packages)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_works_with_the_base_dependencies_alone(tmp_path, source):
+@pytest.mark.timeout(600)  # from git, it compiles the core afresh
+@pytest.mark.parametrize(
+    ("source", "compiler", "core"),
+    [("path", "cc", "compiled"), ("git", "cc", "compiled"), ("git", "no-such-cc", "interpreted")],
+)
+def test_an_installed_copy_works_with_the_base_dependencies_alone(
+    tmp_path, monkeypatch, source, compiler, core
+):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.delenv("AIOFLOW_PURE", raising=False)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
     origin = ROOT
     if source == "git":
         repository = tmp_path / "repository"
         repository.mkdir()
-        for name in PACKAGED:
+        for name in PACKAGED.split():
             copy = shutil.copytree if (ROOT / name).is_dir() else shutil.copy
             copy(ROOT / name, repository / name)
         git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
@@ -64,6 +73,8 @@ def test_an_installed_copy_works_with_the_base_dependencies_alone(tmp_path, sour
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     link_dependencies(project["dependencies"], site_packages)
 
+    report = json.loads(run(home / "bin/aioflow", "doctor", "--json", cwd=tmp_path))
+    assert report["core"].partition(":")[0] == core
     run(home / "bin/aioflow", "init", "first", cwd=tmp_path)
     output = run(home / "bin/aioflow", "run", "first/config.yaml", "--json", cwd=tmp_path)
     result = json.loads(output.splitlines()[-1])["result"]

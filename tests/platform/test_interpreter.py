@@ -13,6 +13,20 @@ from aioflow import _platform
 from tests.support import LIMIT, run_python
 
 
+def test_the_frames_of_threads_are_found_and_the_collector_left_on():
+    assert (
+        _platform.frames_of_threads()[threading.get_ident()].f_back.f_code.co_filename == __file__
+    )
+    assert gc.isenabled()
+
+
+def test_the_peak_of_memory_is_not_that_of_the_parent():
+    held = np.ones(1 << 29, np.uint8)
+    assert _platform.peak_host_memory() > held.nbytes
+    source = "from aioflow import _platform; print(_platform.peak_host_memory())"
+    assert 1 << 20 < int(run_python(source).stdout) < held.nbytes
+
+
 def test_a_token_is_freed_only_when_no_finalizer_can_bring_it_back():
     class Cycle:
         def __del__(self):

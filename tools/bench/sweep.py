@@ -14,6 +14,7 @@ import numpy as np
 from harness import Figure, medians, saved_figures
 
 import aioflow as af
+from aioflow._platform import COMPILED
 
 OPS = [
     "x + y",
@@ -116,7 +117,7 @@ def sweep() -> Iterator[Figure]:
 
 
 def sweep_interpreted() -> Iterator[Figure]:
-    if af._platform.COMPILED:
+    if COMPILED:
         command = [sys.executable, Path(__file__).parent, "--here", "sweep_interpreted"]
         subprocess.run(command, env=os.environ | {"AIOFLOW_PURE": "1"}, stdout=subprocess.DEVNULL)
         yield from saved_figures("sweep_interpreted")

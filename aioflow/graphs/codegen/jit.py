@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from aioflow._platform import never_free
 from aioflow.runtime import hold_while_forking, hooks
 
 _DATA_FIELD = object.__basicsize__  # where NumPy's ABI keeps an array's address
@@ -129,7 +130,7 @@ def _engine() -> tuple[Any, Any, Any]:
 
     engine = llvm.create_lljit_compiler(machine())
     # For good: libraries are unloaded through it, also while the interpreter ends.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    never_free(engine)
     return llvm, engine, machine()
 
 

@@ -14,7 +14,7 @@ def doctor(
     ] = 30.0,
     as_json: AsJson = False,
 ) -> None:
-    """Report versions, devices and MPI.
+    """Report versions, devices, MPI and whether the core is compiled.
 
     Exits 1 if something is broken. Having no GPU or no MPI is not that.
     """

@@ -13,6 +13,7 @@ def show(report: Record) -> None:
     mpi = report["mpi"]
     rows = [("platform", report["platform"])]
     rows += [(name, version or "not installed") for name, version in report["versions"].items()]
+    rows.append(("core", report["core"] or "unknown"))
     rows += [
         (each["device"], f"{each['name']}, {size(each['total'])}") for each in report["devices"]
     ]
