@@ -29,9 +29,9 @@ def find(device: Device | str | None) -> Device:
 
     For a rank of a job, "cuda" and "auto" mean its own GPU.
     """
-    get_options()
+    options = get_options()
     if device is None:
-        device = get_options().device
+        device = options.device
     if isinstance(device, Device):
         return device
     if not isinstance(device, str):

@@ -246,7 +246,7 @@ def test_inspection(gate):
     counts = {"epoch": 0, "batches": 1, "ready": 1, "skipped": 0, "workers": 1, "processes": 0}
     assert record == {"name": "Mapped", **counts}
     (worker,) = threads_of()
-    assert (worker.lane.owner, worker.current.name) == ("loader", "load Mapped")
+    assert (worker.queue.owner, worker.current.name) == ("loader", "load Mapped")
     gate.open()
 
 

@@ -139,7 +139,8 @@ def test_buffers_are_reused_but_not_while_anyone_holds_them():
 def test_the_cache_is_bounded():
     af.configure(cache_bytes="3MB")
     for size in range(100_000, 300_000, 20_000):
-        af.ones(size).numpy()
+        with af.Stream():  # what runs in the caller takes no memory from the cache
+            af.ones(size).numpy()
     assert 0 < memory.cache.cached_bytes <= 3_000_000
 
 

@@ -10,7 +10,6 @@ import pytest
 
 import aioflow as af
 from aioflow import devices
-from aioflow._platform import host
 from aioflow.jobs.config import load_config
 from aioflow.jobs.environment import thread_variables
 from aioflow.jobs.errors import ConfigError
@@ -173,7 +172,7 @@ def test_without_the_mpi_extra(load, monkeypatch, tmp_path):
 
 
 def test_cores_are_shared_out_unless_the_user_has_chosen(monkeypatch, environment):
-    monkeypatch.setattr(host, "usable_cores", lambda: 8)
+    monkeypatch.setattr("aioflow.runtime.rank_env.usable_cores", lambda: 8)
     assert thread_variables({}, 3) == {"OMP_NUM_THREADS": "2", "AIOFLOW_CORES": "2"}
     assert thread_variables({"OMP_NUM_THREADS": "6"}, 16) == {"AIOFLOW_CORES": "1"}
     assert thread_variables({"AIOFLOW_CORES": "6"}, 2) == {"OMP_NUM_THREADS": "6"}

@@ -173,7 +173,8 @@ def test_a_long_queue_is_counted_in_full_and_listed_in_part(start_job):
 def test_memory_is_laid_at_the_lines_that_made_it(start_job):
     job = start_job("""
         base = af.ones(1 << 18, dtype=af.float32)
-        leak = [base + step for step in range(5)]
+        with af.Stream():  # what runs in the caller takes no memory from the cache
+            leak = [base + step for step in range(5)]
         views = [each[::2] for each in leak]
         af.synchronize()
         pause()

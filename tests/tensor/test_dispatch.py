@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import re
 import threading
 import warnings
 import weakref
@@ -49,6 +50,25 @@ OPS = [
     "x.copy()",
     "x[1, 2]",
     "xp.full(x.shape, 3, x.dtype)",
+    "xp.ones_like(x)",
+    "xp.arange(len(x))",
+    "xp.eye(len(x), 4, 1)",
+    "x ** 2 if x.dtype != bool else x.copy()",
+    "xp.clip(x, 1, 2)",
+    "xp.maximum(x, 1)",
+    "xp.minimum(x, 1.5)",
+    "xp.round(x) if x.dtype != bool else x.copy()",
+    "xp.var(x, axis=0, ddof=1)",
+    "xp.std(x, keepdims=True)",
+    "xp.cumsum(x, axis=1)",
+    "xp.stack([x, y])",
+    "xp.repeat(x, 2, axis=1)",
+    "x[x > y]",
+    "x[xp.asarray([2, 0, -1])]",
+    "x[:, xp.asarray([2, 0, -1])]",
+    "xp.take(x, xp.asarray([2, 0, -1]))",
+    "xp.dot(x[0], y)",
+    "xp.einsum('ij,jk->ik', x[:3], y)",
 ]
 
 
@@ -78,9 +98,23 @@ def test_the_caller_and_a_stream_give_the_same_contiguous_result(dtype, side):
             array = result._buffer.array
             assert type(array) is np.ndarray and array.flags.c_contiguous, source
             assert (array.shape, array.dtype) == (expected.shape, expected.dtype), source
-        np.testing.assert_array_equal(here.numpy(), queued.numpy(), source)
+        if side < 100 or not re.search("@|dot|einsum", source):  # else it turns on BLAS's threads
+            np.testing.assert_array_equal(here.numpy(), queued.numpy(), source)
         rounding = {"float16": 0.05, "float32": 1e-5, "complex128": 1e-12}.get(dtype, 1e-12)
-        np.testing.assert_allclose(here.numpy(), expected, rtol=rounding, err_msg=source)
+        for result in (here, queued):
+            np.testing.assert_allclose(result.numpy(), expected, rtol=rounding, err_msg=source)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "sigmoid", "gelu", "relu"])
+@pytest.mark.parametrize("side", [3, 70, 200])
+def test_activations_agree_in_the_caller_and_on_a_stream(name, side):
+    host = np.random.default_rng(0).standard_normal((side, side), np.float32) * 3
+    host[0, :2], host[1, 0] = (200, -200), np.nan
+    here = getattr(af, name)(af.asarray(host))
+    with af.Stream():
+        queued = getattr(af, name)(af.asarray(host))
+    np.testing.assert_array_equal(here.numpy(), queued.numpy())
+    assert np.isnan(here.numpy()[1, 0]) and not np.isnan(here.numpy()[0]).any()
 
 
 def test_where_keeps_every_bit():
@@ -150,7 +184,7 @@ def test_an_op_in_the_caller_is_atomic_though_numpy_lets_go_of_the_gil():
 
 
 @pytest.mark.parametrize("pending", [False, True])
-def test_one_plan_serves_every_position_and_checks_each(gate, pending):
+def test_every_position_of_a_key_is_checked(gate, pending):
     host = np.arange(60).reshape(3, 4, 5)
     x = af.asarray(host)
     if pending:

@@ -231,7 +231,12 @@ def test_every_function_is_tried_and_takes_the_standards_arguments():
             if each.kind is each.POSITIONAL_OR_KEYWORD:
                 assert list(ours)[place] == each.name, name
     members = {name for name in dir(strict.ones(1)) if name[0] != "_" or name.endswith("__")}
-    assert members - set(dir(af.Tensor)) <= {"__annotations__", "__buffer__", "__dict__"}
+    assert members - set(dir(af.Tensor)) <= {
+        "__annotations__",
+        "__buffer__",
+        "__dict__",
+        "__slots__",
+    }
     assert {name.removeprefix("linalg.") for name in functions if "linalg." in name} <= {
         *af.linalg.__all__
     }

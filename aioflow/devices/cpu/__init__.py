@@ -58,12 +58,15 @@ class Cpu(Device):
 
     def _exponentials(self, x: Array, axes: Shape, out: Array) -> Array:
         # Finding and subtracting the greatest costs more than all the rest, and is seldom needed.
-        with np.errstate(all="ignore"):
-            sums = self._sum_along(np.exp(x, out=out), axes)
-        if sums.min() > _LEAST_SUM and sums.max() < _GREATEST_SUM:
+        sums = self._unshifted_exponentials(x, axes, out)
+        if sums.item(sums.argmin()) > _LEAST_SUM and sums.item(sums.argmax()) < _GREATEST_SUM:
             return sums
         with np.errstate(over="ignore", under="ignore"):
             return super()._exponentials(x, axes, out)
+
+    @np.errstate(all="ignore")
+    def _unshifted_exponentials(self, x: Array, axes: Shape, out: Array) -> Array:
+        return self._sum_along(np.exp(x, out=out), axes)
 
     def _gather(self, x: Array, key: tuple[Any, ...]) -> Array:
         rows = key[0] if len(key) == 1 and x.ndim and x.size and x.flags.c_contiguous else None

@@ -8,6 +8,7 @@ import numpy as np
 
 from aioflow.devices.interface import Array
 
+_SHORTEST_ROW = 128
 FEWEST_ELEMENTS = 1 << 12  # below this, three calls cost more than the branches
 
 
@@ -34,3 +35,11 @@ def select(condition: Any, x1: Any, x2: Any) -> Array:
 def _as_array(value: Any, dtype: np.dtype[Any]) -> Array:
     """A number is converted as `np.where` does it."""
     return value if isinstance(value, np.ndarray) else np.where(True, value, np.zeros((), dtype))
+
+
+def extreme(ufunc: np.ufunc, x: Any, y: Any, out: Any = None) -> Any:
+    """`maximum` or `minimum`. NumPy compares floats with a row thrice as fast as with a number."""
+    with_number = type(y) in (int, float) and type(x) is np.ndarray and x.dtype.char in "fd"
+    if with_number and x.ndim > 1 and _SHORTEST_ROW <= x.shape[-1] <= x.size // 8:
+        y = np.full(x.shape[-1], y, x.dtype)
+    return ufunc(x, y, out=out)

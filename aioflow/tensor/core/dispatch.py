@@ -117,6 +117,15 @@ def update(op: Update, values: Values, params: dict[str, Any]) -> None:
     _queue(plan, kernels.update, arguments, reads, buffer, outcome)
 
 
+def plan_of(op: Op, values: Values, params: dict[str, Any], caller: str) -> Plan:
+    """What `make` would find, for `caller` to learn the result's spec."""
+    plan = _known_plan(op, values, params, None)
+    if plan is None:
+        inputs = Inputs(caller, values)
+        plan = op.plan(inputs.device, inputs.operands, params)
+    return plan
+
+
 def sources_of(values: Values) -> tuple[Source, ...]:
     found: list[Source] = []
     for value in values:

@@ -24,6 +24,7 @@ from aioflow.runtime import (
     locked,
     prepare,
     result_of,
+    run_in_caller,
 )
 from aioflow.tensor.core.spec import spec_of
 from aioflow.tensor.core.storage import Buffer, Handle, Source
@@ -72,6 +73,10 @@ def element(tensor: Handle) -> Any:
     spec = tensor._spec
     if spec.size != 1 and (shape := known_shape(tensor)).count(1) != len(shape):
         raise ValueError(f"a tensor of shape {shape} is not a single value")
+    if spec.device is CPU and _tracer() is None:
+        number = run_in_caller(0, _element_if_settled, tensor, None, None)
+        if number is not None:
+            return number
     found = value([tensor])
     return (result_of(found) if isinstance(found, Node) else found).item()
 
@@ -150,6 +155,10 @@ def _transfer(move: Callable[[Array], Array], source: Source, result: Buffer) ->
 
 def _copy_if_settled(buffer: Buffer, source: Source) -> Array:
     return source.array.copy() if is_settled(buffer) else None
+
+
+def _element_if_settled(tensor: Handle, values: None, params: None) -> Any:
+    return (tensor._view or tensor._buffer).array.item() if is_settled(tensor._buffer) else None
 
 
 def _last_collective(buffer: Buffer) -> Node | None:

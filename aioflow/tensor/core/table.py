@@ -33,11 +33,13 @@ UFUNCS: dict[str, np.ufunc] = {
 
 # Nanoseconds for an element of float32, beyond arithmetic's; rounded up from measurements.
 _ARITHMETIC, _VECTORISED, _LIBRARY_CALL = 0.25, 1.5, 12.0
-_PACES = dict.fromkeys(["cos", "divide", "exp", "log", "sin", "sqrt", "tanh"], _VECTORISED)
+_PACES = dict.fromkeys(["cos", "exp", "log", "sin", "tanh"], _VECTORISED)
+_PACES |= dict.fromkeys(["divide", "sqrt"], 2 * _ARITHMETIC)
 _PACES |= dict.fromkeys(
     """
-    abs add bitwise_and bitwise_invert bitwise_or bitwise_xor equal greater greater_equal less
-    less_equal logical_not maximum minimum multiply negative not_equal positive square subtract
+    abs add bitwise_and bitwise_invert bitwise_or bitwise_xor ceil equal floor greater greater_equal
+    isfinite isinf isnan less less_equal logical_and logical_not logical_or maximum minimum multiply
+    negative not_equal positive square subtract trunc
     """.split(),  # noqa: SIM905
     _ARITHMETIC,
 )
@@ -56,9 +58,15 @@ _RUN_ELEMENTS = 128  # starting a run of a reduction takes as long as adding thi
 
 def _ufunc(name: str, ufunc: np.ufunc) -> Op:
     own_name = ufunc.__name__
+    large: Any = partial(selection.extreme, ufunc) if name in ("maximum", "minimum") else ufunc
 
     def compute(device: Device, out: Array, *inputs: Any) -> None:
-        device._map(getattr(device._xp, own_name), inputs, out)
+        device._map(large if device._xp is np else getattr(device._xp, own_name), inputs, out)
+
+    def direct(result: Spec, *operands: Operand) -> Any:
+        if not _has_tensor(*operands):
+            return None
+        return ufunc if result.size < selection.FEWEST_ELEMENTS else large
 
     return Op(
         name,
@@ -68,7 +76,7 @@ def _ufunc(name: str, ufunc: np.ufunc) -> Op:
         elementwise=True,
         cost=_broadcast_cost,
         pace=_PACES.get(name, _LIBRARY_CALL),
-        direct=lambda _, *operands: ufunc if _has_tensor(*operands) else None,
+        direct=direct,
     )
 
 
@@ -114,13 +122,13 @@ def _reduction(name: str, shape_rule: Callable[..., Shape] = shapes.reduced) -> 
         runs = max(result.size, x.size // result.size) if result.size > 1 else 1
         return x.size + _RUN_ELEMENTS * runs
 
-    pace = None if name in ("std", "var") else _VECTORISED if name == "prod" else _ARITHMETIC
+    pace = _VECTORISED if name in ("prod", "std", "var") else _ARITHMETIC
     return Op(
         name,
         shape_rule,
         dtype,
         compute,
-        cost=cost if pace else None,
+        cost=cost,
         pace=pace,
         direct=partial(_reducer, name),
     )
@@ -149,11 +157,33 @@ def _reducer(
         total: Any = np.add.reduce
         count = x.dtype.type(x.size // result.size)
         return lambda x: total(x, axis, None, None, keepdims) / count
+    if (
+        name in ("std", "var")
+        and x.dtype.char in "fd"
+        and x.size
+        and x.size > options["ddof"] * result.size
+    ):
+        return _spreader(name == "std", x.size // result.size, axis, keepdims, **options)
     if name not in _REDUCERS:
         return None
     combine: Any = _REDUCERS[name].reduce
     dtype = result.dtype
     return lambda x: combine(x, axis, dtype, None, keepdims)
+
+
+def _spreader(
+    root: bool, count: int, axis: Any, keepdims: bool, ddof: float
+) -> Callable[[Array], Array]:
+    """The steps of NumPy's `var`, less the 12 µs that it spends in Python."""
+    total: Any = np.add.reduce
+
+    def spread(x: Array) -> Array:
+        deviations = x - total(x, axis, None, None, True) / count
+        deviations *= deviations
+        variance = total(deviations, axis, None, None, keepdims) / (count - ddof)
+        return np.sqrt(variance) if root else variance
+
+    return spread
 
 
 def _matmul_cost(result: Spec, left: Spec, right: Spec) -> int:
@@ -186,6 +216,16 @@ def _selector(result: Spec, condition: Operand, x1: Operand, x2: Operand) -> Any
     if not _has_tensor(x1, x2):
         return None
     return _undispatched(np.where) if result.size < selection.FEWEST_ELEMENTS else selection.select
+
+
+def _clipper(result: Spec, x: Operand, *bounds: Operand) -> Any:
+    return np.ndarray.clip if isinstance(x, Spec) and x.ndim else None
+
+
+def _stacker(result: Spec, *operands: Spec, axis: int) -> Any:
+    """`np.stack` spends 3 µs in Python."""
+    alike = all(each.dtype == result.dtype for each in operands)
+    return (lambda *arrays: np.array(arrays)) if axis == 0 and alike else None
 
 
 def _concatenator(result: Spec, *operands: Spec, axis: int) -> Callable[..., Array]:
@@ -263,17 +303,22 @@ def positions_dtype(*_: Any, **params: Any) -> DType:
     return np.dtype(np.int64)
 
 
-def _sequence(name: str) -> Op:
+def _sequence(name: str, pace: float) -> Op:
     def compute(device: Device, _: None, *args: Any, shape: Shape, dtype: DType) -> Array:
         return getattr(device._xp, name)(*args, dtype=dtype)
 
-    return generated(name, compute, fills=False)
+    def direct(*_: Any, shape: Shape, dtype: DType) -> Callable[..., Array]:
+        return partial(getattr(np, name), dtype=dtype)
+
+    return generated(name, compute, fills=False, pace=pace, direct=direct)
 
 
-def _clip(xp: Any, x: Array, low: Any, high: Any) -> Array:
+def _clip(device: Device, out: Array, x: Any, low: Any, high: Any) -> None:
+    xp = device._xp
     if xp is np:
-        return np.clip(x, low, high)
-    return xp.minimum(xp.maximum(x, low), high)  # CuPy's own ignores a bound that is NaN
+        device._map(np.clip, (x, low, high), out)
+    else:
+        out[...] = xp.minimum(xp.maximum(x, low), high)  # CuPy's own ignores a bound that is NaN
 
 
 def _remainder(device: Device, out: Array, x: Any, y: Any) -> None:
@@ -318,11 +363,24 @@ _ROWS = [
         pace=_VECTORISED,
         direct=_selector,
     ),
-    _expression("clip", _clip),
+    Op(
+        "clip",
+        shapes.broadcast,
+        lambda *ones: np.clip(*ones).dtype,
+        _clip,
+        elementwise=True,
+        pace=2 * _ARITHMETIC,
+        direct=_clipper,
+    ),
     _expression("spread", lambda xp, x, *others: x),
     _expression("floating", lambda xp, x: x.astype(np.result_type(x.dtype, 1.0), copy=False)),
     _expression("full_like", lambda xp, x, value: xp.full_like(x, value)),
-    _expression("round", lambda xp, x: x if x.dtype.kind in "biu" else xp.rint(x)),
+    _expression(
+        "round",
+        lambda xp, x: x if x.dtype.kind in "biu" else xp.rint(x),
+        pace=2 * _ARITHMETIC,
+        direct=lambda _, x: np.ndarray.copy if x.dtype.kind in "biu" else np.rint,
+    ),
     _expression("round_to", lambda xp, x, decimals: xp.round(x, decimals)),
     _expression("isclose", lambda xp, x1, x2, **limits: xp.isclose(x1, x2, **limits)),
     _expression("real", lambda xp, x: x.real),
@@ -348,7 +406,14 @@ _ROWS = [
         pace=_ARITHMETIC,
         direct=_concatenator,
     ),
-    Op("stack", shapes.stacked, promoted, partial(_join, stacking=True)),
+    Op(
+        "stack",
+        shapes.stacked,
+        promoted,
+        partial(_join, stacking=True),
+        pace=_ARITHMETIC,
+        direct=_stacker,
+    ),
     generated("full", _assign, pace=_ARITHMETIC, direct=_filler),
     generated(
         "empty",
@@ -356,7 +421,8 @@ _ROWS = [
         pace=_ARITHMETIC,
         direct=lambda _, shape, dtype: partial(np.empty, shape, dtype),
     ),
-    *[_sequence(name) for name in ("arange", "eye")],
+    _sequence("arange", _VECTORISED),
+    _sequence("eye", _ARITHMETIC),
     generated("linspace", _linspace, fills=False),
 ]
 OPS = {op.name: op for op in _ROWS}

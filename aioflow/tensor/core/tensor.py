@@ -96,6 +96,9 @@ class Tensor(Base):
         return _in_place("remainder", self, other)
 
     def __pow__(self, other: Any) -> Result:
+        dtype = self._spec.dtype
+        if type(other) is int and other == 2 and dtype is not None and dtype.kind == "f":
+            return apply(_OPS["square"], (self,))  # as NumPy's operator does
         return _binary("pow", self, other, other)
 
     def __rpow__(self, other: Any) -> Result:

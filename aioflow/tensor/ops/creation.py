@@ -98,12 +98,12 @@ def empty_like(x: Tensor, /, dtype: Any = None, *, device: DeviceLike = None) ->
 
 def zeros_like(x: Tensor, /, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
     """`zeros` with the shape, dtype and device of `x`."""
-    return full_like(x, 0, dtype=dtype, device=device)
+    return _filled_like(x, 0, dtype, device)
 
 
 def ones_like(x: Tensor, /, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
     """`ones` with the shape, dtype and device of `x`."""
-    return full_like(x, 1, dtype=dtype, device=device)
+    return _filled_like(x, 1, dtype, device)
 
 
 def full_like(
@@ -127,6 +127,16 @@ def arange(
     device: DeviceLike = None,
 ) -> Tensor:
     """Evenly spaced numbers from `start` up to but not including `stop`."""
+    if (
+        stop is None
+        and type(start) is int
+        and type(step) is int
+        and step == 1
+        and 0 <= start < 1 << 62
+    ):
+        return generate(
+            "arange", (0, start, 1), (start,), np.int64 if dtype is None else dtype, device
+        )
     bounds = [_number("arange", n) for n in ((0, start) if stop is None else (start, stop))]
     step = _number("arange", step)
     if step == 0 or not all(map(math.isfinite, (*bounds, step))):
@@ -178,6 +188,13 @@ def _or_float(dtype: Any) -> Any:
     return dtypes.float64 if dtype is None else dtype
 
 
+def _filled_like(x: Tensor, value: int, dtype: Any, device: DeviceLike) -> Tensor:
+    if type(x) is not Tensor or x._spec.nbytes < 0 or dtype is not None or device is not None:
+        return full_like(x, value, dtype=dtype, device=device)
+    spec = x._spec
+    return apply(OPS["full"], (value,), {"shape": spec.shape, "dtype": spec.dtype}, spec.device)
+
+
 def _like(x: Tensor, dtype: Any, device: DeviceLike) -> dict[str, Any]:
     like = x if isinstance(x, (Tensor, np.ndarray)) else asarray(x)
     device = device or (like.device if isinstance(like, Tensor) else None)
@@ -185,12 +202,16 @@ def _like(x: Tensor, dtype: Any, device: DeviceLike) -> dict[str, Any]:
 
 
 def _fill_value(value: Any, dtype: Any) -> np.ndarray[Any, DType]:
+    if dtype is None and type(value) is float:
+        return np.array(value)
     _number("full", value)
     with blaming("full"):
         return np.array(value, dtype=None if dtype is None else dtypes.supported("full", dtype))
 
 
 def _number(caller: str, value: Any) -> Any:
+    if type(value) in NUMBERS:
+        return value
     if isinstance(value, (np.generic, np.ndarray, Tensor)) and value.shape == ():
         value = value.item()
     if not isinstance(value, tuple(NUMBERS)):

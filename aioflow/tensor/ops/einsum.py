@@ -23,6 +23,8 @@ from aioflow.tensor.ops import elementwise
 
 Labels = tuple[Any, ...]  # one for each axis
 _TERM = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
+_SUBSCRIPTS = re.compile(f"{_TERM}(,{_TERM})*(->{_TERM})?")
+_MATRIX_PRODUCT = re.compile(r"([a-zA-Z])([a-zA-Z]),\2([a-zA-Z])->\1\3")
 
 
 class _Equation(NamedTuple):
@@ -40,7 +42,11 @@ def einsum(subscripts: str, /, *operands: TensorLike, optimize: object = True) -
     if not isinstance(subscripts, str):
         raise TypeError("einsum: the first argument is a string, such as 'ij,jk->ik'")
     text = subscripts.replace(" ", "")
-    if not re.fullmatch(f"{_TERM}(,{_TERM})*(->{_TERM})?", text):
+    if len(operands) == 2 and _is_matrix_product(*operands):
+        match = _MATRIX_PRODUCT.fullmatch(text)
+        if match and len(set(text)) == 6 and operands[0].ndim == operands[1].ndim == 2:  # type: ignore[union-attr]
+            return apply(OPS["matmul"], operands)
+    if not _SUBSCRIPTS.fullmatch(text):
         raise ValueError(f"einsum: {subscripts!r} is not of the form 'ij,...jk->...ik'")
     if (named := text.count(",") + 1) != len(operands):
         raise ValueError(f"einsum: {subscripts!r} needs {named} operand(s), not {len(operands)}")
@@ -72,7 +78,19 @@ def vecdot(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
 
 def dot(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """NumPy's `dot`: the last axis of `x1` contracted with the last but one of `x2`."""
+    if _is_matrix_product(x1, x2):
+        return apply(OPS["matmul"], (x1, x2))
     return call(_DOT, x1, x2, how=None)
+
+
+def _is_matrix_product(x1: Any, x2: Any) -> bool:
+    """Whether they are matrices or vectors that align. `matmul` is then the quicker to start."""
+    if type(x1) is not Tensor or type(x2) is not Tensor or x1._spec.device is not x2._spec.device:
+        return False
+    left, right = x1._spec.shape, x2._spec.shape
+    if not left or not right or len(left) > 2 or len(right) > 2:
+        return False
+    return left[-1] == right[0] and dtypes.float16 not in (x1._spec.dtype, x2._spec.dtype)
 
 
 def _einsum_equation(text: str, *operands: Shape) -> _Equation:

@@ -17,7 +17,7 @@ from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array, Shape
 from aioflow.runtime import get_options
 from aioflow.tensor.core import checks, layout, shapes, updates
-from aioflow.tensor.core.dispatch import NO_PARAMS, NUMBERS, Inputs, update
+from aioflow.tensor.core.dispatch import NO_PARAMS, NUMBERS, plan_of, update
 from aioflow.tensor.core.op import Op, Update
 from aioflow.tensor.core.shapes import blaming
 from aioflow.tensor.core.spec import Spec, spec_of
@@ -42,6 +42,10 @@ Pattern = tuple[Any, ...]
 
 
 def get(x: Tensor, key: Any) -> Tensor:
+    if (
+        are_positions(key) and x._spec.device is CPU
+    ):  # needs no parsing, and no check before it runs
+        return apply(_GATHER, (x, key), {"pattern": (_POSITIONS,)})
     items, arrays = _parse(key, x)
     if arrays:
         return apply(_GATHER, (x, *arrays), {"pattern": _pattern(items)})
@@ -94,6 +98,11 @@ def add_at(x: Tensor, key: Any, value: Any, caller: str = "add.at") -> None:
     _scatter(caller, _accumulate, x, _pattern(items), arrays, value)
 
 
+def are_positions(key: Any) -> bool:
+    """Whether it is a tensor that is known to hold integers."""
+    return type(key) is Tensor and key._spec.dtype is not None and key._spec.dtype.kind in "iu"
+
+
 def key_along(caller: str, x: Tensor, indices: Any, axis: int) -> tuple[Any, ...]:
     """The key that picks the positions `indices` on one axis of `x`."""
     positions, axis = _index_array(indices), checks.whole_number(caller, "axis", axis)
@@ -110,7 +119,10 @@ def _parse(key: Any, x: Tensor, *, assigning: bool = False) -> tuple[list[Any], 
     items: list[Any] = []
     arrays: list[Any] = []
     for item in key if isinstance(key, tuple) else (key,):
-        if item is None or item is Ellipsis:
+        if type(item) is Tensor and (dtype := item._spec.dtype) is not None and dtype.kind in "biu":
+            items.append(_MASK if dtype.kind == "b" else _POSITIONS)
+            arrays.append(item)
+        elif item is None or item is Ellipsis:
             items.append(item)
         elif isinstance(item, slice):
             bounds = (item.start, item.stop, item.step)
@@ -136,6 +148,8 @@ def _check_bounds(x: Tensor, pattern: Pattern, arrays: list[Any]) -> None:
     """Check the positions that can be seen without waiting."""
     if get_options().blocking and x.device is not CPU:
         arrays = [each.numpy() if isinstance(each, Tensor) else each for each in arrays]
+    if np.ndarray not in map(type, arrays):
+        return
     if any(isinstance(each, Tensor) and each._spec.nbytes < 0 for each in (x, *arrays)):
         return
     for extreme in (np.min, np.max):
@@ -162,10 +176,14 @@ def _index_array(item: Any) -> Any:
 
 
 def _pattern(items: list[Any]) -> Pattern:
-    return tuple(_Slice(x.start, x.stop, x.step) if type(x) is slice else x for x in items)
+    if slice not in map(type, items):
+        return tuple(items)
+    return tuple([_Slice(x.start, x.stop, x.step) if type(x) is slice else x for x in items])
 
 
 def _key(pattern: Pattern, arrays: Any) -> tuple[Any, ...]:
+    if len(pattern) == len(arrays):
+        return tuple(arrays)
     remaining = iter(arrays)
     return tuple(
         next(remaining) if type(item) is str else slice(*item) if type(item) is _Slice else item
@@ -224,8 +242,24 @@ def _gather_cost(result: Spec, x: Spec, *indices: Spec) -> int:
     return x.size * max(each.size for each in indices) if result.size < 0 and indices[1:] else 0
 
 
+def _gatherer(result: Spec, x: Spec, *indices: Spec, pattern: Pattern) -> Any:
+    axis = len(pattern) - 1
+    if pattern == (_MASK,):
+        return operator.getitem
+    along_one_axis = pattern == (*[_Slice(None, None, None)] * axis, _POSITIONS)
+    if not along_one_axis or not x.size or indices[0].dtype is None or indices[0].dtype.kind != "i":
+        return None
+    return lambda x, positions: x.take(positions, axis)
+
+
 _GATHER = Op(
-    "index", _gathered, lambda x, *_, pattern: x.dtype, _gather, fills=False, cost=_gather_cost
+    "index",
+    _gathered,
+    lambda x, *_, pattern: x.dtype,
+    _gather,
+    fills=False,
+    cost=_gather_cost,
+    direct=_gatherer,
 )
 
 
@@ -237,8 +271,7 @@ def _scatter(
     arrays: list[Tensor],
     value: Any,
 ) -> None:
-    picked = Inputs(name, (x, *arrays))
-    plan = _GATHER.plan(picked.device, picked.operands, {"pattern": pattern})
+    plan = plan_of(_GATHER, (x, *arrays), {"pattern": pattern}, name)
     values = _fitted(value, plan.spec.shape), *arrays, x
     update(_scattering(name, write), values, {"pattern": pattern, "picked": plan.spec.shape})
 
@@ -252,7 +285,14 @@ def _scattering(name: str, write: Callable[..., None]) -> Update:
     def compute(device: Device, out: Array, value: Any, *arrays: Array, **params: Any) -> None:
         write(device, out, _key(params["pattern"], arrays), value)
 
-    return Update(name, compute, check, whole=False)
+    def direct(*_: Any, pattern: Pattern, picked: Any) -> Any:
+        return _store_at if write is _store and pattern in ((_POSITIONS,), (_MASK,)) else None
+
+    return Update(name, compute, check, whole=False, direct=direct)
+
+
+def _store_at(value: Any, key: Array, out: Array) -> None:
+    out[key] = value
 
 
 def _store(device: Device, out: Array, key: tuple[Any, ...], value: Any) -> None:

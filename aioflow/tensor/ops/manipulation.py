@@ -242,9 +242,17 @@ def _matrices(shape: Shape, *, k: int) -> Shape:
     return shape
 
 
-_ROLL = Op("roll", _rolled_shape, same_dtype, _roll)
-_TILE = Op("tile", _tiled_shape, same_dtype, _tile)
-_REPEAT = Op("repeat", _repeated_shape, same_dtype, _repeat)
+_COPYING = 0.5  # nanoseconds for an element
+_ROLL = Op("roll", _rolled_shape, same_dtype, _roll, pace=_COPYING)
+_TILE = Op("tile", _tiled_shape, same_dtype, _tile, pace=_COPYING)
+_REPEAT = Op(
+    "repeat",
+    _repeated_shape,
+    same_dtype,
+    _repeat,
+    pace=4 * _COPYING,
+    direct=lambda *_, axis, count: lambda x: x.repeat(count, axis),
+)
 _REPEAT_EACH = routine(
     "repeat",
     _each_repeated_shape,

@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from aioflow.devices import Device
+from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array, DType, Shape
 from aioflow.tensor.core import checks, dtypes, shapes
 from aioflow.tensor.core.op import Op
-from aioflow.tensor.core.table import OPS, costing
+from aioflow.tensor.core.spec import Spec
+from aioflow.tensor.core.table import OPS
 from aioflow.tensor.core.tensor import Tensor, apply
 from aioflow.tensor.interop.from_host import TensorLike, as_tensor, call
 
@@ -22,6 +23,7 @@ from aioflow.tensor.interop.from_host import TensorLike, as_tensor, call
 GELU_ROUGH = 0.044715 * math.sqrt(2 / math.pi), 1 / 0.044715
 GELU_FITTED = 0.01745677551, 70.43075968
 GELU_FRACTIONS = ((655.7502226, 33.455287), (-234.1741975, -10.1294061))  # innermost first
+_PACE = 3.0  # nanoseconds for an element: an exponential and a few passes of arithmetic
 _FARTHEST_TAIL = 26.5  # erfc underflows beyond it
 
 
@@ -95,26 +97,51 @@ def _in_blocks(
         device._map_blocks(widened, x, out, whole)
 
 
+def _in_one_block(result: Spec, x: Spec, block: Callable[[Array, Array], object]) -> Any:
+    """What `_in_blocks` comes to for a small array that needs no converting."""
+    if x is not result or not x.ndim or not x.size or x.dtype == dtypes.float16:
+        return None
+
+    def kernel(x: Array) -> Array:
+        out = np.empty_like(x)
+        block(x, out)
+        return out
+
+    return kernel
+
+
 def _along_axes(name: str, block: Callable[[Device, Shape, Array, Array], None]) -> Op:
     def compute(device: Device, out: Array, x: Array, *, axis: Shape | None) -> None:
         axes = shapes.axes_of(axis, x.ndim)
         _in_blocks(device, functools.partial(block, device, axes), x, out, axes)
 
-    return Op(name, shapes.unchanged, _real_float, compute, cost=costing(2))
+    def direct(result: Spec, x: Spec, *, axis: Shape | None) -> Any:
+        return _in_one_block(
+            result, x, functools.partial(block, CPU, shapes.axes_of(axis, x.ndim or 0))
+        )
+
+    return Op(name, shapes.unchanged, _real_float, compute, pace=_PACE, direct=direct)
 
 
-def _of_elements(name: str, block: Callable[..., None]) -> Op:
+def _of_elements(name: str, block: Callable[..., None], pace: float) -> Op:
+    # It may overflow on the way to a result that is in range.
+    quiet = np.errstate(over="ignore", under="ignore")(block)
+
     def compute(device: Device, out: Array, x: Array, **params: Any) -> None:
-        with np.errstate(over="ignore", under="ignore"):  # on the way to a result that is in range
-            _in_blocks(device, functools.partial(block, device, **params), x, out, ())
+        _in_blocks(device, functools.partial(quiet, device, **params), x, out, ())
 
-    return Op(name, shapes.broadcast, _real_float, compute, elementwise=True, cost=costing(2))
+    def direct(result: Spec, x: Spec, **params: Any) -> Any:
+        return _in_one_block(result, x, functools.partial(quiet, CPU, **params))
+
+    return Op(
+        name, shapes.broadcast, _real_float, compute, elementwise=True, pace=pace, direct=direct
+    )
 
 
+@np.errstate(under="ignore")
 def _softmax(device: Device, axes: Shape, x: Array, out: Array) -> None:
     sums = device._exponentials(x, axes, out)
-    with np.errstate(under="ignore"):
-        out *= 1 / sums
+    out *= device._xp.reciprocal(sums)
 
 
 def _log_softmax(device: Device, axes: Shape, x: Array, out: Array) -> None:
@@ -128,7 +155,7 @@ def _sigmoid(device: Device, x: Array, out: Array) -> None:
     xp = device._xp
     xp.exp(xp.negative(x, out=out), out=out)
     out += 1
-    xp.divide(1, out, out=out)
+    xp.reciprocal(out, out=out)
 
 
 def _gelu(device: Device, x: Array, out: Array, *, rough: bool) -> None:
@@ -200,6 +227,6 @@ def _layer_norm(
 
 _SOFTMAX = _along_axes("softmax", _softmax)
 _LOG_SOFTMAX = _along_axes("log_softmax", _log_softmax)
-_SIGMOID = _of_elements("sigmoid", _sigmoid)
-_GELU = _of_elements("gelu", _gelu)
-_LAYER_NORM = Op("layer_norm", _normalised_shape, _real_float, _layer_norm, cost=costing(2))
+_SIGMOID = _of_elements("sigmoid", _sigmoid, _PACE)
+_GELU = _of_elements("gelu", _gelu, 6 * _PACE)
+_LAYER_NORM = Op("layer_norm", _normalised_shape, _real_float, _layer_norm, pace=_PACE)

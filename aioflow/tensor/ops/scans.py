@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from aioflow.devices import Device
 from aioflow.devices.interface import Array, DType, Shape
 from aioflow.tensor.core import checks, dtypes, shapes
 from aioflow.tensor.core.op import Op
-from aioflow.tensor.core.table import OPS, costing
+from aioflow.tensor.core.spec import Spec
+from aioflow.tensor.core.table import OPS
 from aioflow.tensor.core.tensor import Tensor, apply
 from aioflow.tensor.interop.from_host import TensorLike, as_tensor, as_tensors, call
 from aioflow.tensor.ops import manipulation, reductions, views
@@ -95,7 +97,7 @@ def _scanned_dtype(one: Array, *, dtype: DType | None, **_: Any) -> Any:
     return one.sum(dtype=dtype).dtype
 
 
-def _running(name: str, method: str, identity: int) -> Op:
+def _running(name: str, method: str, ufunc: np.ufunc) -> Op:
     def compute(
         device: Device, out: Array, x: Array, *, axis: int | None, initial: bool, **_: Any
     ) -> None:
@@ -105,13 +107,17 @@ def _running(name: str, method: str, identity: int) -> Op:
             out[...] = getattr(x, method)(axis=at, dtype=out.dtype)
 
         if initial:
-            out[shapes.along(at, out.ndim, slice(1))] = identity
+            out[shapes.along(at, out.ndim, slice(1))] = ufunc.identity
             out = out[shapes.along(at, out.ndim, slice(1, None))]
         if out.size:
             device._map_blocks(block, x.reshape(out.shape), out, (at,))
 
-    return Op(name, _scanned_shape, _scanned_dtype, compute, cost=costing(2))
+    def direct(result: Spec, x: Spec, *, axis: int | None, initial: bool, **_: Any) -> Any:
+        plain = x.ndim and not initial
+        return partial(ufunc.accumulate, axis=axis or 0, dtype=result.dtype) if plain else None
+
+    return Op(name, _scanned_shape, _scanned_dtype, compute, pace=4.0, direct=direct)
 
 
-_SUMS = _running("cumulative_sum", "cumsum", 0)
-_PRODUCTS = _running("cumulative_prod", "cumprod", 1)
+_SUMS = _running("cumulative_sum", "cumsum", np.add)
+_PRODUCTS = _running("cumulative_prod", "cumprod", np.multiply)

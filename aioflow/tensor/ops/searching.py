@@ -19,7 +19,9 @@ def take(x: Tensor, /, indices: Any, axis: int | None = None) -> Tensor:
     """The entries of `x` at `indices` along `axis`; with no axis, of `x` flattened."""
     x = as_tensor("take", x)
     if axis is None:
-        x, axis = views.reshape(x, -1), 0
+        x, axis = x if x._spec.ndim == 1 else views.reshape(x, -1), 0
+    if type(axis) is int and axis == 0 and x._spec.ndim and indexing.are_positions(indices):
+        return indexing.get(x, indices)
     return x[indexing.key_along("take", x, indices, axis)]
 
 
