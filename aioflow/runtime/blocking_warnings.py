@@ -24,6 +24,7 @@ _ADVICE = {
         ("giving a tensor to NumPy", "await t"),
     ),
     "__dlpack__": ("exporting a tensor", "await t.ready()"),
+    "__reduce__": ("pickling a tensor", "await asyncio.to_thread(pickle.dumps, ...)"),
     "result": ("instruction.result()", "await instruction"),
     "synchronize": ("af.synchronize()", "await af.drain()"),
     "reset": ("session.reset()", "await session.areset()"),

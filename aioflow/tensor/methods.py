@@ -10,7 +10,6 @@ import math
 import operator
 import types
 from collections.abc import Generator, Iterator
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,10 +17,10 @@ from numpy.typing import NDArray
 
 from aioflow import devices
 from aioflow._platform import make_sequence
-from aioflow.devices import CPU, Device
+from aioflow.devices import Device
 from aioflow.devices.interface import DType, Shape
-from aioflow.runtime import AioflowError, Instruction, Node, Stream, locked, result_of
-from aioflow.tensor import printing, protocols
+from aioflow.runtime import Instruction, Node, Stream, result_of
+from aioflow.tensor import pickling, printing, protocols
 from aioflow.tensor.core import fetch, updates
 from aioflow.tensor.core.dispatch import NO_PARAMS, update, upper
 from aioflow.tensor.core.shapes import ShapeLike
@@ -260,12 +259,8 @@ class Methods(_Fields):
     def __deepcopy__(self: Any, memo: Any) -> Tensor:
         return numpy_compat.copy(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self.device is not CPU:
-            raise AioflowError(f"cannot pickle a tensor on {self.device}; use to_device('cpu')")
-        if not locked(fetch.is_settled, self._buffer):
-            raise AioflowError("cannot pickle an unfinished tensor; `await t.ready()` first")
-        return partial(creation.asarray, device="cpu"), (self.numpy(),)
+    def __reduce__(self: Any) -> tuple[Any, ...]:
+        return pickling.reduce(self)
 
     def __repr__(self: Any) -> str:
         return printing.describe(self)
@@ -279,6 +274,7 @@ def complete_tensor() -> None:
         if name == "__doc__" or callable(member) or isinstance(member, property):
             setattr(Tensor, name, member)
     make_sequence(Tensor)
+    pickling.keep_names_stable()
     upper.await_value, upper.contains = _await_value, _contains
     upper.from_host, upper.get_items, upper.set_items = from_host, indexing.get, indexing.put
 

@@ -1,5 +1,4 @@
 import asyncio
-import pickle
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
@@ -60,8 +59,6 @@ def test_a_spoilt_tensor_is_not_exported(cupy):
     with pytest.raises(ZeroDivisionError):
         cupy.from_dlpack(tensor)
     assert not hasattr(af.ones(2, device="cpu"), "__cuda_array_interface__")
-    with pytest.raises(af.AioflowError, match="cannot pickle a tensor on cuda:0"):
-        pickle.dumps(af.ones(2))
 
 
 def like_torch(stream, event):

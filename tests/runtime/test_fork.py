@@ -277,12 +277,8 @@ def test_finished_tensors_pickle_by_value():
     np.testing.assert_array_equal(copies[1].numpy(), expected[1::2, ::-1], strict=True)
 
 
-def test_unfinished_and_spoilt_tensors_do_not_pickle(gate):
+def test_a_spoilt_tensor_does_not_pickle():
     tensor = af.ones(3)
-    gate.hold(tensor)
-    with pytest.raises(af.AioflowError, match="cannot pickle an unfinished tensor"):
-        pickle.dumps(tensor)
-    gate.open()
     af.submit(boom, writes=[tensor])
     af.session().reset()
     with pytest.raises(ValueError, match="boom"):

@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import operator
-import pickle
 import warnings
 
 import numpy as np
@@ -152,19 +151,6 @@ def test_a_copy_is_taken_in_program_order_without_waiting(duplicate, gate):
     assert (taken.tolist(), tensor.tolist()) == ([4, 2], [10, 11, 12, 13])
     first, second = copy.deepcopy([tensor, tensor])
     assert first is second is not tensor
-
-
-@on_the_cpu
-@pytest.mark.parametrize("protocol", range(2, pickle.HIGHEST_PROTOCOL + 1))
-def test_pickle_keeps_value_shape_and_dtype(protocol):
-    base = af.arange(6, dtype=af.float16)
-    tensors = [base[::-1], base[2], base[:0], base[base > 3], af.broadcast_to(base, (2, 6))]
-    af.synchronize()
-    for ours, theirs in zip(pickle.loads(pickle.dumps(tensors, protocol)), tensors, strict=True):
-        np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), strict=True)
-        ours += 1  # it has memory of its own
-    assert base.sum().item() == 15
-    assert pickle.loads(pickle.dumps(base.device, protocol)) is base.device
 
 
 def test_repr_shows_a_finished_value_or_says_why_not(gate, aioflow_device):

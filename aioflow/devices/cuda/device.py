@@ -43,6 +43,9 @@ class Gpu(Device):
             f"{self.name}-down", None, new_launcher=self._new_launcher, follows_launches=False
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return devices.find, (self.name,)
+
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
         """A rank's thread does not go back to GPU 0, where that would make a context."""
