@@ -170,6 +170,7 @@ from aioflow.tensor.ops.manipulation import (
     tril,
     triu,
 )
+from aioflow.tensor.ops.nan_reductions import nanmax, nanmean, nanmin, nanstd, nansum, nanvar
 from aioflow.tensor.ops.nn import gelu, layer_norm, log_softmax, relu, sigmoid, softmax
 from aioflow.tensor.ops.numpy_compat import (
     absolute,
@@ -259,12 +260,6 @@ from aioflow.tensor.ops.statistics import (
     cov,
     histogram,
     median,
-    nanmax,
-    nanmean,
-    nanmin,
-    nanstd,
-    nansum,
-    nanvar,
     percentile,
     quantile,
 )

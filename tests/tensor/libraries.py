@@ -4,12 +4,14 @@ It is a process of its own because SciPy reads SCIPY_ARRAY_API once, when it is 
 """
 
 import json
+import pickle
 import sys
 import traceback
 
 import numpy as np
 import scipy.fft
 import sklearn
+import xarray
 from einops import array_api as einops
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
@@ -60,6 +62,33 @@ def rearrangements(x, labels, targets):
     yield from (packed, *einops.unpack(packed, layout, "a *"))
 
 
+def saved_estimators(x, labels, targets):
+    fitted = Ridge(solver="svd").fit(x, targets)
+    yield pickle.loads(pickle.dumps(fitted)).predict(x)
+
+
+def labelled_arrays(x, labels, targets):
+    rows = {"group": ("row", np.asarray(labels))}
+    whole = xarray.DataArray(x, dims=("row", "column"), coords=rows)
+    gappy = whole.where(abs(whole) > 0.5)
+    groups = gappy.groupby("group")
+    for result in (
+        gappy.mean(),
+        gappy.mean("row", dtype="float64"),
+        gappy.std("row"),
+        gappy.var("row", ddof=1),
+        gappy.sum("column"),
+        gappy.max("row") - gappy.min("row"),
+        gappy.coarsen(row=10).mean(),
+        whole.std("row", skipna=False, dtype="float64"),
+        whole.quantile([0.2, 0.5], "row", skipna=False).astype(x.dtype),
+        groups.mean(),
+        groups.std(),
+        whole.groupby("group") - groups.mean(),
+    ):
+        yield result.data
+
+
 def compare(use, device, dtype):
     random = np.random.default_rng(0)
     labels = random.integers(0, 3, 90)
@@ -76,7 +105,8 @@ def compare(use, device, dtype):
 
 def main(devices):
     problems = {}
-    for use in (pca, ridge, discriminant_analysis, transforms, rearrangements):
+    estimators = pca, ridge, discriminant_analysis, saved_estimators
+    for use in (*estimators, transforms, rearrangements, labelled_arrays):
         problems[use.__name__] = ""
         for device in devices:
             for dtype in ("float64", "float32"):

@@ -1,4 +1,4 @@
-"""What scikit-learn, SciPy, einops and mypy make of tensors."""
+"""What scikit-learn, SciPy, einops, xarray and mypy make of tensors."""
 
 import importlib.util
 import json
@@ -56,15 +56,16 @@ USERS_PROGRAM = """
 
 
 def test_array_api_libraries_give_numpys_results():
-    for name in ("einops", "sklearn"):
+    for name in ("einops", "sklearn", "xarray"):
         if importlib.util.find_spec(name) is None:
             pytest.skip(f"{name} is not installed")
-    env = {"SCIPY_ARRAY_API": "1"} | ({} if REAL_GPU else {"PYTHONPATH": SIMULATOR_PATH})
+    paths = [str(Path(af.__file__).parents[1]), *([] if REAL_GPU else [SIMULATOR_PATH])]
+    env = {"SCIPY_ARRAY_API": "1", "PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, Path(__file__).with_name("libraries.py"), *ONE_OF_EACH_KIND]
     done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     problems = json.loads(done.stdout)
-    assert len(problems) == 5 and not any(problems.values()), "\n".join(problems.values())
+    assert len(problems) == 7 and not any(problems.values()), "\n".join(problems.values())
 
 
 def test_a_users_mypy_knows_what_await_gives(tmp_path):

@@ -77,6 +77,18 @@ def apply_into(op: Op, values: Sequence[Any], out: Tensor) -> Tensor:
     return out
 
 
+def deliver(name: str, result: Tensor, out: Tensor | None, dtype: Any = None) -> Tensor:
+    """A finished `result`, as NumPy's `dtype=` and `out=` ask for it."""
+    if dtype is not None:
+        result = result.astype(dtype, copy=False)
+    if out is None:
+        return result
+    if not isinstance(out, Tensor):
+        raise TypeError(f"{name}: out must be a tensor, not {type(out).__name__}")
+    update(updates.replacement(name), (result, out), NO_PARAMS)
+    return out
+
+
 def add_at(x: Tensor, key: Any, value: Any, caller: str = "add.at") -> None:
     """`x[key] += value`, except that a position that repeats is added to each time."""
     items, arrays = _parse(key, x, assigning=True)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+import numpy as np
+
 from aioflow.tensor.core import checks, dtypes
 from aioflow.tensor.core.table import OPS
 from aioflow.tensor.core.tensor import Tensor, apply
@@ -38,26 +40,28 @@ def var(
     x: Tensor,
     /,
     axis: Axes = None,
+    dtype: Any = None,
     *,
     correction: float = 0,
     ddof: float = 0,
     keepdims: bool = False,
 ) -> Tensor:
     """The variance, dividing by the count less `correction`, which NumPy calls `ddof`."""
-    return _reduce("var", x, axis, keepdims, _correction(correction, ddof))
+    return _spread("var", x, axis, dtype, keepdims, lost_degrees(correction, ddof))
 
 
 def std(
     x: Tensor,
     /,
     axis: Axes = None,
+    dtype: Any = None,
     *,
     correction: float = 0,
     ddof: float = 0,
     keepdims: bool = False,
 ) -> Tensor:
     """The square root of `var`."""
-    return _reduce("std", x, axis, keepdims, _correction(correction, ddof))
+    return _spread("std", x, axis, dtype, keepdims, lost_degrees(correction, ddof))
 
 
 def max(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -96,10 +100,18 @@ def count_nonzero(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) ->
     return sum(creation.astype(x, dtypes.bool, copy=False), axis, keepdims=keepdims)
 
 
-def _correction(correction: float, ddof: float) -> dict[str, float]:
+def lost_degrees(correction: float, ddof: float) -> float:
     if correction and ddof:
         raise ValueError("correction and ddof are two names for one thing; give only one")
-    return {"ddof": float(correction or ddof)}
+    return float(correction or ddof)
+
+
+def _spread(name: str, x: Tensor, axis: Axes, dtype: Any, keepdims: bool, ddof: float) -> Tensor:
+    if dtype is None:
+        return _reduce(name, x, axis, keepdims, {"ddof": ddof})
+    x, wanted = as_tensor(name, x), dtypes.supported(name, dtype)
+    wide = creation.astype(x, np.result_type(x.dtype, wanted), copy=False)
+    return creation.astype(_reduce(name, wide, axis, keepdims, {"ddof": ddof}), wanted, copy=False)
 
 
 def _accumulator(name: str, dtype: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from aioflow.tensor.interop.from_host import as_tensor, as_tensors, call
 from aioflow.tensor.ops import (
     creation,
     elementwise,
+    indexing,
     manipulation,
     numpy_compat,
     reductions,
@@ -27,20 +28,42 @@ from aioflow.tensor.ops import (
 )
 from aioflow.tensor.ops.reductions import Axes
 
+Method = Literal["linear", "lower", "higher", "midpoint", "nearest"]
 
-def median(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+
+def median(
+    x: Tensor, /, axis: Axes = None, out: Tensor | None = None, *, keepdims: bool = False
+) -> Tensor:
     """The middle element, or the mean of the middle two."""
-    return _quantiles("median", x, 0.5, 1, axis, keepdims)
+    return _quantiles("median", x, 0.5, 1, axis, out, "linear", keepdims)
 
 
-def quantile(x: Tensor, /, q: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The value that a share `q` lies below, interpolated linearly. Several make a first axis."""
-    return _quantiles("quantile", x, q, 1, axis, keepdims)
+def quantile(
+    x: Tensor,
+    /,
+    q: Any,
+    axis: Axes = None,
+    out: Tensor | None = None,
+    *,
+    method: Method = "linear",
+    keepdims: bool = False,
+) -> Tensor:
+    """The value that a share `q` lies below, as a float. Several make a first axis."""
+    return _quantiles("quantile", x, q, 1, axis, out, method, keepdims)
 
 
-def percentile(x: Tensor, /, q: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def percentile(
+    x: Tensor,
+    /,
+    q: Any,
+    axis: Axes = None,
+    out: Tensor | None = None,
+    *,
+    method: Method = "linear",
+    keepdims: bool = False,
+) -> Tensor:
     """`quantile`, with `q` from 0 to 100."""
-    return _quantiles("percentile", x, q, 100, axis, keepdims)
+    return _quantiles("percentile", x, q, 100, axis, out, method, keepdims)
 
 
 def average(
@@ -112,63 +135,8 @@ def histogram(
     return counts / (edges[1:] - edges[:-1]) / counts.sum() if density else counts, edges
 
 
-def nansum(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """`sum`, leaving out NaN."""
-    return _without_nan("nansum", x, 0).sum(axis, keepdims=keepdims)
-
-
-def nanmean(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """`mean`, leaving out NaN."""
-    x = _floating(as_tensor("nanmean", x))
-    return _shared_out(_without_nan("nanmean", x, 0), x, axis, keepdims, 0)
-
-
-def nanvar(x: Tensor, /, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
-    """`var`, leaving out NaN."""
-    x = _floating(as_tensor("nanvar", x))
-    distances = elementwise.where(x == x, abs(x - nanmean(x, axis, keepdims=True)), 0)
-    return _shared_out(distances * distances, x, axis, keepdims, ddof)
-
-
-def nanstd(x: Tensor, /, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
-    """`std`, leaving out NaN."""
-    return elementwise.sqrt(nanvar(x, axis, ddof=ddof, keepdims=keepdims))
-
-
-def nanmax(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """`max`, leaving out NaN unless there is nothing else."""
-    return _extreme("nanmax", reductions.max, -math.inf, x, axis, keepdims)
-
-
-def nanmin(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """`min`, leaving out NaN unless there is nothing else."""
-    return _extreme("nanmin", reductions.min, math.inf, x, axis, keepdims)
-
-
 def _floating(x: Tensor) -> Tensor:
     return x if x.dtype.kind in "fc" else call(OPS["floating"], x)
-
-
-def _without_nan(caller: str, x: Tensor, instead: float) -> Tensor:
-    x = as_tensor(caller, x)
-    return elementwise.where(x == x, x, instead) if x.dtype.kind in "fc" else x
-
-
-def _shared_out(terms: Tensor, x: Tensor, axis: Axes, keepdims: bool, ddof: float) -> Tensor:
-    """The sum of `terms` over the number of elements of `x` that are not NaN, less `ddof`."""
-    count = (x == x).sum(axis, keepdims=keepdims) - ddof
-    total = terms.sum(axis, np.result_type(terms.dtype, dtypes.float32), keepdims=keepdims)
-    return (total / elementwise.where(count > 0, count, math.nan)).astype(terms.dtype, copy=False)
-
-
-def _extreme(
-    name: str, reduce: Callable[..., Tensor], worst: float, x: Tensor, axis: Axes, keepdims: bool
-) -> Tensor:
-    x = as_tensor(name, x)
-    found = reduce(_without_nan(name, x, worst), axis, keepdims=keepdims)
-    if x.dtype.kind not in "fc":
-        return found
-    return elementwise.where((x == x).any(axis, keepdims=keepdims), found, math.nan)
 
 
 def _even_edges(x: Tensor, bins: int, limits: tuple[float, float] | None) -> Tensor:
@@ -183,16 +151,30 @@ def _even_edges(x: Tensor, bins: int, limits: tuple[float, float] | None) -> Ten
     return manipulation.concat([inner, high[None]]).astype(x.dtype, copy=False)
 
 
-def _quantiles(name: str, x: Tensor, q: Any, whole: int, axis: Axes, keepdims: bool) -> Tensor:
+def _quantiles(
+    name: str,
+    x: Tensor,
+    q: Any,
+    whole: int,
+    axis: Axes,
+    out: Tensor | None,
+    method: Method,
+    keepdims: bool,
+) -> Tensor:
+    checks.check_choice(name, "method", method, tuple(_PLACES))
     shares = np.asarray(q, np.float64) / whole
     if shares.ndim > 1 or not ((shares >= 0) & (shares <= 1)).all():
         raise ValueError(f"{name}: q must be one or several numbers from 0 to {whole}, not {q!r}")
     params = {"axis": checks.optional_axes(name, axis), "keepdims": bool(keepdims)}
-    found = call(_QUANTILES[name], x, shares=tuple(shares.ravel().tolist()), **params)
-    return found if shares.ndim else found[0, ...]
+    found = call(
+        _QUANTILES[name], x, shares=tuple(shares.ravel().tolist()), method=method, **params
+    )
+    return indexing.deliver(name, found if shares.ndim else found[0, ...], out)
 
 
-def _quantiles_shape(shape: Shape, *, shares: tuple[float, ...], **params: Any) -> Shape:
+def _quantiles_shape(
+    shape: Shape, *, shares: tuple[float, ...], method: Method, **params: Any
+) -> Shape:
     return (len(shares), *shapes.reduced_nonempty(shape, **params))
 
 
@@ -203,7 +185,14 @@ def _quantiles_dtype(x: Array, **_: Any) -> DType:
 
 
 def _find_quantiles(
-    device: Device, out: Array, x: Array, *, shares: tuple[float, ...], axis: Any, keepdims: bool
+    device: Device,
+    out: Array,
+    x: Array,
+    *,
+    shares: tuple[float, ...],
+    method: Method,
+    axis: Any,
+    keepdims: bool,
 ) -> None:
     if not out.size:
         return
@@ -213,7 +202,7 @@ def _find_quantiles(
     ordered = xp.sort(rows.astype(out.dtype, copy=False), axis=-1)
     last = ordered[:, -1]  # NaN if the row has one
     for share, result in zip(shares, out.reshape(len(shares), -1), strict=True):
-        place, part = divmod(share * (rows.shape[1] - 1), 1)
+        place, part = divmod(_PLACES[method](share * (rows.shape[1] - 1)), 1)
         value = ordered[:, int(place)]
         if part:
             above = ordered[:, int(place) + 1]
@@ -246,6 +235,14 @@ def _bincount(device: Device, _: None, x: Array, *weights: Array, least: int) ->
     return counts
 
 
+# Where each method looks, for a quantile that falls between two elements.
+_PLACES: dict[str, Callable[[float], float]] = {
+    "linear": float,
+    "lower": math.floor,
+    "higher": math.ceil,
+    "midpoint": lambda place: (math.floor(place) + math.ceil(place)) / 2,
+    "nearest": round,
+}
 _QUANTILES = {
     name: Op(name, _quantiles_shape, _quantiles_dtype, _find_quantiles, cost=costing(16))
     for name in ("median", "percentile", "quantile")
