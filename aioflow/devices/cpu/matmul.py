@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from aioflow.devices.cpu import blas
+from aioflow.devices.cpu import blas, gufuncs
 from aioflow.devices.cpu.pieces import cut
 from aioflow.devices.interface import Array
 from aioflow.runtime import get_options, holding_lock, parallel_for
@@ -34,9 +34,19 @@ def multiply(left: Array, right: Array, out: Array) -> None:
             left, out = left.reshape(-1, left.shape[-1]), out.reshape(-1, out.shape[-1])
         tiles = _tiles(left, right, out, min(worth, get_options().cores))
         if len(tiles) == 1:
-            np.matmul(left, right, out=out)
+            _product(left, right, out)
         else:
-            parallel_for(lambda index: np.matmul(*tiles[index]), len(tiles))
+            parallel_for(lambda index: _product(*tiles[index]), len(tiles))
+
+
+def _product(left: Array, right: Array, out: Array) -> None:
+    if gufuncs.keeps_gil(out) and out.size * left.shape[-1] >= gufuncs.LEAST_PRODUCTS:
+        operands = [each.astype(out.dtype, copy=False) for each in (left, right)]
+        if gufuncs.run(np.matmul, operands, [out]) and (
+            "raise" not in np.geterr().values() or np.isfinite(out).all()
+        ):
+            return
+    np.matmul(left, right, out=out)
 
 
 def _tiles(left: Array, right: Array, out: Array, count: int) -> list[tuple[Array, Array, Array]]:

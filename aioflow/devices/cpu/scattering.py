@@ -1,4 +1,4 @@
-"""Adding at positions that may repeat."""
+"""Adding at positions that may repeat, in blocks because NumPy keeps the GIL for a vector."""
 
 from __future__ import annotations
 
@@ -9,27 +9,53 @@ import numpy as np
 from aioflow.devices.interface import Array
 
 _BLOCK_ELEMENTS = 1 << 15
+_VECTOR_BLOCK = 1 << 17
 
 
 def add_at(out: Array, key: tuple[Any, ...], value: Array) -> None:
+    if out.ndim == 1:
+        key = tuple(item for item in key if item is not Ellipsis)
     rows = key[0]
-    whole_rows = len(key) == 1 and isinstance(rows, np.ndarray) and rows.dtype.kind != "b"
-    if not (
-        whole_rows
-        and out.ndim > 1
+    if len(key) != 1 or not isinstance(rows, np.ndarray):
+        np.add.at(out, key, value)
+    elif out.ndim == 1 and (rows.ndim > 1 or rows.size > _VECTOR_BLOCK):
+        _add_elements(out, rows, value)
+    elif (
+        out.ndim > 1
+        and rows.dtype.kind != "b"
         and out.size
         and out.flags.c_contiguous
         and rows.size
         and -len(out) <= rows.min() <= rows.max() < len(out)
         and not np.may_share_memory(out, value)
     ):
+        _add_rows(out, rows, value)
+    else:
         np.add.at(out, key, value)
+
+
+def _add_elements(out: Array, places: Array, value: Array) -> None:
+    if places.dtype.kind == "b":  # no position repeats
+        out[places] += value
         return
-    # NumPy is several times faster on flat arrays than on rows.
+    places, value = (x.copy() if np.may_share_memory(out, x) else x for x in (places, value))
+    # NumPy would read past the end of a vector of values that it should broadcast.
+    places, value = places.reshape(-1), np.broadcast_to(value, places.shape).reshape(-1)
+    for first in range(0, len(places), _VECTOR_BLOCK):
+        part = slice(first, first + _VECTOR_BLOCK)
+        np.add.at(out, places[part], value[part])
+
+
+def _add_rows(out: Array, rows: Array, value: Array) -> None:
     flat, width = out.reshape(-1), out.size // len(out)
     value = np.broadcast_to(value, (*rows.shape, *out.shape[1:])).reshape(-1, width)
+    if width > _BLOCK_ELEMENTS:
+        for row, added in zip(rows.reshape(-1).tolist(), value, strict=True):
+            flat.reshape(-1, width)[row] += added
+        return
+    # NumPy is several times faster on flat arrays than on rows.
     starts, columns = rows.reshape(-1, 1).astype(np.intp) * width, np.arange(width)
-    step = max(_BLOCK_ELEMENTS // width, 1)
+    step = _BLOCK_ELEMENTS // width
     for first in range(0, len(starts), step):
         part = slice(first, first + step)
         np.add.at(flat, (starts[part] + columns).reshape(-1), value[part].reshape(-1))

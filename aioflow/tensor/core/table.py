@@ -263,11 +263,16 @@ def positions_dtype(*_: Any, **params: Any) -> DType:
     return np.dtype(np.int64)
 
 
-def _sequence(name: str) -> Op:
-    def compute(device: Device, _: None, *args: Any, shape: Shape, dtype: DType) -> Array:
-        return getattr(device._xp, name)(*args, dtype=dtype)
+def _arange(device: Device, _: None, *args: Any, shape: Shape, dtype: DType) -> Array:
+    return device._xp.arange(*args, dtype=dtype)
 
-    return generated(name, compute, fills=False)
+
+def _eye(device: Device, _: None, n: int, m: int, k: int, *, shape: Shape, dtype: DType) -> Array:
+    if device._xp is not np:
+        return device._xp.eye(n, m, k, dtype=dtype)
+    out = np.zeros(shape, dtype)  # NumPy's own holds the GIL through every page fault
+    out.reshape(-1)[max(k, -k * m) :: m + 1][: max(min(n, m, n + k, m - k), 0)] = 1
+    return out
 
 
 def _clip(xp: Any, x: Array, low: Any, high: Any) -> Array:
@@ -356,7 +361,8 @@ _ROWS = [
         pace=_ARITHMETIC,
         direct=lambda _, shape, dtype: partial(np.empty, shape, dtype),
     ),
-    *[_sequence(name) for name in ("arange", "eye")],
+    generated("arange", _arange, fills=False),
+    generated("eye", _eye, fills=False),
     generated("linspace", _linspace, fills=False),
 ]
 OPS = {op.name: op for op in _ROWS}

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from aioflow.devices import Device
+from aioflow.devices.cpu import lapack
 from aioflow.devices.interface import Array, DType, Shape
 from aioflow.tensor.core import dtypes, shapes
 from aioflow.tensor.core.op import Op
@@ -37,6 +38,17 @@ def _complex(x: Array, **_: Any) -> DType:
 def _cost(result: Spec, x: Spec, *_: Spec) -> int:
     assert x.shape
     return max(x.size, result.size) * max(min(x.shape[-2:]), 16)
+
+
+def _library(xp: Any, x: Array) -> Any:
+    """`xp.linalg`, or for a large matrix on the CPU the versions that let go of the GIL."""
+    return lapack if xp is np and lapack.is_long(x) else xp.linalg
+
+
+def _singular_values(xp: Any, x: Array) -> Array:
+    if _library(xp, x) is lapack:
+        return lapack.svdvals(x)
+    return xp.linalg.svd(x, compute_uv=False)  # CuPy has no `svdvals`
 
 
 def _stack(shape: Shape) -> tuple[Shape, int, int]:
@@ -139,7 +151,7 @@ def _solve(xp: Any, a: Array, b: Array) -> Array:
     columns = b[:, None] if b.ndim == 1 else b
     batch = shapes.broadcast(a.shape[:-2], columns.shape[:-2])  # CuPy does not broadcast
     a, columns = (xp.broadcast_to(each, batch + each.shape[-2:]) for each in (a, columns))
-    solution = xp.linalg.solve(a, columns)
+    solution = _library(xp, a).solve(a, columns)
     return solution[..., 0] if b.ndim == 1 else solution
 
 
@@ -161,7 +173,7 @@ def _significant(x: Array, values: Array, rtol: Sequence[Array]) -> Array:
 
 
 def _rank(xp: Any, x: Array, *rtol: Array) -> Array:
-    return _significant(x, xp.linalg.svd(x, compute_uv=False), rtol).sum(axis=-1, keepdims=False)
+    return _significant(x, _singular_values(xp, x), rtol).sum(axis=-1, keepdims=False)
 
 
 def _pseudoinverse(xp: Any, x: Array, *rtol: Array) -> Array:
@@ -192,7 +204,7 @@ svd = _factorisation(
     lambda xp, x, full: xp.linalg.svd(x, full_matrices=full),
 )
 qr = _factorisation(
-    "qr", _qr_shapes, (_working, _working), lambda xp, x, mode: xp.linalg.qr(x, mode)
+    "qr", _qr_shapes, (_working, _working), lambda xp, x, mode: _library(xp, x).qr(x, mode)
 )
 eigh = _factorisation("eigh", _eigen_shapes, (_real, _working), lambda xp, x: xp.linalg.eigh(x))
 eig = _factorisation("eig", _eigen_shapes, (_complex, _complex), lambda xp, x: xp.linalg.eig(x))
@@ -200,22 +212,26 @@ slogdet = _factorisation(
     "slogdet",
     lambda shape: [_per_matrix(shape)] * 2,
     (_working, _real),
-    lambda xp, x: xp.linalg.slogdet(x),
+    lambda xp, x: _library(xp, x).slogdet(x),
 )
 
 CHOLESKY = routine("cholesky", _square, _working, _cholesky, _cost)
-DET = routine("det", _per_matrix, _working, lambda xp, x: xp.linalg.det(x), _cost)
+DET = routine("det", _per_matrix, _working, lambda xp, x: _library(xp, x).det(x), _cost)
 INV = routine("inv", _square, _working, lambda xp, x: xp.linalg.inv(x), _cost)
 SOLVE = routine("solve", _solved_shape, _working, _solve, _cost)
-EIGVALSH = routine("eigvalsh", _per_row, _real, lambda xp, x: xp.linalg.eigvalsh(x), _cost)
+EIGVALSH = routine("eigvalsh", _per_row, _real, lambda xp, x: _library(xp, x).eigvalsh(x), _cost)
 EIGVALS = routine(
-    "eigvals", _per_row, _complex, lambda xp, x: xp.linalg.eigvals(x).astype(_complex(x)), _cost
+    "eigvals",
+    _per_row,
+    _complex,
+    lambda xp, x: _library(xp, x).eigvals(x).astype(_complex(x)),
+    _cost,
 )
 SVDVALS = routine(
     "svdvals",
     lambda shape: _svd_shapes(shape, full=False)[1],
     _real,
-    lambda xp, x: xp.linalg.svd(x, compute_uv=False),
+    _singular_values,
     _cost,
 )
 POWER = routine(

@@ -102,7 +102,11 @@ def _running(name: str, method: str, identity: int) -> Op:
         at = shapes.one_axis(axis or 0, out.ndim)
 
         def block(x: Array, out: Array) -> None:
-            out[...] = getattr(x, method)(axis=at, dtype=out.dtype)
+            if x.size == x.shape[at]:  # NumPy keeps the GIL unless a lone line is 1-d and uncast
+                line = x.reshape(-1).astype(out.dtype, copy=False)
+                out[...] = getattr(line, method)(axis=0, dtype=out.dtype).reshape(x.shape)
+            else:
+                out[...] = getattr(x, method)(axis=at, dtype=out.dtype)
 
         if initial:
             out[shapes.along(at, out.ndim, slice(1))] = identity

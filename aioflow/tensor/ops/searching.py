@@ -128,7 +128,8 @@ _NONZERO = routine(
     "nonzero",
     lambda _: shapes.Unknown(1),
     positions_dtype,
-    lambda xp, x: x.reshape(-1).nonzero()[0],
+    # NumPy counts them under the GIL, which is brief only for booleans.
+    lambda xp, x: x.astype(bool, copy=False).reshape(-1).nonzero()[0],
 )
 _COORDINATE = routine("nonzero", lambda flat, x, axis: flat, positions_dtype, _coordinate)
 _SEARCH = routine("searchsorted", _searched_shape, _searched_dtype, _search, costing(8))

@@ -200,7 +200,8 @@ def _run_lengths(xp: Any, starts: Array) -> Array:
 
 def _inverse(device: Device, out: Array, _: Array, order: Array, starts: Array) -> None:
     if out.size:
-        out.reshape(-1)[order] = starts.cumsum(axis=0, dtype=out.dtype) - 1
+        # NumPy would keep the GIL if `cumsum` had to cast.
+        out.reshape(-1)[order] = starts.astype(out.dtype).cumsum(axis=0) - 1
 
 
 _SORT = _by_rows("sort", shapes.unchanged, same_dtype, _sorted_rows)
