@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import reprlib
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
@@ -24,6 +25,7 @@ from aioflow.runtime import (
     issue,
     new_queue,
     prepare,
+    type_name,
 )
 from aioflow.tensor import Source, Tensor, adopt, from_host
 
@@ -147,7 +149,7 @@ def _is_path(value: object) -> bool:
 def _resolve(caller: str, path: Any) -> tuple[str, str]:
     """The path as given, and the one name of the file that it means now."""
     if not _is_path(path):
-        raise TypeError(f"{caller}: expected a file's path, not {type(path).__name__}")
+        raise TypeError(f"{caller}: expected a file's path, not {type_name(path)}")
     shown = os.fsdecode(path)
     if not os.path.basename(shown) or "\0" in shown:
         raise ValueError(f"{caller}: {shown!r} is not the name of a file")
@@ -157,7 +159,7 @@ def _resolve(caller: str, path: Any) -> tuple[str, str]:
 def _checked_tensors(tensors: Any) -> dict[str, Tensor]:
     if not isinstance(tensors, Mapping):
         raise TypeError(
-            f'save: expected tensors by name, as in {{"weights": w}}, not {type(tensors).__name__}'
+            f'save: expected tensors by name, as in {{"weights": w}}, not {type_name(tensors)}'
         )
     checked = {}
     for name, value in tensors.items():
@@ -169,18 +171,29 @@ def _checked_tensors(tensors: Any) -> dict[str, Tensor]:
         if isinstance(value, (str, bytes)):
             raise TypeError(f"save: {name!r} is text, not a tensor; put it in metadata=")
         if not isinstance(value, Tensor):
-            value = from_host(f"save: {name!r}", value, CPU)
+            value = _converted(name, value)
         if value._spec.dtype is not None:
             safetensors.code_of(name, value._spec.dtype)
         checked[name] = value
     return checked
 
 
+def _converted(name: str, value: Any) -> Tensor:
+    entry = f"save: {name!r}"
+    try:
+        return from_host(entry, value, CPU)
+    except (TypeError, ValueError, RuntimeError) as error:
+        if str(error).startswith(entry):
+            raise
+        kind = ValueError if isinstance(error, ValueError) else TypeError
+        raise kind(f"{entry}: cannot read this {type_name(value)} as an array: {error}") from error
+
+
 def _checked_metadata(metadata: Any) -> dict[str, str]:
     if metadata is None:
         return {}
     if not isinstance(metadata, Mapping):
-        raise TypeError(f"save: metadata must be a dict of strings, not {type(metadata).__name__}")
+        raise TypeError(f"save: metadata must be a dict of strings, not {type_name(metadata)}")
     for key, value in metadata.items():
         _check_text("a key of the metadata", key)
         _check_text(f"metadata[{key!r}]", value)
@@ -189,7 +202,9 @@ def _checked_metadata(metadata: Any) -> dict[str, str]:
 
 def _check_text(what: str, value: object) -> None:
     if not isinstance(value, str):
-        raise TypeError(f"save: {what} must be a string, not {type(value).__name__}")
+        raise TypeError(
+            f"save: {what} must be a string, not {type_name(value)}: {reprlib.repr(value)}"
+        )
     try:
         value.encode()
     except UnicodeEncodeError:

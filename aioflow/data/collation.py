@@ -18,6 +18,7 @@ from aioflow.data import samples
 from aioflow.data.samples import ARRAY, NUMBER, OBJECT, Flat, Structure
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array, DType, Shape
+from aioflow.runtime import type_name
 from aioflow.tensor import dtypes
 
 Path = tuple[str, ...]
@@ -162,7 +163,7 @@ class _Outline:
         form = self.forms[path]
         if form == OBJECT:
             leaf = self.leaves[path]
-            return "None" if leaf is None else f"a {type(leaf).__name__}"
+            return "None" if leaf is None else f"a {type_name(leaf)}"
         if form[0] == ARRAY:
             return f"shape {form[1]}"
         kind, steps = form

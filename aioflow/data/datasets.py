@@ -11,6 +11,7 @@ from typing import Any
 
 from aioflow.data.feed import Feed
 from aioflow.data.readers import AsyncReader, IterableReader, Reader
+from aioflow.runtime import type_name
 
 
 class Dataset:
@@ -28,7 +29,7 @@ class Dataset:
         if not (self.indexable or self._sync or self._async):
             raise TypeError(
                 "Loader: a dataset has __len__ and __getitem__, is an iterable or an async "
-                f"iterable, or is a generator function; got {type(given).__name__}"
+                f"iterable, or is a generator function; got {type_name(given)}"
             )
 
     def length(self) -> int:

@@ -18,7 +18,7 @@ from aioflow.data.iterators import AsyncBatches, Batches, join_if_harmless
 from aioflow.data.order import Cursor, Shuffled, Split
 from aioflow.data.randomness import EpochKey
 from aioflow.data.recipe import Recipe
-from aioflow.runtime import capture_callsite, find_placement, get_options, is_closed
+from aioflow.runtime import capture_callsite, find_placement, get_options, is_closed, type_name
 
 _MOST_DEFAULT_WORKERS = 8
 _SEED_BITS = 48  # exact in any reader of JSON
@@ -149,7 +149,7 @@ class Loader:
         """Have the next loop go on from `state`, with its seed."""
         identity, counts = self._identity(), ("seed", "epoch", "position", "skipped")
         if not isinstance(state, Mapping):
-            raise TypeError(f"Loader: a state is a dict, not {type(state).__name__}")
+            raise TypeError(f"Loader: a state is a dict, not {type_name(state)}")
         if missing := [name for name in (*counts, *identity) if name not in state]:
             raise ValueError(f"Loader: this is not a loader's state: it lacks {', '.join(missing)}")
         seed, epoch, position, skipped = (

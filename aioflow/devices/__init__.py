@@ -8,7 +8,14 @@ import re
 from aioflow.devices import cuda
 from aioflow.devices.cpu import CPU
 from aioflow.devices.interface import Device
-from aioflow.runtime import DeviceUnavailable, get_options, has_gpus_to_itself, hooks, mpi_placement
+from aioflow.runtime import (
+    DeviceUnavailable,
+    get_options,
+    has_gpus_to_itself,
+    hooks,
+    mpi_placement,
+    type_name,
+)
 
 __all__ = [
     "CPU",
@@ -35,7 +42,7 @@ def find(device: Device | str | None) -> Device:
     if isinstance(device, Device):
         return device
     if not isinstance(device, str):
-        raise TypeError(f"a device is a name such as 'cpu', not {type(device).__name__}")
+        raise TypeError(f"a device is a name such as 'cpu', not {type_name(device)}")
     if device == "cpu":
         return CPU
     if device == "auto":

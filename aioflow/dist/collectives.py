@@ -11,7 +11,7 @@ from aioflow.dist import arithmetic, groups, issuing
 from aioflow.dist.call import Call
 from aioflow.dist.groups import Group
 from aioflow.dist.issuing import Key
-from aioflow.runtime import Instruction, entered_scope, submit
+from aioflow.runtime import Instruction, entered_scope, submit, type_name
 from aioflow.tensor import Spec, Tensor, as_tensor, creation, spec_of, tracer
 
 Reduction = Literal["sum", "mean", "min", "max", "prod", "product"]
@@ -179,7 +179,7 @@ def _reduction(call: Call, op: str) -> str:
 
 def _check_writable(call: Call, out: Any) -> None:
     if not isinstance(out, Tensor):
-        raise TypeError(f"{call.name}: out must be a tensor, not {type(out).__name__}")
+        raise TypeError(f"{call.name}: out must be a tensor, not {type_name(out)}")
     if out._view is not None and not out._view.writable:
         raise ValueError(f"{call.name}: out is read-only (a broadcast, or a read-only array's)")
 

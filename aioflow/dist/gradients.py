@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 from aioflow.dist import groups
 from aioflow.dist.collectives import all_reduce
 from aioflow.dist.issuing import Key
+from aioflow.runtime import type_name
 from aioflow.tensor import Tensor, manipulation, views
 
 Name = TypeVar("Name")
@@ -52,7 +53,7 @@ def average_gradients(
     tensors = list(gradients)
     for index, each in enumerate(tensors):
         if not isinstance(each, Tensor) or each.dtype.kind not in "fc":
-            found = each.dtype if isinstance(each, Tensor) else type(each).__name__
+            found = each.dtype if isinstance(each, Tensor) else type_name(each)
             raise TypeError(f"average_gradients: item {index} is {found}, not a floating tensor")
     if groups.joined("average_gradients", group).size == 1:
         return [each.__copy__() for each in tensors]

@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 from aioflow.dist import connection
-from aioflow.runtime import find_placement
+from aioflow.runtime import find_placement, type_name
 
 _made: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(itertools.count)
 
@@ -75,7 +75,7 @@ def joined(caller: str, group: Group | None) -> Group:
     if group is None:
         return world()
     if not isinstance(group, Group):
-        raise TypeError(f"{caller}: group must come from new_group, not be {type(group).__name__}")
+        raise TypeError(f"{caller}: group must come from new_group, not be {type_name(group)}")
     if group.rank is None:
         raise ValueError(f"{caller}: rank {rank()} is not in {group}")
     return group
@@ -85,7 +85,7 @@ def checked_rank(caller: str, value: Any) -> int:
     try:
         number = operator.index(value)
     except TypeError:
-        raise TypeError(f"{caller}: a rank is an integer, not {type(value).__name__}") from None
+        raise TypeError(f"{caller}: a rank is an integer, not {type_name(value)}") from None
     if not 0 <= number < world_size():
         raise ValueError(f"{caller}: there is no rank {number} in a job of {world_size()}")
     return number

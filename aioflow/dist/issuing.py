@@ -10,7 +10,15 @@ from aioflow.dist import arithmetic, groups, host, lifetime
 from aioflow.dist.call import Call
 from aioflow.dist.connection import KEYED, ORDERED, POINT_TO_POINT
 from aioflow.dist.orders import TRANSPORT_ORDER
-from aioflow.runtime import COLLECTIVE, Node, capture_callsite, issue, issue_and_poll_here, prepare
+from aioflow.runtime import (
+    COLLECTIVE,
+    Node,
+    capture_callsite,
+    issue,
+    issue_and_poll_here,
+    prepare,
+    type_name,
+)
 from aioflow.tensor import Buffer, Spec, Tensor, queue_for, spec_of, tensor_on
 
 Key = str | int | tuple["Key", ...]
@@ -130,5 +138,5 @@ def _label(caller: str, key: Any) -> str:
     if hasattr(key, "__index__") and not isinstance(key, Tensor):
         return str(int(key))
     raise TypeError(
-        f"{caller}: a key is a string, an integer or a tuple of them, not {type(key).__name__}"
+        f"{caller}: a key is a string, an integer or a tuple of them, not {type_name(key)}"
     )

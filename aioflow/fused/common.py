@@ -12,7 +12,7 @@ import numpy as np
 
 from aioflow.devices.cuda import kernels
 from aioflow.devices.interface import Array, DType, Shape
-from aioflow.runtime import parallel_for
+from aioflow.runtime import parallel_for, type_name
 
 # The type that each supported dtype is computed in.
 WORKING: dict[DType, DType] = {
@@ -29,7 +29,7 @@ quietly = np.errstate(all="ignore")  # as on a GPU
 def number(caller: str, name: str, value: Any, low: float = 0, high: float = math.inf) -> float:
     """`value` as a float, from `low` up to but not including `high`."""
     if type(value) is not float and not isinstance(value, numbers.Real):
-        raise TypeError(f"{caller}: {name} must be a number, not {type(value).__name__}")
+        raise TypeError(f"{caller}: {name} must be a number, not {type_name(value)}")
     if not low <= float(value) < high:
         bound = "finite" if high == math.inf else f"below {high:g}"
         raise ValueError(f"{caller}: {name} must be at least {low:g} and {bound}, not {value}")

@@ -11,6 +11,7 @@ import numpy as np
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array
 from aioflow.fused import common, updates_cuda
+from aioflow.runtime import type_name
 from aioflow.tensor import Tensor, issue_step, spec_of, tracer
 
 _BLOCK_ELEMENTS = 1 << 17
@@ -126,7 +127,7 @@ class Update:
 
     def _listed(self, label: str, tensors: Any) -> list[Any]:
         if not isinstance(tensors, Iterable) or hasattr(tensors, "shape") or type(tensors) is dict:
-            given = type(tensors).__name__
+            given = type_name(tensors)
             raise TypeError(f"{self.rule.name}: {label} must be a list of tensors, not {given}")
         return list(tensors)
 
@@ -136,7 +137,7 @@ class Update:
             raise ValueError(f"{name}: {len(params)} params, but {len(tensors)} {label}")
         for index, (each, param) in enumerate(zip(tensors, params, strict=True)):
             if not isinstance(each, kind):
-                given = f"{type(each).__module__}.{type(each).__name__}".removeprefix("builtins.")
+                given = type_name(each, qualify_ours=True)
                 raise TypeError(f"{name}: {label}[{index}] must be a tensor, not {given}")
             for fact, error in (("shape", ValueError), ("dtype", TypeError)):
                 if getattr(each, fact) != getattr(param, fact):

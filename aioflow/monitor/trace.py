@@ -24,6 +24,7 @@ from aioflow.runtime import (
     scheduler,
     state,
     threads_of,
+    type_name,
     wait_for_all,
 )
 
@@ -40,7 +41,7 @@ def trace_to(path: str | os.PathLike[str]) -> Trace:
     ends, and holds the latest 200,000 instructions. Tracing cancels nothing.
     """
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"trace_to: expected the path of a file, not {type(path).__name__}")
+        raise TypeError(f"trace_to: expected the path of a file, not {type_name(path)}")
     return Trace(os.fspath(path))
 
 

@@ -53,6 +53,7 @@ from aioflow.runtime.errors import (
     Overloaded,
     ThreadLimitError,
     add_note,
+    type_name,
 )
 from aioflow.runtime.execution.background import expect_end, prepare_background
 from aioflow.runtime.execution.call import call
@@ -285,6 +286,7 @@ __all__ = [
     "synchronize",
     "threads_of",
     "throttle",
+    "type_name",
     "unretired",
     "user_frame",
     "wait_for_all",

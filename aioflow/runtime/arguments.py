@@ -14,6 +14,7 @@ from mypy_extensions import mypyc_attr
 
 from aioflow.runtime.core.node import Node
 from aioflow.runtime.core.record import HEAVY_BYTES, Record, Weight
+from aioflow.runtime.errors import type_name
 from aioflow.runtime.instruction import Instruction, Resource
 
 PLAIN: Final[frozenset[type]] = frozenset({int, float, bool, complex, str, type(None)})
@@ -81,7 +82,7 @@ class Binding:
             else:
                 raise TypeError(
                     f"submit: {'writes' if write else 'reads'} takes tensors and resources, not "
-                    f"{type(thing).__name__}; let an af.Resource stand for it"
+                    f"{type_name(thing)}; let an af.Resource stand for it"
                 )
 
     def scan(self, value: Any, path: tuple[int, ...] = ()) -> Any:

@@ -66,3 +66,12 @@ def add_note(error: BaseException, note: str) -> None:
     notes = vars(error).setdefault("__notes__", [])
     if isinstance(notes, list) and note not in notes:
         notes.append(note)
+
+
+def type_name(value: object, *, qualify_ours: bool = False) -> str:
+    """The type of `value` for a message. Other libraries have a `Tensor` and a `Stream` too."""
+    kind = type(value)
+    package = str(kind.__module__).partition(".")[0]
+    if package == "builtins" or (package == "aioflow" and not qualify_ours):
+        return kind.__name__
+    return f"{package if package == 'aioflow' else kind.__module__}.{kind.__name__}"

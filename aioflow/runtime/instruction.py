@@ -14,7 +14,7 @@ from aioflow._platform import running_loop
 from aioflow.runtime import waiting
 from aioflow.runtime.core.node import COLLECTIVE, RUNNING, Node
 from aioflow.runtime.core.record import Record
-from aioflow.runtime.errors import InstructionCancelled
+from aioflow.runtime.errors import InstructionCancelled, type_name
 from aioflow.runtime.operations import cancel
 from aioflow.runtime.session_state import locked
 
@@ -109,9 +109,7 @@ class Instruction(Generic[Result]):
         If none is, the thread that ends the instruction calls it, so it should be brief.
         """
         if not callable(callback):
-            raise TypeError(
-                f"add_done_callback: expected a function, not {type(callback).__name__}"
-            )
+            raise TypeError(f"add_done_callback: expected a function, not {type_name(callback)}")
         waiting.subscribe(self._node, _Callback(callback, self, context or copy_context()), None)
 
     def remove_done_callback(self, callback: Callable[[Self], object], /) -> int:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from aioflow.runtime.context import EnteredStream, entered_stream
 from aioflow.runtime.core.run_queue import RunQueue
+from aioflow.runtime.errors import type_name
 from aioflow.runtime.execution.worker import new_queue, threads_of
 from aioflow.runtime.issuing import queue_of
 from aioflow.runtime.lifecycle.hooks import hooks
@@ -28,7 +29,7 @@ class Stream:
 
     def __init__(self, device: Any = "cpu", name: str | None = None) -> None:
         if name is not None and not isinstance(name, str):
-            raise TypeError(f"Stream: name must be a string, not {type(name).__name__}")
+            raise TypeError(f"Stream: name must be a string, not {type_name(name)}")
         get_options()
         self.device = hooks.find_device(device)
         self.name = f"stream-{next(_numbers)}" if name is None else name

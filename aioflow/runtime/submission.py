@@ -11,6 +11,7 @@ from aioflow.runtime.arguments import Binding, call_loaded
 from aioflow.runtime.context import entered_stream
 from aioflow.runtime.core.node import USER, WAITING, Node
 from aioflow.runtime.core.run_queue import RunQueue
+from aioflow.runtime.errors import type_name
 from aioflow.runtime.execution.futures import follow_future
 from aioflow.runtime.execution.worker import coroutine_queue, cpu_queue, create_task_early
 from aioflow.runtime.issuing import issue, prepare, queue_of
@@ -34,7 +35,7 @@ def issue_call(
         name = getattr(function, "__name__", None)
         name = name if isinstance(name, str) else type(function).__name__
     elif not isinstance(name, str):
-        raise TypeError(f"submit: name must be a string, not {type(name).__name__}")
+        raise TypeError(f"submit: name must be a string, not {type_name(name)}")
     bound = Binding()
     bound.declare(writes, True)
     bound.declare(reads, False)
@@ -65,7 +66,7 @@ def issue_call(
 def choose_queue(stream: Any, operands: list[Any], is_coroutine: bool) -> RunQueue:
     """Work on a GPU's tensors runs on that GPU: on the current stream only if that is there too."""
     if stream is not None and not isinstance(stream, Stream):
-        raise TypeError(f"submit: stream must be an af.Stream, not {type(stream).__name__}")
+        raise TypeError(f"submit: stream must be an af.Stream, not {type_name(stream)}")
     gpu: Any = None
     for operand in operands:
         if operand.device._new_launcher is not None:
@@ -95,7 +96,7 @@ def _underlying(fn: Any) -> Any:
                 "submit: got a coroutine; pass the function, "
                 f"as in submit({coroutine.__name__}, ...)"
             )
-        raise TypeError(f"submit: fn must be callable, not {type(fn).__name__}")
+        raise TypeError(f"submit: fn must be callable, not {type_name(fn)}")
     inner: Any = fn
     while isinstance(inner, _Partial):
         inner = inner.func

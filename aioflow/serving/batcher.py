@@ -20,6 +20,7 @@ from aioflow.runtime import (
     locate,
     locked,
     scheduler,
+    type_name,
     unretired,
 )
 from aioflow.serving.line import Line
@@ -81,7 +82,7 @@ class Batcher:
         except TypeError:
             raise TypeError(
                 f"{self.work.name}: key must give something hashable, such as a tuple, "
-                f"not {type(key).__name__}"
+                f"not {type_name(key)}"
             ) from None
         return key
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aioflow.runtime import PLAIN, AioflowError, Instruction, submit
+from aioflow.runtime import PLAIN, AioflowError, Instruction, submit, type_name
 from aioflow.tensor import Tensor
 
 _DEEPEST = 3  # containers that are searched for tensors, as in a list of dicts of tuples
@@ -50,7 +50,7 @@ def split(name: str, returned: Any, size: int) -> list[Any]:
     wanted = f"it must return a list or an array with one for each of its {size} item(s), in order"
     unordered = isinstance(returned, (str, bytes, Mapping, Set))
     if unordered or not isinstance(returned, Iterable) or getattr(returned, "ndim", 1) == 0:
-        kind = "None" if returned is None else f"one {type(returned).__name__}"
+        kind = "None" if returned is None else f"one {type_name(returned)}"
         raise BatchError(f"{name} returned {kind} instead of results; {wanted}")
     results = list(returned)
     if len(results) != size:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from numbers import Integral, Real
 from typing import Any
 
-from aioflow.runtime import Stream
+from aioflow.runtime import Stream, type_name
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ def checked(
     if not isinstance(retry, bool):
         raise TypeError(f"batched: retry must be True or False, not {retry!r}")
     if stream is not None and not isinstance(stream, Stream):
-        raise TypeError(f"batched: stream must be an af.Stream, not {type(stream).__name__}")
+        raise TypeError(f"batched: stream must be an af.Stream, not {type_name(stream)}")
     max_queue = None if max_queue is None else _count("max_queue", max_queue)
     sizes = () if pad_to is None else _sizes(pad_to, max_size)
     return Settings(max_size, float(max_wait), max_queue, key, sizes, retry, stream)

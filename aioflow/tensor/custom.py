@@ -12,7 +12,7 @@ import numpy as np
 from aioflow import devices
 from aioflow._platform import reference_count
 from aioflow.devices.interface import assign
-from aioflow.runtime import USER, Binding, issue, load, prepare
+from aioflow.runtime import USER, Binding, issue, load, prepare, type_name
 from aioflow.tensor.core import checks, dtypes, shapes
 from aioflow.tensor.core.dispatch import Inputs, queue_for
 from aioflow.tensor.core.spec import Spec, spec_of
@@ -107,9 +107,7 @@ def run_custom_op(name: str, call: Any, result: Buffer) -> None:
     spec = result.spec
     array = load(call)()
     if not isinstance(array, (spec.device._xp.ndarray, np.generic, int, float, complex)):
-        raise TypeError(
-            f"{name}: an op returns one array on {spec.device}, not {type(array).__name__}"
-        )
+        raise TypeError(f"{name}: an op returns one array on {spec.device}, not {type_name(array)}")
     array = spec.device._xp.asarray(array)
     dtype = dtypes.supported(name, array.dtype)
     if spec.shape is not None and array.shape != spec.shape:

@@ -10,6 +10,7 @@ import numpy as np
 from aioflow import devices
 from aioflow.devices import Device
 from aioflow.devices.interface import DType
+from aioflow.runtime import type_name
 from aioflow.tensor import protocols
 from aioflow.tensor.core import checks, dtypes
 from aioflow.tensor.core.dispatch import NUMBERS
@@ -87,7 +88,7 @@ def can_cast(from_: Any, to: Any, /) -> bool:
 def isdtype(dtype: Any, kind: Any) -> bool:
     """Whether `dtype` is this dtype, of a kind such as "integral", or any in a tuple of those."""
     if not isinstance(dtype, (np.dtype, type)):
-        raise TypeError(f"isdtype: expected a dtype, not {type(dtype).__name__}")
+        raise TypeError(f"isdtype: expected a dtype, not {type_name(dtype)}")
     kinds = kind if isinstance(kind, tuple) else (kind,)
     return True in [_matches(np.dtype(dtype), each) for each in kinds]
 
@@ -97,7 +98,7 @@ def _matches(dtype: DType, kind: Any) -> bool:
         checks.check_choice("isdtype", "kind", kind, tuple(_KINDS))
         return dtype.kind in _KINDS[kind]
     if not isinstance(kind, (np.dtype, type)):
-        raise TypeError(f"isdtype: a kind is a dtype or a name, not {type(kind).__name__}")
+        raise TypeError(f"isdtype: a kind is a dtype or a name, not {type_name(kind)}")
     return dtype == kind
 
 

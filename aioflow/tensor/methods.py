@@ -19,7 +19,7 @@ from aioflow import devices
 from aioflow._platform import make_sequence
 from aioflow.devices import Device
 from aioflow.devices.interface import DType, Shape
-from aioflow.runtime import Instruction, Node, Stream, result_of
+from aioflow.runtime import Instruction, Node, Stream, result_of, type_name
 from aioflow.tensor import pickling, printing, protocols
 from aioflow.tensor.core import fetch, updates
 from aioflow.tensor.core.dispatch import NO_PARAMS, update, upper
@@ -109,7 +109,7 @@ class Methods(_Fields):
         if stream is None:
             return transfer.move(self, devices.find(device))
         if not isinstance(stream, Stream):
-            raise TypeError(f"to_device: stream must be an af.Stream, not {type(stream).__name__}")
+            raise TypeError(f"to_device: stream must be an af.Stream, not {type_name(stream)}")
         with stream:
             return transfer.move(self, devices.find(device))
 

@@ -19,7 +19,7 @@ from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array
 from aioflow.fused import boxes, common, offsets, optimizers
 from aioflow.fused.updates import Update
-from aioflow.runtime import get_options, state
+from aioflow.runtime import get_options, state, type_name
 from aioflow.tensor import Layout, Op, spec_of
 
 __all__ = ["adamw_step", "ciou", "sgd_step", "target_offsets"]
@@ -124,7 +124,9 @@ def _plain(setting: Any) -> Any:
 
 def _described(caller: str, tensor: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
     if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{caller}: expected a torch tensor, not {type(tensor).__name__}")
+        raise TypeError(
+            f"{caller}: expected a torch tensor, not {type_name(tensor, qualify_ours=True)}"
+        )
     if tensor.dtype not in _FLOATS:
         raise TypeError(f"{caller}: not defined for {tensor.dtype}; use float16, 32 or 64")
     return tuple(tensor.shape), np.dtype(_FLOATS[tensor.dtype])

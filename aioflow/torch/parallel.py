@@ -14,7 +14,7 @@ from torch.utils import _pytree
 
 from aioflow.dist import collectives, groups
 from aioflow.dist.gradients import BUCKET_BYTES
-from aioflow.runtime import CollectiveMismatch
+from aioflow.runtime import CollectiveMismatch, type_name
 from aioflow.tensor import creation
 from aioflow.torch.buckets import Bucket, fill_buckets
 from aioflow.torch.reducer import Reducer
@@ -41,7 +41,7 @@ class DistributedDataParallel(torch.nn.Module):
     ) -> None:
         super().__init__()
         if not isinstance(module, torch.nn.Module):
-            raise TypeError(f"DistributedDataParallel wraps a module, not {type(module).__name__}")
+            raise TypeError(f"DistributedDataParallel wraps a module, not {type_name(module)}")
         self.module = module
         self._group = groups.joined("DistributedDataParallel", group)
         # Under a key, its collectives cannot fall out of order with those that other threads issue.

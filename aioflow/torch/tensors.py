@@ -7,6 +7,7 @@ import torch
 from torch.utils import dlpack
 
 from aioflow.devices.interface import Array
+from aioflow.runtime import type_name
 from aioflow.tensor import Tensor, View, from_dlpack
 
 
@@ -16,7 +17,9 @@ def from_torch(t: torch.Tensor) -> Tensor:
     On a GPU, our ops wait for the work on torch's current stream.
     """
     if not isinstance(t, torch.Tensor):
-        raise TypeError(f"from_torch: expected a torch tensor, not {type(t).__name__}")
+        raise TypeError(
+            f"from_torch: expected a torch tensor, not {type_name(t, qualify_ours=True)}"
+        )
     if t.dtype == torch.bfloat16:
         raise TypeError("from_torch: aioflow tensors have no bfloat16; convert it with t.float()")
     return from_dlpack(t.detach().resolve_conj().resolve_neg())
@@ -28,7 +31,9 @@ def to_torch(t: Tensor) -> torch.Tensor:
     Blocks until earlier work on it is done or, on a GPU, launched.
     """
     if not isinstance(t, Tensor):
-        raise TypeError(f"to_torch: expected an aioflow tensor, not {type(t).__name__}")
+        raise TypeError(
+            f"to_torch: expected an aioflow tensor, not {type_name(t, qualify_ours=True)}"
+        )
     view = t._view
     forwards = view is None or (isinstance(view, View) and min((0, *view.layout.strides)) == 0)
     return dlpack.from_dlpack(t if forwards else t.__copy__())

@@ -73,7 +73,7 @@ def test_bad_input_is_named():
         (lambda: fused.ciou(boxes, boxes[:2]), r"ciou: expected .* \[n, 4\]"),
         (lambda: fused.ciou(boxes, boxes.double()), "float32 and float64"),
         (lambda: fused.ciou(boxes.bfloat16(), boxes), "not defined for torch.bfloat16"),
-        (lambda: fused.ciou(boxes, boxes.numpy()), "expected a torch tensor, not ndarray"),
+        (lambda: fused.ciou(boxes, boxes.numpy()), "expected a torch tensor, not numpy.ndarray"),
         (lambda: fused.ciou(boxes, boxes.to("meta")), "are on cpu and meta"),
         (lambda: fused.ciou(*[boxes.to("meta")] * 2), "on the CPU or a CUDA GPU, not meta"),
         (lambda: fused.sgd_step([boxes], [None], lr=1), r"grads\[0\] must be a tensor"),

@@ -116,7 +116,7 @@ async def test_a_reused_buffer_changes_no_earlier_answer(width):
         (None, "None instead"),
         ("ab", "one str"),
         ({0: 1, 1: 2}, "one dict"),
-        (np.array(1.0), "one ndarray"),
+        (np.array(1.0), "one numpy.ndarray"),
     ],
 )
 async def test_the_wrong_results_are_an_error_that_halves_do_not_hide(returned, said):

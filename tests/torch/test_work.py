@@ -117,7 +117,7 @@ async def coroutine():
     ("call", "text"),
     [
         (lambda: submit(coroutine), "must be a plain function"),
-        (lambda: from_torch(np.ones(2)), "expected a torch tensor, not ndarray"),
+        (lambda: from_torch(np.ones(2)), "expected a torch tensor, not numpy.ndarray"),
         (lambda: from_torch(torch.ones(2).bfloat16()), r"t\.float\(\)"),
         (lambda: to_torch(torch.ones(2)), "expected an aioflow tensor"),
     ],

@@ -17,7 +17,7 @@ _KERNELS = getattr(np.linalg, "_umath_linalg", None)
 
 def is_long(x: Array) -> bool:
     """Whether factorising `x` takes long enough for these functions to be worth calling."""
-    return 8 * x.size * min(x.shape[-2:]) >= gufuncs.LEAST_PRODUCTS
+    return bool(8 * x.size * min(x.shape[-2:]) >= gufuncs.LEAST_PRODUCTS)
 
 
 def svdvals(x: Array) -> Array:

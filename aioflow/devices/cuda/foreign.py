@@ -15,7 +15,7 @@ from aioflow.devices import cuda
 from aioflow.devices.cuda.device import Gpu
 from aioflow.devices.cuda.launcher import running_launcher
 from aioflow.devices.interface import Array
-from aioflow.runtime import RunQueue, new_queue
+from aioflow.runtime import RunQueue, new_queue, type_name
 
 _LEGACY_STREAM = 1
 _NO_ORDERING = -1
@@ -91,7 +91,7 @@ def as_event(thing: Any) -> tuple[Gpu, Any]:
         handle, index = thing.ptr, thing.device_id
     else:
         raise TypeError(
-            f"cuda.wait: expected a CuPy or torch stream or event, not {type(thing).__name__}"
+            f"cuda.wait: expected a CuPy or torch stream or event, not {type_name(thing)}"
         )
     gpu = _gpu_of_this_thread() if index < 0 else cuda.find(index)
     with gpu._current():

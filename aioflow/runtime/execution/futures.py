@@ -14,6 +14,7 @@ from aioflow._platform import running_loop, uninterrupted
 from aioflow.runtime.arguments import is_future
 from aioflow.runtime.context import running
 from aioflow.runtime.core.node import USER, Node
+from aioflow.runtime.errors import type_name
 from aioflow.runtime.execution import external
 from aioflow.runtime.execution.coroutines import cancel_from_any_thread, end_task
 from aioflow.runtime.instruction import Instruction
@@ -35,7 +36,7 @@ def after(
         return future
     if not is_future(future):
         hint = "; make it a task first" if asyncio.iscoroutine(future) else ""
-        raise TypeError(f"after: expected a future or a task, not {type(future).__name__}{hint}")
+        raise TypeError(f"after: expected a future or a task, not {type_name(future)}{hint}")
     return Instruction(follow_future(future))
 
 

@@ -19,6 +19,7 @@ from aioflow.runtime import (
     issue,
     prepare,
     result_of,
+    type_name,
 )
 from aioflow.tensor.core import dtypes
 from aioflow.tensor.core.dispatch import queue_for
@@ -42,7 +43,7 @@ def from_dlpack(
     if isinstance(x, Tensor):
         return placed("from_dlpack", x, device, copy)
     if not hasattr(x, "__dlpack_device__"):
-        raise TypeError(f"from_dlpack: {type(x).__name__} does not support DLPack")
+        raise TypeError(f"from_dlpack: {type_name(x)} does not support DLPack")
     kind, index = x.__dlpack_device__()
     if kind in (_DLPACK_CPU, _DLPACK_PINNED):
         array = np.from_dlpack(x)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from aioflow import devices
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array, DType
+from aioflow.runtime import type_name
 from aioflow.tensor.core import dtypes
 from aioflow.tensor.core.dispatch import first_device
 from aioflow.tensor.core.layout import Layout
@@ -96,7 +97,7 @@ def share_host(data: Any, dtype: DType | None) -> Tensor:
         array = np.asarray(data, dtype=dtype, copy=False)
     except ValueError:
         raise ValueError(
-            f"asarray: copy=False, but this {type(data).__name__} cannot be used without a copy"
+            f"asarray: copy=False, but this {type_name(data)} cannot be used without a copy"
         ) from None
     if dtypes.supported("asarray", array.dtype) != array.dtype or not array.flags.aligned:
         raise ValueError("asarray: copy=False, but byte-swapped or misaligned data needs a copy")
@@ -116,9 +117,7 @@ def _as_array(caller: str, data: Any, dtype: DType | None) -> Array:
         raise TypeError(f"{caller}: tensors have no mask; pass the array's filled() values")
     if not isinstance(data, (np.ndarray, np.generic)):
         if data is None or isinstance(data, (str, dict, set)):
-            raise TypeError(
-                f"{caller}: expected a tensor, array or number, not {type(data).__name__}"
-            )
+            raise TypeError(f"{caller}: expected a tensor, array or number, not {type_name(data)}")
         return np.asarray(data, dtype=dtype)
     return data
 

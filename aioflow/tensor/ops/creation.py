@@ -11,6 +11,7 @@ import numpy as np
 from aioflow import devices
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import DType, Shape
+from aioflow.runtime import type_name
 from aioflow.tensor.core import checks, dtypes
 from aioflow.tensor.core.dispatch import NUMBERS
 from aioflow.tensor.core.shapes import ShapeLike, blaming
@@ -194,5 +195,5 @@ def _number(caller: str, value: Any) -> Any:
     if isinstance(value, (np.generic, np.ndarray, Tensor)) and value.shape == ():
         value = value.item()
     if not isinstance(value, tuple(NUMBERS)):
-        raise TypeError(f"{caller}: expected a number, not {type(value).__name__}")
+        raise TypeError(f"{caller}: expected a number, not {type_name(value)}")
     return value

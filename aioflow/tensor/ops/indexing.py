@@ -15,7 +15,7 @@ import numpy as np
 
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array, Shape
-from aioflow.runtime import get_options
+from aioflow.runtime import get_options, type_name
 from aioflow.tensor.core import checks, layout, shapes, updates
 from aioflow.tensor.core.dispatch import NO_PARAMS, NUMBERS, Inputs, update
 from aioflow.tensor.core.op import Op, Update
@@ -66,7 +66,7 @@ def put(x: Tensor, key: Any, value: Any) -> None:
 def apply_into(op: Op, values: Sequence[Any], out: Tensor) -> Tensor:
     """NumPy's `out=`."""
     if not isinstance(out, Tensor):
-        raise TypeError(f"{op.name}: out must be a tensor, not {type(out).__name__}")
+        raise TypeError(f"{op.name}: out must be a tensor, not {type_name(out)}")
     result = apply(op, values, device=out.device)
     if op.elementwise:  # its operands may broadcast to `out`
         with blaming(op.name):
@@ -84,7 +84,7 @@ def deliver(name: str, result: Tensor, out: Tensor | None, dtype: Any = None) ->
     if out is None:
         return result
     if not isinstance(out, Tensor):
-        raise TypeError(f"{name}: out must be a tensor, not {type(out).__name__}")
+        raise TypeError(f"{name}: out must be a tensor, not {type_name(out)}")
     update(updates.replacement(name), (result, out), NO_PARAMS)
     return out
 
@@ -166,7 +166,7 @@ def _index_array(item: Any) -> Any:
     if not isinstance(item, (list, tuple, range, int, np.ndarray, np.generic)):
         raise IndexError(
             "index: use integers, slices, ..., None and integer or boolean arrays, "
-            f"not {type(item).__name__}"
+            f"not {type_name(item)}"
         )
     array = np.asarray(item)
     untyped = not array.size and not isinstance(item, np.ndarray)

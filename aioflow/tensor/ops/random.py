@@ -20,7 +20,7 @@ import numpy.random  # now: a child forked while a stream imports it could never
 from aioflow import devices
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array, DType, Shape
-from aioflow.runtime import hooks, parallel_for
+from aioflow.runtime import hooks, parallel_for, type_name
 from aioflow.tensor.core import checks, dtypes, shapes, table
 from aioflow.tensor.core.op import Op
 from aioflow.tensor.core.shapes import ShapeLike
@@ -137,7 +137,7 @@ class Generator:
     def shuffle(self, x: Tensor, /) -> None:
         """Put the rows of `x` in random order, in place."""
         if not isinstance(x, Tensor):
-            raise TypeError(f"shuffle: expected a tensor, not {type(x).__name__}")
+            raise TypeError(f"shuffle: expected a tensor, not {type_name(x)}")
         x[...] = x[self.permutation(len(x), device=x.device)]
 
     def choice(
