@@ -14,10 +14,13 @@ from types import ModuleType
 from aioflow.jobs.arguments import fit_arguments
 from aioflow.jobs.config import JobConfig
 from aioflow.jobs.errors import ConfigError, Place, suggest
+from aioflow.runtime import type_name
 
-__all__ = ["load_entry"]
+__all__ = ["import_in_child", "load_entry"]
 
 _FORMS = "file.py:function, package.module:function or script.py"
+_STAND_IN = "aioflow.jobs.job_file"
+_FILE_VARIABLE = "_AIOFLOW_JOB_FILE"  # tells child processes which file that stands for
 
 
 def load_entry(config: JobConfig) -> Callable[[], object]:
@@ -49,6 +52,12 @@ def load_entry(config: JobConfig) -> Callable[[], object]:
     return functools.partial(function, **keywords)
 
 
+def import_in_child() -> None:
+    """Load the file that the parent process loaded under the stand-in name, if there is one."""
+    if path := os.environ.get(_FILE_VARIABLE):
+        _execute(Path(path), _STAND_IN, importable=True)
+
+
 def _is_dotted_name(text: str) -> bool:
     return all(part.isidentifier() for part in text.split("."))
 
@@ -67,16 +76,15 @@ def _find_file(folder: Path, name: str, place: Place) -> Path:
     raise ConfigError(place, f"no such file: {path}{hint}")
 
 
-def _execute(path: Path, name: str, *, importable: bool) -> ModuleType:
+def _execute(path: Path, name: str, *, importable: bool, alias: str | None = None) -> ModuleType:
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     module = ModuleType(name)
     module.__file__, module.__loader__ = str(path), loader
     if importable:
         module.__spec__ = importlib.util.spec_from_file_location(name, path, loader=loader)
-    sys.path.insert(0, str(path.parent))
     sys.modules[name] = module  # pickle and dataclasses look it up
-    if name == "__main__":
-        sys.modules["__mp_main__"] = module  # what spawned children call it in their pickles
+    if alias is not None:
+        sys.modules[alias] = module
     # Never from cached bytecode, which misses a same-size edit made within the second.
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
@@ -84,14 +92,37 @@ def _execute(path: Path, name: str, *, importable: bool) -> ModuleType:
 
 def _run_script(path: Path) -> None:
     sys.argv = [str(path)]
-    _execute(path, "__main__", importable=False)
+    _add_folder(path)
+    # The alias is what spawned children call it in their pickles.
+    _execute(path, "__main__", importable=False, alias="__mp_main__")
 
 
 def _import_file(path: Path) -> ModuleType:
     name = path.stem.replace(".", "_")
-    if name in sys.modules or name in sys.stdlib_module_names:
-        name = f"_aioflow_job_{name}"  # a job in random.py must not replace the real one
-    return _execute(path, name, importable=True)
+    taken = _is_taken(name)
+    _add_folder(path)
+    hidden_by_package = (path.parent / name / "__init__.py").exists()
+    if path.name == f"{name}.py" and not taken and not hidden_by_package:
+        return _execute(path, name, importable=True)
+    os.environ[_FILE_VARIABLE] = str(path)
+    # The alias is its name in pickles from version 0.1.0.
+    alias = f"_aioflow_job_{name}" if taken else name
+    return _execute(path, _STAND_IN, importable=True, alias=alias)
+
+
+def _is_taken(name: str) -> bool:
+    return name in sys.modules or name in sys.stdlib_module_names
+
+
+def _add_folder(path: Path) -> None:
+    """Put its folder first on `sys.path`, unless `random.py` would then hide the real `random`."""
+    folder, place = str(path.parent), 0
+    if _is_taken(path.stem):
+        for index, other in enumerate(sys.path):
+            if other != folder and importlib.machinery.PathFinder.find_spec(path.stem, [other]):
+                place = index + 1
+                break
+    sys.path.insert(place, folder)
 
 
 def _import_module(folder: Path, name: str, place: Place) -> ModuleType:
@@ -120,7 +151,7 @@ def _find_function(
             raise ConfigError(place, cause)
         found = getattr(found, name)
     if not callable(found):
-        raise ConfigError(place, f"{attribute} is not a function but {type(found).__name__}")
+        raise ConfigError(place, f"{attribute} is not a function but {type_name(found)}")
     if inspect.isgeneratorfunction(found) or inspect.isasyncgenfunction(found):
         raise ConfigError(place, f"{attribute}() yields, so a call runs nothing; make it return")
     return found

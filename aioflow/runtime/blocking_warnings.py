@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 
-from aioflow._platform import running_loop, stack_outwards
+from aioflow._platform import is_ours, running_loop, stack_outwards
 from aioflow.runtime.context import this_thread
 
 _ON_A_VALUE = ("bool", "complex", "float", "int")
@@ -30,7 +30,6 @@ _ADVICE = {
     "reset": ("session.reset()", "await session.areset()"),
 }
 _FOR_A_SHAPE = "asking for a shape that depends on data", "await t.ready()"
-_LIBRARIES = ("aioflow", "numpy")
 
 
 def warn_if_on_a_debugged_loop() -> None:
@@ -40,7 +39,8 @@ def warn_if_on_a_debugged_loop() -> None:
         return
     advice = None
     for level, frame in enumerate(stack_outwards(), 1):  # noqa: B007
-        if frame.f_globals.get("__name__", "").split(".")[0] not in _LIBRARIES:
+        package = frame.f_globals.get("__name__", "").split(".")[0]
+        if package != "numpy" and not is_ours(frame.f_code):
             break
         name = frame.f_code.co_name
         if advice is not _FOR_A_SHAPE:

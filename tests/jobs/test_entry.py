@@ -1,4 +1,6 @@
+import json
 import random
+import subprocess
 import sys
 
 import pytest
@@ -14,6 +16,7 @@ SOURCE = "VALUE = 1\ndef main(x=2): return x\ndef steps(): yield\n"
 def load(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.setenv("_AIOFLOW_JOB_FILE", "")
     (tmp_path / "code").mkdir()
     (tmp_path / "job.py").write_text(SOURCE)
     (tmp_path / "code/random.py").write_text(SOURCE)
@@ -24,7 +27,7 @@ def load(tmp_path, monkeypatch):
         return load_entry(load_config(tmp_path / "c.yaml"))
 
     yield load
-    for name in ("job", "_aioflow_job_job", "_aioflow_job_random"):
+    for name in ("job", "_aioflow_job_job", "_aioflow_job_random", "aioflow.jobs.job_file"):
         sys.modules.pop(name, None)
 
 
@@ -55,3 +58,37 @@ def test_a_wrong_entry_is_explained(load, entry, rest, message):
 def test_a_modules_own_missing_import_is_not_blamed_on_the_config(load):
     with pytest.raises(ModuleNotFoundError, match="not_installed"):
         load("needy:main")
+
+
+SPAWNING = """
+import cProfile, multiprocessing, pathlib
+from dataclasses import dataclass
+
+import helper
+
+@dataclass
+class Found:
+    file: str
+
+def look(found):
+    return Found(found.file + pathlib.Path(__file__).name)
+
+def main():
+    seen = []
+    for method in ("spawn", "forkserver"):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            seen.append(pool.apply_async(look, [Found("")]).get(60).file)
+    return seen
+"""
+
+
+@pytest.mark.parametrize("name", ["train.v2.py", "profile.py", "random.py", "numpy.py", "twin.py"])
+def test_spawned_children_find_the_jobs_functions(tmp_path, name):
+    (tmp_path / "code/twin").mkdir(parents=True)
+    for empty in ("helper.py", "twin/__init__.py"):
+        (tmp_path / "code" / empty).touch()
+    (tmp_path / "code" / name).write_text(SPAWNING)
+    (tmp_path / "c.yaml").write_text(f"entry: code/{name}:main")
+    command = [sys.executable, "-m", "aioflow_cli", "run", "c.yaml", "--json"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert json.loads(done.stdout.splitlines()[-1])["result"] == [name, name], done.stderr
