@@ -303,14 +303,16 @@ def positions_dtype(*_: Any, **params: Any) -> DType:
     return np.dtype(np.int64)
 
 
-def _sequence(name: str, pace: float) -> Op:
-    def compute(device: Device, _: None, *args: Any, shape: Shape, dtype: DType) -> Array:
-        return getattr(device._xp, name)(*args, dtype=dtype)
+def _arange(device: Device, _: None, *args: Any, shape: Shape, dtype: DType) -> Array:
+    return device._xp.arange(*args, dtype=dtype)
 
-    def direct(*_: Any, shape: Shape, dtype: DType) -> Callable[..., Array]:
-        return partial(getattr(np, name), dtype=dtype)
 
-    return generated(name, compute, fills=False, pace=pace, direct=direct)
+def _eye(device: Device, _: None, n: int, m: int, k: int, *, shape: Shape, dtype: DType) -> Array:
+    if device._xp is not np:
+        return device._xp.eye(n, m, k, dtype=dtype)
+    out = np.zeros(shape, dtype)  # NumPy's own holds the GIL through every page fault
+    out.reshape(-1)[max(k, -k * m) :: m + 1][: max(min(n, m, n + k, m - k), 0)] = 1
+    return out
 
 
 def _clip(device: Device, out: Array, x: Any, low: Any, high: Any) -> None:
@@ -421,8 +423,14 @@ _ROWS = [
         pace=_ARITHMETIC,
         direct=lambda _, shape, dtype: partial(np.empty, shape, dtype),
     ),
-    _sequence("arange", _VECTORISED),
-    _sequence("eye", _ARITHMETIC),
+    generated(
+        "arange",
+        _arange,
+        fills=False,
+        pace=_VECTORISED,
+        direct=lambda *_, shape, dtype: partial(np.arange, dtype=dtype),
+    ),
+    generated("eye", _eye, fills=False, pace=_ARITHMETIC),
     generated("linspace", _linspace, fills=False),
 ]
 OPS = {op.name: op for op in _ROWS}
