@@ -49,6 +49,8 @@ OPS = [
     "x.astype(xp.float64)",
     "x.copy()",
     "x[1, 2]",
+    "x[1, 2] * y[0, 0] / 1.5",
+    "x[1, 2] >= y[0, 0]",
     "xp.full(x.shape, 3, x.dtype)",
     "xp.ones_like(x)",
     "xp.arange(len(x))",

@@ -197,8 +197,10 @@ def _make_here(plan: Plan, values: Values, params: dict[str, Any]) -> object:
             else:
                 arrays.append(view.array)
                 direct = direct and isinstance(view, View) and view.row_major
-        if direct and plan.kernel is not None and plan.spec.ndim:  # as `compute` would, less a call
-            return Buffer(plan.spec, plan.kernel(*arrays))
+        kernel = plan.kernel
+        if direct and kernel is not None and plan.spec.ndim:  # as `compute` would, less a call
+            made = kernel(arrays[0], arrays[1]) if len(arrays) == 2 else kernel(*arrays)
+            return Buffer(plan.spec, made)
         return Buffer(plan.spec, kernels.compute(plan, arrays, params, direct))
     except Exception as error:
         return error

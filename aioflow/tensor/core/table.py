@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
-from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,16 @@ _REDUCERS: dict[str, np.ufunc] = {
     "prod": np.multiply,
     "sum": np.add,
 }
+_OPERATORS = {
+    "add": operator.add,
+    "divide": operator.truediv,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "multiply": operator.mul,
+    "subtract": operator.sub,
+}
 _DOT_ELEMENTS = 4096
 _THREADED_PRODUCTS = 1 << 22  # from here a product is worth several cores, and so a stream
 _RUN_ELEMENTS = 128  # starting a run of a reduction takes as long as adding this many
@@ -66,6 +76,8 @@ def _ufunc(name: str, ufunc: np.ufunc) -> Op:
     def direct(result: Spec, *operands: Operand) -> Any:
         if not _has_tensor(*operands):
             return None
+        if result.ndim == 0 and name in _OPERATORS:
+            return _of_scalars(_OPERATORS[name], *operands) or ufunc
         return ufunc if result.size < selection.FEWEST_ELEMENTS else large
 
     return Op(
@@ -78,6 +90,15 @@ def _ufunc(name: str, ufunc: np.ufunc) -> Op:
         pace=_PACES.get(name, _LIBRARY_CALL),
         direct=direct,
     )
+
+
+def _of_scalars(operation: Any, left: Operand, right: Operand) -> Any:
+    """NumPy's float scalars do arithmetic in a tenth of a ufunc's time. Integers' would warn."""
+    if not isinstance(left, Spec) or left.dtype is None or left.dtype.char not in "fd":
+        return None
+    if right is left:
+        return lambda x, y: operation(x[()], y[()])
+    return (lambda x, y: operation(x[()], y)) if right is float else None
 
 
 def _has_tensor(*operands: Operand) -> bool:
@@ -398,7 +419,7 @@ _ROWS = [
         pace=_ARITHMETIC,
         direct=_multiplier,
     ),
-    _copying("astype", _given_dtype, lambda _, x, dtype: methodcaller("astype", dtype)),
+    _copying("astype", _given_dtype, lambda _, x, dtype: operator.methodcaller("astype", dtype)),
     _copying("copy", promoted, lambda _, x: np.ndarray.copy),
     Op(
         "concat",

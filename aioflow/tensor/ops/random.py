@@ -71,6 +71,16 @@ class Generator:
         self._seeded = seed is not None
         self._state = secrets.randbits(128) if seed is None else int(seed), itertools.count()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """From Python 3.14 a counter cannot be pickled, and only its text says where it stands."""
+        entropy, counter = self._state
+        return vars(self) | {"_state": (entropy, int(repr(counter)[len("count(") : -1]))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        entropy, counter = state["_state"]
+        counter = itertools.count(counter) if isinstance(counter, int) else counter
+        vars(self).update(state, _state=(entropy, counter))
+
     def normal(
         self, *args: Any, dtype: Any = None, device: DeviceLike = None, **named: Any
     ) -> Tensor:
