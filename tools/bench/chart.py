@@ -15,7 +15,10 @@ HEADLINES = [
     ("submit_chain", 0, "A chain of function calls", "ThreadPoolExecutor"),
     ("loader_speed", 1, "Loading JPEGs on 4 workers", "torch's DataLoader"),
     ("round_trip", 0, "One awaited call", "asyncio.to_thread"),
-    ("small_ops", 0, "A chain of tiny ops", "PyTorch"),
+    ("sweep", 0, "13 everyday ops, 4x4", "PyTorch"),
+    ("sweep", 2, "13 everyday ops, 32x32", "PyTorch"),
+    ("sweep", 4, "13 everyday ops, 128x128", "PyTorch"),
+    ("sweep", 6, "13 everyday ops, 512x512", "PyTorch"),
     ("data_parallel", 0, "ResNet-50 on 2 ranks, batch 1", "torch DDP"),
     ("embedding", 0, "MiniLM text embeddings", "PyTorch"),
 ]

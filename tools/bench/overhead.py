@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
 import uvloop
 from harness import Figure, against, medians
 
@@ -13,38 +12,6 @@ import aioflow as af
 
 OPS = 20_000
 ROUND_TRIPS = 2_000
-
-
-def _add_chain(total: Any, step: Any) -> Any:
-    for _ in range(OPS):
-        total = total + step
-    return np.asarray(total)
-
-
-def small_ops() -> Iterator[Figure]:
-    import torch
-
-    ours, theirs = af.ones(16, dtype=af.float32), torch.ones(16)
-
-    def pytorch() -> Any:
-        with torch.inference_mode():
-            return _add_chain(theirs, theirs)
-
-    seconds = medians({"aioflow": lambda: _add_chain(ours, ours), "PyTorch": pytorch})
-    yield against("chain of 16-float adds", seconds, 1.0, per=OPS)
-
-
-def small_ops_on_a_stream() -> Iterator[Figure]:
-    import jax.numpy as jnp
-
-    ours, theirs, stream = af.ones(16, dtype=af.float32), jnp.ones(16), af.Stream()
-
-    def aioflow() -> Any:
-        with stream:
-            return _add_chain(ours, ours)
-
-    seconds = medians({"aioflow": aioflow, "JAX": lambda: _add_chain(theirs, theirs)})
-    yield against("the same chain on a named stream", seconds, 1.0, per=OPS)
 
 
 def submit_chain() -> Iterator[Figure]:
@@ -72,7 +39,7 @@ def submit_chain() -> Iterator[Figure]:
         for link, chain in (("results", aioflow), ("a resource", by_resource)):
             seconds = medians({"aioflow": chain, "ThreadPoolExecutor(1)": executor})
             yield against(
-                f"chain of trivial `submit` calls, linked by {link}", seconds, 0.6, per=OPS
+                f"chain of trivial `submit` calls, linked by {link}", seconds, 0.15, per=OPS
             )
 
 
@@ -97,4 +64,4 @@ def round_trip() -> Iterator[Figure]:
         yield against(f"`await af.submit(f)` on {name}", seconds, 0.7, per=ROUND_TRIPS)
 
 
-BENCHMARKS = [small_ops, small_ops_on_a_stream, submit_chain, round_trip]
+BENCHMARKS = [submit_chain, round_trip]
