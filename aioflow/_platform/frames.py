@@ -15,8 +15,12 @@ _getframe: Final[Any] = sys._getframe
 
 
 def is_ours(code: CodeType) -> bool:
+    return _is_in_package(code) or code.co_filename.startswith(_COMPILED_PACKAGE)
+
+
+def _is_in_package(code: Any) -> bool:
     filename: str = code.co_filename
-    return filename.startswith(_PACKAGE) or filename.startswith(_COMPILED_PACKAGE)  # noqa: PIE810
+    return filename.startswith(_PACKAGE)
 
 
 def caller_frames(depth: int) -> list[Any]:
@@ -31,7 +35,7 @@ def caller_frames(depth: int) -> list[Any]:
         return found
     while frame is not None:
         code: Any = frame.f_code
-        if found or not is_ours(code):
+        if found or not _is_in_package(code):
             found.append(code)
             found.append(frame.f_lasti)
             if len(found) >= 2 * depth:

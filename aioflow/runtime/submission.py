@@ -19,6 +19,7 @@ from aioflow.runtime.session_state import get_options, state
 from aioflow.runtime.stream import Stream
 
 _CO_COROUTINE: Final[int] = inspect.CO_COROUTINE
+_NOTHING: Final[Any] = ()
 _Function: Final[Any] = FunctionType
 _Partial: Final[Any] = partial
 _entered_stream: Final[Any] = entered_stream.get
@@ -37,8 +38,10 @@ def issue_call(
     elif not isinstance(name, str):
         raise TypeError(f"submit: name must be a string, not {type_name(name)}")
     bound = Binding()
-    bound.declare(writes, True)
-    bound.declare(reads, False)
+    if writes is not _NOTHING:
+        bound.declare(writes, True)
+    if reads is not _NOTHING:
+        bound.declare(reads, False)
     call = [fn if function is fn or not isinstance(fn, _Partial) else bound.scan(fn)]
     for arg in args:
         call.append(bound.scan(arg))
