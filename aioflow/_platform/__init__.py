@@ -25,17 +25,21 @@ from aioflow._platform.interpreter import (
     when_freed,
 )
 from aioflow._platform.interrupts import uninterrupted
+from aioflow._platform.tasks import AsyncGeneratorWatch, generator_entering, is_awaited_by
 from aioflow._platform.threads import HelperThread, start_daemon
 
 __all__ = [
     "COMPILED",
+    "AsyncGeneratorWatch",
     "HelperThread",
     "before_threads_are_joined",
     "caller_frames",
     "core_status",
     "end_by_sigint",
+    "generator_entering",
     "give_way_to_waking_threads",
     "gpu_count",
+    "is_awaited_by",
     "is_ours",
     "keep_interrupts_in_finalizers",
     "lock_ownership_test",

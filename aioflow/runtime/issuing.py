@@ -11,6 +11,7 @@ from aioflow.runtime import backpressure
 from aioflow.runtime.context import current_node, entered_scope, running, this_thread
 from aioflow.runtime.core.failure import Failure
 from aioflow.runtime.core.node import FETCH, NEW, Node, unretired
+from aioflow.runtime.core.ownership import for_caller
 from aioflow.runtime.core.record import Record
 from aioflow.runtime.core.run_queue import RunQueue, Worker
 from aioflow.runtime.errors import AioflowError, ClosedError, ThreadLimitError
@@ -49,7 +50,7 @@ def prepare(
     new.inputs = inputs
     new.context = _copy_context()
     if kind != FETCH:
-        new.owner = _entered_scope()
+        new.owner = for_caller(_entered_scope())
     worker: Worker | None = _this_thread.worker
     new.parent = None if worker is None else worker.current
     if new.parent is None:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
+import sys
 from functools import partial
 from numbers import Real
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
-from aioflow.runtime import backpressure, waiting
+from aioflow._platform import generator_entering
+from aioflow.runtime import backpressure, generator_scope, waiting
 from aioflow.runtime.context import entered_scope
 from aioflow.runtime.core.failure import Failure, first_with_the_rest
 from aioflow.runtime.core.node import FETCH, Node
-from aioflow.runtime.core.ownership import Owner, not_needed_by, still_open, surrounding
+from aioflow.runtime.core.ownership import Owner, for_caller, not_needed_by, still_open, surrounding
 from aioflow.runtime.session_state import change, change_core, locked, scheduler, state
 
 
@@ -23,12 +26,15 @@ class Scope:
     def __init__(self, timeout: float | None, shield: bool) -> None:
         self._timeout = timeout
         self._shield = shield
-        self._deadline: asyncio.Timeout | None = None
+        self._deadline: asyncio.Timeout | generator_scope.Deadline | None = None
 
     async def __aenter__(self) -> Self:
         if self._deadline is not None:
             raise RuntimeError("scope: already entered; call af.scope() for each `async with`")
-        self._deadline = asyncio.timeout(self._timeout)
+        if (generator := generator_entering()) is None:
+            self._deadline = asyncio.timeout(self._timeout)
+        else:
+            self._deadline = generator_scope.Deadline(generator, self._timeout, self._give_up)
         await self._deadline.__aenter__()
         try:
             if not self._shield:  # a shield guards clean-up, which must not be kept waiting
@@ -37,7 +43,9 @@ class Scope:
             await self._deadline.__aexit__(type(error), error, error.__traceback__)
             raise
         self._owner, self._entered_from = Owner(self._shield, self._deadline), entered_scope.get()
-        change_core(self._owner.open, self._entered_from)
+        if generator is not None:
+            self._owner.boundary = generator_scope.Boundary(generator, self._entered_from)
+        change_core(self._owner.open, for_caller(self._entered_from))
         entered_scope.set(self._owner)
         return self
 
@@ -50,21 +58,25 @@ class Scope:
         assert self._deadline is not None
         owner = self._owner
         unfinished = partial(locked, owner.unfinished)
-        entered_scope.set(self._entered_from)
+        if owner.boundary is None or entered_scope.get() is owner:  # else it is the consumer's
+            entered_scope.set(self._entered_from)
         interruption: asyncio.CancelledError | None = None
         try:
             if error is not None:
-                change(_abandon, owner)
+                self._give_up()
             # A coroutine that is being closed cannot suspend, so it cancels without waiting.
             while not isinstance(error, GeneratorExit) and unfinished():
                 try:
-                    await waiting.wait_for_all(unfinished)
+                    with contextlib.nullcontext() if interruption is None else _anyio_shield():
+                        await waiting.wait_for_all(unfinished)
                 except asyncio.CancelledError as cancellation:
                     interruption = cancellation
-                    change(_abandon, owner)
+                    self._give_up()
         finally:
             failures = list(owner.failures)
             change_core(owner.close)
+            if owner.boundary is not None:
+                owner.boundary.end()
             # A deadline that passes while an exception unwinds must not replace that exception.
             ending = error if error is not None else interruption
             expired = self._deadline.expired()
@@ -73,6 +85,15 @@ class Scope:
             raise interruption
         if error is None and failures:
             raise first_with_the_rest(failures)
+
+    def _give_up(self) -> None:
+        change(_abandon, self._owner)
+
+
+def _anyio_shield() -> contextlib.AbstractContextManager[Any]:
+    """anyio cancels a task again at every turn of the loop until it leaves or shields itself."""
+    anyio = sys.modules.get("anyio")
+    return contextlib.nullcontext() if anyio is None else anyio.CancelScope(shield=True)
 
 
 def scope(timeout: float | None = None, shield: bool = False) -> Scope:
@@ -118,7 +139,7 @@ def cancel_unshielded(nodes: list[Node]) -> None:
 
 def unclaimed_failures() -> list[Failure]:
     """The unseen failures, less those that another task's open scope is going to raise."""
-    ours = {None, *surrounding(entered_scope.get())}
+    ours = {None, *surrounding(for_caller(entered_scope.get()))}
     return [
         failure
         for failure in list(scheduler.unseen)

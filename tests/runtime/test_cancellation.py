@@ -1,6 +1,7 @@
 import asyncio
 import threading
 
+import anyio
 import pytest
 
 import aioflow as af
@@ -131,17 +132,29 @@ async def test_a_failure_survives_a_scope_that_ends_in_another_exception(gate):
         await af.drain()
 
 
-@pytest.mark.parametrize("ending", ["exception", "timeout", "timeout on leaving", "cancellation"])
+@pytest.mark.parametrize(
+    "ending",
+    ["exception", "timeout", "timeout on leaving", "cancellation", "anyio", "anyio on leaving"],
+)
 async def test_an_abandoned_scope_cancels_what_it_can_and_waits_for_the_rest(gate, ending):
     started, cleaned_up, work = threading.Event(), [], {}
 
     async def open_when_cancelled():
         with pytest.raises(af.InstructionCancelled):
             await work["queued"]
+        for _ in range(200):
+            await asyncio.sleep(0)
         assert not task.done()
+        assert task.cancelling() < 5, "it is cancelled at every turn of the loop, which so spins"
         gate.open()
 
     async def request():
+        with anyio.CancelScope() as around:
+            await scoped(around)
+        assert around.cancelled_caught and not task.cancelling()
+        raise EOFError
+
+    async def scoped(around):
         async with af.scope(timeout=0.001 if "timeout" in ending else None):
             work["running"] = gate.hold()
             work["queued"] = af.submit(str, work["running"])
@@ -151,13 +164,14 @@ async def test_an_abandoned_scope_cancels_what_it_can_and_waits_for_the_rest(gat
                 raise KeyError
             if ending == "cancellation":
                 task.cancel()
-            if ending != "timeout on leaving":
+            if "anyio" in ending:
+                around.cancel()
+            if "on leaving" not in ending:
                 await asyncio.Event().wait()
 
     task, opener = asyncio.create_task(request()), asyncio.create_task(open_when_cancelled())
-    with pytest.raises(
-        {"exception": KeyError, "cancellation": asyncio.CancelledError}.get(ending, TimeoutError)
-    ):
+    raised = {"exception": KeyError, "cancellation": asyncio.CancelledError, "anyio": EOFError}
+    with pytest.raises(raised.get(ending.split()[0], TimeoutError)):
         await task
     await opener
     assert all(each.done() for each in work.values()) and cleaned_up == [True]
@@ -260,3 +274,20 @@ async def test_a_timeout_cancels_around_a_shield_but_spares_what_it_needs(gate):
                 weights -= step
     await opener
     assert (await weights).tolist() == [-3, -3]
+
+
+async def test_shielded_work_still_runs_when_an_anyio_task_group_is_cancelled(gate):
+    state, held = af.zeros(1), gate.hold()
+
+    async def update():
+        async with af.scope(shield=True):
+            af.submit(lambda array, _: array.fill(1), state, held, writes=[state])
+            group.cancel_scope.cancel()
+            try:
+                await anyio.sleep_forever()
+            finally:
+                asyncio.get_running_loop().call_soon(gate.open)
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(update)
+    assert (await state).tolist() == [1]

@@ -14,6 +14,7 @@ class Owner:
     def __init__(self, shield: bool, deadline: Any) -> None:
         self.shield = shield
         self.deadline = deadline  # an `asyncio.Timeout`, or None
+        self.boundary: Any = None  # of a scope in an async generator: tells it from its consumer
         self.outer: Owner | None = None
         self.inner: set[Owner] = set()
         self.pending: dict[Node, None] = {}
@@ -64,6 +65,14 @@ def adopt(new: Node) -> None:
     elif owner is not None:
         owner.pending[new] = None
         new.cancelling = new.cancelling or owner.cancelled
+
+
+def for_caller(entered: Owner | None) -> Owner | None:
+    """The scope that the calling code is in, given the one that its context last `entered`."""
+    if entered is None or entered.boundary is None:
+        return entered
+    owner: Owner | None = entered.boundary.owner_for_caller(entered)
+    return owner
 
 
 def still_open(owner: Owner | None) -> Owner | None:

@@ -1,0 +1,89 @@
+"""Who awaits whom. Before Python 3.14 only asyncio's private callbacks and the stack say so."""
+
+from __future__ import annotations
+
+import asyncio
+import ctypes
+import inspect
+import sys
+import weakref
+from functools import partial
+from types import FrameType
+from typing import Any
+
+_generator_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(
+    ("PyFrame_GetGenerator", ctypes.pythonapi)
+)
+_ENTER_FOR_THEIR_CALLER = "__aenter__", "enter_async_context"
+
+
+def is_awaited_by(task: asyncio.Future[Any], outer: asyncio.Future[Any]) -> bool:
+    """Whether `outer` is `task`, or is suspended until that ends: by `await`, `gather`, `wait`,
+    `wait_for` or the end of a `TaskGroup`, at any depth."""
+    stack, seen = [task], {task}
+    while stack:
+        if (future := stack.pop()) is outer:
+            return True
+        for callback, _ in list(getattr(future, "_callbacks", None) or ()):
+            if (further := _completed_by(callback)) is not None and further not in seen:
+                seen.add(further)
+                stack.append(further)
+    return False
+
+
+def _completed_by(callback: Any) -> Any:
+    """The future or task that one of asyncio's own done callbacks lets go on."""
+    owner = getattr(callback, "__self__", None)
+    if isinstance(owner, asyncio.Task):
+        return owner if "wakeup" in callback.__name__ else None
+    if isinstance(owner, asyncio.TaskGroup):
+        return getattr(owner, "_on_completed_fut", None)
+    function = callback.func if isinstance(callback, partial) else callback
+    if not inspect.isfunction(function) or function.__module__ != "asyncio.tasks":
+        return None
+    if function.__name__ == "_release_waiter":
+        return callback.args[0]
+    cells = inspect.getclosurevars(function).nonlocals
+    if function.__qualname__.startswith("gather."):
+        return cells.get("outer")
+    ends_without_it = cells.get("timeout_handle") is not None or (
+        cells.get("return_when") == asyncio.FIRST_COMPLETED and cells.get("counter") != 1
+    )
+    return None if ends_without_it else cells.get("waiter")
+
+
+class AsyncGeneratorWatch:
+    """Follows a generator without keeping it alive, so that dropping it still closes it."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self._frame = frame
+        self._generator = weakref.ref(_generator_of(frame))
+
+    def is_calling(self) -> bool:
+        """Whether it is on this thread's stack."""
+        frame: FrameType | None = sys._getframe(1) if self._frame.f_back is not None else None
+        while frame is not None and frame is not self._frame:
+            frame = frame.f_back
+        return frame is not None
+
+    def is_producing(self) -> bool:
+        """Whether it is running or awaiting, rather than stopped at a `yield`."""
+        generator = self._generator()
+        return generator is not None and generator.ag_running
+
+
+def generator_entering() -> AsyncGeneratorWatch | None:
+    """For an `__aenter__`: the async generator that has the `async with`, if one does.
+
+    One under `asynccontextmanager` does not count, as its `yield` stands for its caller's block.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code, caller = frame.f_code, frame.f_back
+        if code.co_flags & inspect.CO_ASYNC_GENERATOR:
+            if caller is None or caller.f_code.co_name != "__aenter__":
+                return AsyncGeneratorWatch(frame)
+        elif code.co_name not in _ENTER_FOR_THEIR_CALLER:
+            return None
+        frame = caller
+    return None

@@ -1,0 +1,88 @@
+"""A scope inside an async generator owns the generator's work, and none of its consumer's."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+import aioflow as af
+from tests.support import boom
+
+
+async def issue_behind(held):
+    return [af.submit(str, held)]
+
+
+async def produce(held, **options):
+    async with af.scope(**options):
+        while True:
+            await asyncio.sleep(0)
+            yield [af.submit(str, held), *(await asyncio.gather(issue_behind(held)))[0]]
+
+
+@pytest.mark.parametrize("leaving", ["closed", "dropped"])
+async def test_leaving_early_cancels_the_generators_work_alone(gate, leaving):
+    held = gate.hold()
+    generator = produce(held)
+    theirs = await anext(generator)
+    ours = [af.submit(str, held), *await af.submit(lambda: [af.submit(str, held)])]
+    task = asyncio.create_task(issue_behind(held))  # it runs during the generator's next step
+    theirs += await anext(generator)
+    ours += await task
+    if leaving == "closed":
+        await generator.aclose()
+    del generator
+    await asyncio.wait(theirs)
+    ours.append(af.submit(str, held))
+    gate.open()
+    assert all(each.cancelled() for each in theirs)
+    assert await asyncio.gather(*ours) == ["None"] * 4
+
+
+async def test_interleaved_generators_and_their_consumer_keep_their_own_scopes(gate):
+    held = gate.hold()
+    first, second = produce(held), produce(held)
+    firsts, seconds = [], []
+    for _ in range(2):
+        firsts += await anext(first)
+        seconds += await anext(second)
+    with pytest.raises(ValueError, match="boom"):
+        async with af.scope():
+            await first.aclose()
+            af.submit(boom)
+    assert all(each.cancelled() for each in firsts) and not any(each.done() for each in seconds)
+    await second.aclose()
+    assert all(each.cancelled() for each in seconds)
+
+
+async def test_a_timeout_at_a_yield_is_raised_in_the_generator(gate):
+    generator = produce(gate.hold(), timeout=0.2)
+    await asyncio.wait(await anext(generator))
+    assert asyncio.current_task().cancelling() == 0
+    with pytest.raises(TimeoutError):
+        async for _ in generator:
+            pass
+    assert asyncio.current_task().cancelling() == 0
+
+
+async def test_a_timeout_interrupts_a_generator_that_waits():
+    async def stuck():
+        async with af.scope(timeout=0.001):
+            yield await asyncio.Event().wait()
+
+    with pytest.raises(TimeoutError):
+        await anext(stuck())
+
+
+async def test_a_context_manager_lends_its_scope_to_its_block(gate):
+    @contextlib.asynccontextmanager
+    async def request():
+        async with af.scope():
+            yield
+
+    held = gate.hold()
+    with pytest.raises(KeyError):
+        async with request():
+            queued = af.submit(str, held)
+            raise KeyError
+    assert queued.cancelled()
