@@ -2,7 +2,13 @@
 
 from aioflow._platform.compiled import COMPILED, core_status  # first: it decides how the rest loads
 from aioflow._platform.finalizers import keep_interrupts_in_finalizers
-from aioflow._platform.frames import caller_frames, is_ours, stack_outwards
+from aioflow._platform.frames import (
+    caller_frames,
+    clear_our_callers,
+    drop_our_frames,
+    is_ours,
+    stack_outwards,
+)
 from aioflow._platform.host import (
     give_way_to_waking_threads,
     gpu_count,
@@ -25,7 +31,12 @@ from aioflow._platform.interpreter import (
     when_freed,
 )
 from aioflow._platform.interrupts import uninterrupted
-from aioflow._platform.tasks import AsyncGeneratorWatch, generator_entering, is_awaited_by
+from aioflow._platform.tasks import (
+    AsyncGeneratorWatch,
+    clear_wrapper_later,
+    generator_entering,
+    is_awaited_by,
+)
 from aioflow._platform.threads import HelperThread, start_daemon
 
 __all__ = [
@@ -34,7 +45,10 @@ __all__ = [
     "HelperThread",
     "before_threads_are_joined",
     "caller_frames",
+    "clear_our_callers",
+    "clear_wrapper_later",
     "core_status",
+    "drop_our_frames",
     "end_by_sigint",
     "generator_entering",
     "give_way_to_waking_threads",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 from types import CodeType, FrameType
@@ -11,12 +12,39 @@ from aioflow._platform.compiled import PACKAGE
 
 _PACKAGE: Final = os.path.join(PACKAGE, "")
 _COMPILED_PACKAGE: Final = "aioflow/"  # how mypyc names our files in tracebacks
+_RESUMABLE: Final[int] = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _getframe: Final[Any] = sys._getframe
 
 
 def is_ours(code: CodeType) -> bool:
     filename: str = code.co_filename
     return filename.startswith(_PACKAGE) or filename.startswith(_COMPILED_PACKAGE)  # noqa: PIE810
+
+
+def drop_our_frames(error: BaseException) -> None:
+    """Take our outermost frames off the traceback, before a bare `raise`, which adds none.
+
+    Their variables lead to the error again, and that cycle would keep every frame's arrays.
+    """
+    frames: Any = error.__traceback__
+    while frames is not None and is_ours(frames.tb_frame.f_code):
+        frames = frames.tb_next
+    BaseException.with_traceback(error, frames)
+
+
+def clear_our_callers(error: BaseException) -> None:
+    """Empty our frame that caught `error`, and those of its callers that have returned since.
+
+    The frames of a traceback keep their callers, which would make the same cycle.
+    """
+    frames: Any = error.__traceback__
+    frame: Any = None if frames is None else frames.tb_frame
+    while frame is not None and is_ours(frame.f_code) and not frame.f_code.co_flags & _RESUMABLE:
+        try:
+            frame.clear()
+        except RuntimeError:  # it is still running
+            return
+        frame = frame.f_back
 
 
 def caller_frames(depth: int) -> list[Any]:

@@ -52,6 +52,17 @@ def _completed_by(callback: Any) -> Any:
     return None if ends_without_it else cells.get("waiter")
 
 
+def clear_wrapper_later() -> None:
+    """For an `__await__` that is about to raise its object's own exception.
+
+    `gather` and the like await that object from a coroutine of asyncio's, whose frame would lead
+    from the traceback back to the exception.
+    """
+    caller = sys._getframe(1).f_back
+    if caller is not None and caller.f_code.co_name == "_wrap_awaitable":
+        asyncio.get_running_loop().call_soon(caller.clear)
+
+
 class AsyncGeneratorWatch:
     """Follows a generator without keeping it alive, so that dropping it still closes it."""
 

@@ -9,7 +9,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, Self
 
-from aioflow._platform import running_loop
+from aioflow._platform import drop_our_frames, running_loop
 from aioflow.data.feed import END, NOT_YET, Feed
 from aioflow.data.posts import Leaver
 from aioflow.runtime import ThreadWakeup, blocking_section, current_worker, holding_lock, is_closed
@@ -38,7 +38,8 @@ class Batches(_Handle):
             value = feed.take()
             if value is NOT_YET:
                 value = _block(feed)
-        except Exception:
+        except Exception as error:
+            drop_our_frames(error)
             _join(feed.leaving)
             raise
         finally:
@@ -66,7 +67,8 @@ class AsyncBatches(_Handle):
             value = feed.take()
             if value is NOT_YET:
                 value = await _wait(feed)
-        except Exception:
+        except Exception as error:
+            drop_our_frames(error)
             await _await_ends(feed.leaving)
             raise
         finally:

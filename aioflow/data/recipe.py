@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from aioflow._platform import is_ours
+from aioflow._platform import drop_our_frames
 from aioflow.data import randomness, samples
 from aioflow.data.errors import Interrupted
 from aioflow.data.randomness import SAMPLE, EpochKey
@@ -37,10 +37,9 @@ class Recipe(NamedTuple):
 
     def load_all(self, key: EpochKey, tasks: list[Task], stop: Stop) -> list[Any]:
         outcomes = [self.load(key, *task) for task in tasks]
-        for each in outcomes:
-            # A reset that cancels also takes the tensor ops that the dataset was waiting for.
-            if type(each) is Failed and isinstance(each.error, InstructionCancelled) and stop():
-                raise Interrupted
+        # A reset that cancels also takes the tensor ops that the dataset was waiting for.
+        if any(map(_was_cancelled, outcomes)) and stop():
+            raise Interrupted
         return outcomes
 
     def load(self, key: EpochKey, index: int, item: Any) -> Any:
@@ -57,11 +56,13 @@ class Recipe(NamedTuple):
             randomness.current.reset(outer)
 
 
+def _was_cancelled(outcome: Any) -> bool:
+    return type(outcome) is Failed and isinstance(outcome.error, InstructionCancelled)
+
+
 def without_our_frames(error: BaseException) -> BaseException:
-    traceback = error.__traceback__
-    while traceback is not None and is_ours(traceback.tb_frame.f_code):
-        traceback = traceback.tb_next
-    return BaseException.with_traceback(error, traceback)
+    drop_our_frames(error)
+    return error
 
 
 def blame(error: BaseException, doing: str, index: int | None = None) -> BaseException:

@@ -10,7 +10,7 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
-from aioflow._platform import running_loop
+from aioflow._platform import clear_wrapper_later, running_loop
 from aioflow.runtime import waiting
 from aioflow.runtime.core.node import COLLECTIVE, RUNNING, Node
 from aioflow.runtime.core.record import Record
@@ -47,12 +47,19 @@ class Instruction(Generic[Result]):
         if not node.done:
             yield from waiting.suspend(node)
         if node.failure is not None:
-            raise node.failure.see()
+            clear_wrapper_later()
+            try:
+                raise node.failure.see()
+            finally:
+                del self, node  # they lead to the traceback that keeps this frame
         return node.value  # type: ignore[no-any-return]
 
     async def wait(self) -> Result:
         """Await the result. Cancelling this coroutine leaves the instruction alone."""
-        return await self
+        try:
+            return await self
+        finally:
+            del self  # as in `__await__`
 
     def result(self, timeout: float | None = None) -> Result:
         """Block until it is done, then return its result or raise its failure.
@@ -60,7 +67,10 @@ class Instruction(Generic[Result]):
         Raises `TimeoutError` after `timeout` seconds, and `DeadlockError` if the wait could never
         end. The instruction carries on in both cases.
         """
-        return waiting.result_of(self._node, timeout)  # type: ignore[no-any-return]
+        try:
+            return waiting.result_of(self._node, timeout)  # type: ignore[no-any-return]
+        finally:
+            del self  # as in `__await__`
 
     def done(self) -> bool:
         """Whether it has finished, failed or been cancelled."""

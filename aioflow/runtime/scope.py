@@ -14,7 +14,7 @@ from typing import Any, Self
 from aioflow._platform import generator_entering
 from aioflow.runtime import backpressure, generator_scope, waiting
 from aioflow.runtime.context import entered_scope
-from aioflow.runtime.core.failure import Failure, first_with_the_rest
+from aioflow.runtime.core.failure import Failure, raise_first
 from aioflow.runtime.core.node import FETCH, Node
 from aioflow.runtime.core.ownership import Owner, for_caller, not_needed_by, still_open, surrounding
 from aioflow.runtime.session_state import change, change_core, locked, scheduler, state
@@ -84,7 +84,7 @@ class Scope:
         if interruption is not None and (error is None or not expired):
             raise interruption
         if error is None and failures:
-            raise first_with_the_rest(failures)
+            raise_first(failures)
 
     def _give_up(self) -> None:
         change(_abandon, self._owner)

@@ -51,7 +51,10 @@ def result_of(target: Node, timeout: float | None = None) -> Any:
     if not target.done and not block(target, timeout):
         raise TimeoutError(f"{target.name} did not finish within {timeout} s")
     if target.failure is not None:
-        raise target.failure.see()
+        try:
+            raise target.failure.see()
+        finally:
+            del target  # it leads to the traceback that keeps this frame
     return target.value
 
 

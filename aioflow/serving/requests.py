@@ -11,7 +11,7 @@ from time import monotonic
 from types import TracebackType
 from typing import Any
 
-from aioflow._platform import is_ours
+from aioflow._platform import drop_our_frames
 
 
 class Request:
@@ -41,9 +41,8 @@ class Request:
 
 def fail(requests: Sequence[Request], error: BaseException) -> None:
     """Raising an exception changes it, so callers that fail together get one each."""
+    drop_our_frames(error)
     traceback = error.__traceback__
-    while traceback is not None and is_ours(traceback.tb_frame.f_code):
-        traceback = traceback.tb_next
     for request in requests:
         request.error = error if len(requests) == 1 else _twin(error), traceback
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aioflow.runtime import PLAIN, AioflowError, Instruction, submit
+from aioflow.runtime import PLAIN, AioflowError, Instruction, Stream, submit
 from aioflow.tensor import Tensor
 
 _DEEPEST = 3  # containers that are searched for tensors, as in a list of dicts of tuples
@@ -20,7 +20,7 @@ class BatchError(AioflowError, ValueError):
     """A batched function did not return one result for each item."""
 
 
-async def finished(returned: Any) -> Any:
+async def finished(returned: Any, stream: Stream | None) -> Any:
     """Wait for the work that `returned` stands for, so that its failure is the batch's own."""
     if isinstance(returned, Instruction):
         returned = await returned
@@ -28,7 +28,7 @@ async def finished(returned: Any) -> Any:
         returned = await returned  # one transfer, rather than one for each caller
     if isinstance(returned, np.ndarray) and returned.ndim > 1:
         if returned.nbytes > _COPIED_ON_LOOP:
-            return await submit(_rows, returned, name="split a batch")
+            return await submit(_rows, returned, stream=stream, name="split a batch")
         return _rows(returned)
     for tensor in tensors_in(returned):
         await tensor.ready()

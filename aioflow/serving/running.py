@@ -9,6 +9,7 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from aioflow._platform import drop_our_frames
 from aioflow.runtime import (
     USER,
     Callsite,
@@ -53,6 +54,7 @@ async def answer(turn: Turn, batch: list[Request]) -> None:
         try:
             returned = await _attempt(turn, part, items)
         except Exception as error:
+            drop_our_frames(error)
             if work.settings.retry and len(part) > 1:
                 parts += part[len(part) // 2 :], part[: len(part) // 2]
                 continue
@@ -99,8 +101,8 @@ async def _call(turn: Turn, part: list[Request], items: list[Any]) -> Any:
     call = partial(work.function, *part[0].owner, items)
     try:
         if turn.batcher.runs_on_callers_loop:
-            return await results.finished(await _here(call, part))
-        return await results.finished(await _on_stream(turn, call, part))
+            return await results.finished(await _here(call, part), None)
+        return await results.finished(await _on_stream(turn, call, part), work.settings.stream)
     except asyncio.CancelledError as error:
         if (task := asyncio.current_task()) is not None and task.cancelling():
             raise

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aioflow import devices
-from aioflow._platform import make_sequence
+from aioflow._platform import clear_wrapper_later, drop_our_frames, make_sequence
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import DType, Shape
 from aioflow.runtime import AioflowError, Instruction, Node, Stream, locked, result_of
@@ -118,17 +118,29 @@ class Methods(_Fields):
         """Block for the value, as a NumPy array that is the caller's own."""
         box = [self]
         del self
-        value = fetch.value(box)
-        return fetch.own(value, result_of(value)) if type(value) is Node else value  # type: ignore[no-any-return]
+        try:
+            value = fetch.value(box)
+            return fetch.own(value, result_of(value)) if type(value) is Node else value  # type: ignore[no-any-return]
+        except Exception as error:
+            drop_our_frames(error)
+            raise
 
     async def ready(self) -> None:
         """Wait for the value without copying it; raises if it is spoilt."""
-        if (barrier := fetch.barrier(self)) is not None:
-            await _awaited(barrier)
+        try:
+            if (barrier := fetch.barrier(self)) is not None:
+                await _awaited(barrier)
+        except Exception as error:
+            drop_our_frames(error)
+            raise
 
     def item(self) -> Any:
         """Block for the only element, as a Python number."""
-        return fetch.element(self)
+        try:
+            return fetch.element(self)
+        except Exception as error:
+            drop_our_frames(error)
+            raise
 
     def tolist(self) -> Any:
         """Block for the value, as nested lists of Python numbers."""
@@ -288,8 +300,13 @@ def _contains(x: Tensor, value: Any) -> bool:
 
 
 def _await_value(box: list[Any]) -> Generator[Any, None, Any]:
-    value = fetch.value(box)
-    return (yield from _awaited(value)) if type(value) is Node else value
+    try:
+        value = fetch.value(box)
+        return (yield from _awaited(value)) if type(value) is Node else value
+    except Exception as error:
+        drop_our_frames(error)
+        clear_wrapper_later()
+        raise
 
 
 @types.coroutine

@@ -2,9 +2,11 @@ import asyncio
 import threading
 
 import anyio
+import numpy as np
 import pytest
 
 import aioflow as af
+from aioflow.runtime import pending_nodes
 from tests.support import LIMIT, boom
 
 
@@ -291,3 +293,35 @@ async def test_shielded_work_still_runs_when_an_anyio_task_group_is_cancelled(ga
     async with anyio.create_task_group() as group:
         group.start_soon(update)
     assert (await state).tolist() == [1]
+
+
+def queued():
+    return len(pending_nodes())
+
+
+async def test_waits_that_time_out_leave_nothing_queued(gate):
+    tensor = af.ones(3)
+    held = gate.hold(tensor)
+    waits = [asyncio.wait_for(each, 0.001) for _ in range(200) for each in (tensor, tensor.ready())]
+    assert {type(e) for e in await asyncio.gather(*waits, return_exceptions=True)} == {TimeoutError}
+    assert queued() == 1 and not held._node.successors
+    gate.open()
+    assert (await tensor).tolist() == [1, 1, 1]
+
+
+async def test_cancelled_ops_leave_the_queue_and_let_go_of_their_inputs(gate):
+    weights = af.ones(1 << 17)
+    gate.hold(weights)
+    before = weights + 1
+    for _ in range(50):
+        with pytest.raises(KeyError):
+            async with af.scope():
+                af.submit(slice, weights * np.ones(1 << 17), bytes(1 << 20))
+                weights -= np.ones(1 << 17)
+                raise KeyError
+        with pytest.raises(af.InstructionCancelled):
+            await weights
+    assert queued() == 3 and af.session().stats().pending_bytes == 0
+    weights[...] = 7
+    gate.open()
+    assert (await before)[0] == 2 and (await weights)[0] == 7

@@ -243,3 +243,19 @@ def test_a_forked_child_starts_with_an_empty_line():
             print(runner.run(ask("again"))[0])
     """)
     assert (done.stdout, done.stderr) == ("['a', 'b']\n['parent', 'again']\n", "")
+
+
+@pytest.mark.parametrize("columns", [4, 1 << 19])
+async def test_a_model_on_its_own_stream_answers_while_the_shared_pool_is_full(gate, columns):
+    stream = af.Stream()
+
+    @af.batched(max_wait=0, stream=stream)
+    def model(items):
+        with stream:
+            return af.ones((len(items), columns)) * 2
+
+    af.configure(cores=1)
+    af.submit(gate)
+    gate.wait_until_reached()
+    answer = await asyncio.wait_for(model(0), LIMIT / 2)
+    assert answer.shape == (columns,) and answer[-1] == 2

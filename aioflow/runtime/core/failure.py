@@ -109,6 +109,14 @@ def first_with_the_rest(failures: list[Failure]) -> BaseException:
     return error
 
 
+def raise_first(failures: list[Failure]) -> None:
+    """Raise `first_with_the_rest`. It empties the list, which its traceback would lead to."""
+    try:
+        raise first_with_the_rest(failures)
+    finally:
+        failures.clear()
+
+
 def describe_unseen(failures: list[Failure]) -> str:
     if not failures:
         return ""

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from aioflow.runtime.core.run_queue import RunQueue
 
 # A node's place in the order. Its outcome (`done`) is a separate matter: a cancelled node is done
-# at once, yet keeps its place until its predecessors have gone.
+# at once, yet keeps its place while it stands between other users of what it writes.
 NEW: Final = 0  # not yet issued
 WAITING: Final = 1
 READY: Final = 2
@@ -37,12 +37,14 @@ NO_ROOT: Final = -1  # of background work, which no drain waits for
 
 class Node:
     __slots__ = (
+        "absorbed",
         "args",
         "awaits",
         "callsite",
         "cancelling",
         "claimed",
         "context",
+        "departed",
         "done",
         "failure",
         "function",
@@ -99,6 +101,8 @@ class Node:
         self.root = 0  # the number of its outermost ancestor
         self.predecessors: set[Node] | None = None
         self.successors: list[Node] | None = None
+        self.departed = 0  # successors that were cancelled and have retired, yet are still listed
+        self.absorbed = False  # whether a running neighbour may be doing its work
         self.nest: Nest | None = None
 
         self.task: Any = None  # the asyncio task of a coroutine
@@ -124,6 +128,13 @@ class Node:
             earlier.successors = [self]
         else:
             earlier.successors.append(self)
+
+    def note_departure(self) -> None:
+        """A successor has retired first. Sweeping them out in bulk keeps n departures linear."""
+        self.departed += 1
+        if self.successors is not None and 2 * self.departed >= len(self.successors):
+            self.successors = [each for each in self.successors if each.state != RETIRED] or None
+            self.departed = 0
 
     def drop_call(self) -> None:
         """Let go of its function and arguments, which may keep much alive."""

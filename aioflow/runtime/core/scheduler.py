@@ -136,6 +136,7 @@ class Scheduler:
     def hold_behind(self, running: Node, neighbours: list[Node]) -> None:
         """Keep ready nodes from starting, and so guarding their inputs, until `running` ends."""
         for node in neighbours:
+            node.absorbed = True
             if node.state == READY:
                 node.follow(running)
                 node.state = WAITING
@@ -154,15 +155,22 @@ class Scheduler:
         target.cancelling = True
 
     def abort(self, target: Node, failure: Failure) -> None:
-        """End a node that has not started. It keeps its place until its predecessors go."""
+        """End a node that has not started. It keeps only as much of its place as order needs."""
         target.state = FINISHED
         self.settle(target, failure)
         target.drop_call()
-        if target.predecessors is None and not target.has_nested_work():
-            self._retire(target, None)
-            self._retire_released(None)
-        else:
+        before = target.predecessors
+        if target.has_nested_work() or (before and (target.absorbed or target.kind == COLLECTIVE)):
             self._fail_fetches(target, failure)
+        elif before and _stands_between(target, before):
+            self._fail_fetches(target, failure)
+            self._keep_only_writes(target, before)
+        else:
+            self._withdraw(target)
+            self._retire_released(None)
+            for earlier in before or ():
+                if target.kind == FETCH and _is_download(earlier):  # it was for this fetch alone
+                    self.cancel(earlier)
 
     def refuse(self, new: Node, failure: Failure) -> None:
         """End a node that could not be linked, when nobody is left to raise that to."""
@@ -266,6 +274,28 @@ class Scheduler:
         old.reads = old.writes = old.inputs = ()
         old.successors = old.predecessors = old.nest = old.owner = None
 
+    def _withdraw(self, ended: Node) -> None:
+        """Retire a node ahead of its predecessors."""
+        before = ended.predecessors
+        self._retire(ended, None)
+        for earlier in before or ():
+            earlier.note_departure()
+
+    def _keep_only_writes(self, ended: Node, before: set[Node]) -> None:
+        """Let go of its inputs, and take over the places of cancelled writers just ahead of it."""
+        if ended.nest is not None:
+            return
+        for record in ended.reads:
+            if record.readers is not None and record not in ended.writes:
+                record.readers.discard(ended)
+                self.recount(record)
+        ended.reads, ended.inputs = ended.writes, ()
+        for earlier in [each for each in before if _only_keeps_place_for(each, ended)]:
+            for oldest in earlier.predecessors or ():
+                ended.follow(oldest)
+            earlier.writes = ()  # `ended` spoils them, once those before have finished with them
+            self._withdraw(earlier)
+
     def _release(self, later: Node, old: Node, worker: Worker | None) -> None:
         before = later.predecessors
         if before is None:  # the device completed it before `old` was seen to end
@@ -307,7 +337,11 @@ class Scheduler:
             if later.kind == FETCH and later.state == WAITING and later.reads[0] in writer.writes:
                 later.state = FINISHED
                 self.settle(later, failure)
+                later.drop_call()
                 self._fail_fetches(later, failure)  # from a device, a fetch has two steps
+                if not later.writes or _is_download(later):
+                    self._withdraw(later)
+                    self._retire_released(None)
 
 
 def _can_follow(later: Node, earlier: Node) -> bool:
@@ -315,6 +349,29 @@ def _can_follow(later: Node, earlier: Node) -> bool:
     return (
         earlier.state == LAUNCHED and later.queue.follows_launches and not earlier.has_nested_work()
     )
+
+
+def _stands_between(ended: Node, before: set[Node]) -> bool:
+    """Whether later users of what it writes wait for earlier ones only by way of it."""
+    for record in ended.writes:
+        for earlier in before:
+            if record in earlier.writes or record in earlier.reads:
+                return True
+    return False
+
+
+def _only_keeps_place_for(earlier: Node, later: Node) -> bool:
+    if earlier.state != FINISHED or earlier.nest is not None or earlier.predecessors is None:
+        return False
+    if earlier.absorbed or earlier.kind == COLLECTIVE or earlier.successors is None:
+        return False
+    alone = len(earlier.successors) - earlier.departed == 1
+    return alone and set(earlier.writes).issubset(later.writes)
+
+
+def _is_download(node: Node) -> bool:
+    """The first step of a fetch from a device, which writes a buffer of its own."""
+    return node.kind == FETCH and len(node.writes) == 1 and node.writes[0] not in node.reads
 
 
 def _spoil(failed: Node, failure: Failure) -> None:

@@ -12,6 +12,7 @@ from types import CoroutineType
 from typing import Any, Final
 
 from aioflow._platform import (
+    clear_our_callers,
     give_way_to_waking_threads,
     name_this_thread,
     set_running_loop,
@@ -124,6 +125,8 @@ class ThreadWorker(Worker):
                 self.take_over(node, outcome)
                 return
             failure = outcome if isinstance(outcome, Failure) else None
+            if failure is not None and failure.error is not None:
+                clear_our_callers(failure.error)
             now: float = _monotonic()
             if (tracer := _hooks.tracer) is not None:
                 tracer(node, failure, self, self.since, now)

@@ -12,7 +12,7 @@ from typing import Any
 from aioflow._platform import HelperThread
 from aioflow.runtime import waiting
 from aioflow.runtime.context import current_node
-from aioflow.runtime.core.failure import first_with_the_rest
+from aioflow.runtime.core.failure import raise_first
 from aioflow.runtime.core.node import unretired
 from aioflow.runtime.errors import DeadlockError
 from aioflow.runtime.execution import background
@@ -183,4 +183,4 @@ def _stats() -> Stats:
 
 def _raise_unseen() -> None:
     if failures := unclaimed_failures():
-        raise first_with_the_rest(failures)
+        raise_first(failures)
