@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import ctypes
 import inspect
 import sys
@@ -43,7 +44,10 @@ def _completed_by(callback: Any) -> Any:
         return None
     if function.__name__ == "_release_waiter":
         return callback.args[0]
-    cells = inspect.getclosurevars(function).nonlocals
+    cells = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it is not set yet
+            cells[name] = cell.cell_contents
     if function.__qualname__.startswith("gather."):
         return cells.get("outer")
     ends_without_it = cells.get("timeout_handle") is not None or (

@@ -22,7 +22,16 @@ from aioflow.data.posts import Job, Leaver, Post
 from aioflow.data.readers import Reader
 from aioflow.data.recipe import Stop
 from aioflow.data.standby import Standby
-from aioflow.runtime import ClosedError, ForkError, detached_context, get_options, hooks, locate
+from aioflow.runtime import (
+    ClosedError,
+    ForkError,
+    Node,
+    current_node,
+    detached_context,
+    get_options,
+    hooks,
+    locate,
+)
 
 NOT_YET = object()
 END = object()
@@ -64,6 +73,7 @@ class Feed:
         self._keep_crew = keep_crew
         self._taking = threading.RLock()
         self._window: list[Batch | Ending] = []
+        self._loading: dict[int, tuple[Node | None, Batch]] = {}  # each set by its worker
         self._taken = self._allowed = 0
         self._paused = False
         self._error: BaseException | None = None  # one that belongs to no batch
@@ -86,6 +96,13 @@ class Feed:
                 self.close()
                 raise
             return value
+
+    def needs(self) -> list[Node]:
+        """The instructions that the next batch is waiting for."""
+        if window := self._window[:1]:
+            loading = list(self._loading.values())
+            return [node for node, batch in loading if node is not None and batch is window[0]]
+        return [] if (reader := self._reader) is None else reader.instructions()
 
     def _take(self) -> Any:
         head = self._head()
@@ -170,6 +187,7 @@ class Feed:
             may_claim = self._standby.turnstile(number, has_work)
             source = self._crew.source(number, stop)
             while not stop() and (batch := self._oldest_unclaimed()) is not None:
+                self._loading[number] = current_node(), batch
                 batch.work(source, stop, may_claim)
                 if batch.ready:
                     self._ring()
@@ -180,6 +198,8 @@ class Feed:
             raise
         except BaseException as error:
             self._disturbed(error)
+        finally:
+            self._loading.pop(number, None)
 
     def _batches(self) -> list[Batch]:
         return [each for each in self._window[:] if isinstance(each, Batch)]

@@ -12,7 +12,14 @@ from typing import Any, Self
 from aioflow._platform import drop_our_frames, running_loop
 from aioflow.data.feed import END, NOT_YET, Feed
 from aioflow.data.posts import Leaver
-from aioflow.runtime import ThreadWakeup, blocking_section, current_worker, holding_lock, is_closed
+from aioflow.runtime import (
+    IndirectWait,
+    ThreadWakeup,
+    blocking_section,
+    current_worker,
+    holding_lock,
+    is_closed,
+)
 
 _PATIENCE = 1.0  # for workers to end; one in a slower sample ends by itself
 
@@ -40,6 +47,7 @@ class Batches(_Handle):
                 value = _block(feed)
         except Exception as error:
             drop_our_frames(error)
+            feed.close()
             _join(feed.leaving)
             raise
         finally:
@@ -69,6 +77,7 @@ class AsyncBatches(_Handle):
                 value = await _wait(feed)
         except Exception as error:
             drop_our_frames(error)
+            feed.close()
             await _await_ends(feed.leaving)
             raise
         finally:
@@ -124,7 +133,8 @@ def _block(feed: Feed) -> Any:
             with _listening(feed, wakeup):
                 if (value := feed.take()) is not NOT_YET:
                     return value
-                wakeup.wait(None)
+                with IndirectWait(feed.needs, wakeup) as wait:
+                    wait.block(wakeup)
 
 
 async def _wait(feed: Feed) -> Any:
@@ -134,7 +144,8 @@ async def _wait(feed: Feed) -> Any:
         with _listening(feed, partial(_set_soon, loop, changed)):
             if (value := feed.take()) is not NOT_YET:
                 return value
-            await changed.wait()
+            with IndirectWait(feed.needs, changed.set):
+                await changed.wait()
 
 
 def _set_soon(loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:

@@ -48,6 +48,9 @@ class Post:
     def busy(self) -> bool:
         return bool(self._issued)
 
+    def instructions(self) -> list[Node]:
+        return list(self._issued)
+
     def staff(self, name: str, job: Job, context: Context, disturbed: Disturbed) -> None:
         """See that `job` starts after now. `disturbed` is told if it is stopped or cannot start."""
         for each, owner in self._issued.copy().items():

@@ -15,7 +15,7 @@ from aioflow.data.batch import Batch, Ending
 from aioflow.data.posts import Leaver, Post
 from aioflow.data.randomness import READ
 from aioflow.data.recipe import Stop, blame, without_our_frames
-from aioflow.runtime import AioflowError
+from aioflow.runtime import AioflowError, Node
 
 if TYPE_CHECKING:
     from aioflow.data.feed import Feed
@@ -46,6 +46,9 @@ class Reader:
             else:
                 return
 
+    def instructions(self) -> list[Node]:
+        return []
+
     def pause(self) -> None:
         pass
 
@@ -67,6 +70,9 @@ class _ItemReader(Reader):
         self._post = Post(f"read-{self._plan.name}", self._plan.origin, may_block=True)
         self._position = 0  # of the next item
         self._items: list[Any] = []
+
+    def instructions(self) -> list[Node]:
+        return self._post.instructions()
 
     def pause(self) -> None:
         self._post.pause()

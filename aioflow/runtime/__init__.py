@@ -72,6 +72,7 @@ from aioflow.runtime.execution.worker import (
     new_queue,
     threads_of,
 )
+from aioflow.runtime.indirect_waits import IndirectWait
 from aioflow.runtime.instruction import Instruction, Resource
 from aioflow.runtime.issuing import detach, issue, issue_unthrottled, new_failure, prepare, queue_of
 from aioflow.runtime.lifecycle.fork import hold_while_forking, install_fork_hooks
@@ -175,6 +176,7 @@ __all__ = [
     "EnteredStream",
     "Failure",
     "ForkError",
+    "IndirectWait",
     "Instruction",
     "InstructionCancelled",
     "InstructionError",

@@ -21,6 +21,7 @@ from aioflow.runtime.context import this_thread
 from aioflow.runtime.core.node import COLLECTIVE, FETCH, TINY, USER, Node
 from aioflow.runtime.core.run_queue import RunQueue
 from aioflow.runtime.errors import BackPressureWarning, DeadlockError, Overloaded
+from aioflow.runtime.execution import standstill
 from aioflow.runtime.execution.wakeups import ThreadWakeup
 from aioflow.runtime.lifecycle.hooks import hooks
 from aioflow.runtime.operations import pending_nodes
@@ -232,3 +233,4 @@ def _forget_parent() -> None:
 
 
 hooks.forked.append(_forget_parent)
+scheduler.pool.held.on_change = standstill.on_change

@@ -13,12 +13,13 @@ from typing import Any
 from aioflow._platform import running_loop
 from aioflow.runtime import blocking_warnings
 from aioflow.runtime.callsite import format_line
-from aioflow.runtime.context import running, this_thread
+from aioflow.runtime.context import current_node, this_thread
 from aioflow.runtime.core import deadlock
 from aioflow.runtime.core.node import LAUNCHED, Node
 from aioflow.runtime.errors import DeadlockError
 from aioflow.runtime.execution import external
 from aioflow.runtime.execution.wakeups import TaskWakeup, ThreadWakeup
+from aioflow.runtime.indirect_waits import IndirectWait
 from aioflow.runtime.operations import pending_nodes
 from aioflow.runtime.session_state import change, flush, holding_lock, lock, locked, scheduler
 
@@ -31,19 +32,22 @@ def suspend(target: Node) -> Generator[Any, None, None]:
     if external.futures:
         external.end_stranded_futures()
     wakeup = TaskWakeup(partial(subscribe, target, blocks=False))
-    waiter = running.get()
-    if waiter is not None and waiter.task is not asyncio.current_task():
-        waiter = None
+    waiter = current_node()
+    direct = waiter if waiter is not None and waiter.task is asyncio.current_task() else None
     try:
-        if waiter is not None:
-            locked(partial(deadlock.begin_await, scheduler.pool, waiter, target))
-        yield wakeup
+        if direct is not None:
+            locked(partial(deadlock.begin_await, scheduler.pool, direct, target))
+        if waiter is direct:
+            yield wakeup
+        else:
+            with IndirectWait(partial(list, (target,)), wakeup):
+                yield wakeup
     except BaseException:
         unsubscribe(target, wakeup)
         raise
     finally:
-        if waiter is not None:
-            locked(partial(deadlock.end_await, waiter))
+        if direct is not None:
+            locked(partial(deadlock.end_await, direct))
 
 
 def result_of(target: Node, timeout: float | None = None) -> Any:
@@ -149,6 +153,8 @@ def subscribe(target: Node, wakeup: Callable[[], object], blocks: bool | None) -
         launcher = target.queue.launcher if target.state == LAUNCHED else None
         on_wait = target.on_wait
     flush()
+    if scheduler.pool.held.nodes:
+        change(scheduler.want, target)
     if done:
         wakeup()
     elif launcher is not None:

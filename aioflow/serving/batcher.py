@@ -11,6 +11,8 @@ from typing import Any
 from aioflow.runtime import (
     ClosedError,
     DeadlockError,
+    IndirectWait,
+    Node,
     Overloaded,
     change,
     current_node,
@@ -23,7 +25,7 @@ from aioflow.runtime import (
     unretired,
 )
 from aioflow.serving.line import Line
-from aioflow.serving.requests import Request
+from aioflow.serving.requests import Request, ring
 from aioflow.serving.results import tensors_in
 from aioflow.serving.running import Work
 from aioflow.serving.tally import Tally
@@ -56,7 +58,11 @@ class Batcher:
         place = id(owner[0]) if owner else None, loop
         try:
             locked(partial(self._join, place, request)).start()
-            await request.bell
+            if current_node() is None:
+                await request.bell
+            else:
+                with IndirectWait(partial(self._serving, place), partial(ring, [request.bell])):
+                    await request.bell
         except BaseException as error:
             self._leave(place, request, error)
             raise
@@ -71,6 +77,9 @@ class Batcher:
             **self.tally.describe(),
             "made_at": locate(self.work.origin),
         }
+
+    def _serving(self, place: Hashable) -> list[Node]:
+        return [] if (turn := self.turns.get(place)) is None else [turn.instruction]
 
     def _key(self, item: Any) -> Hashable:
         if self.work.settings.key is None:

@@ -8,7 +8,7 @@ import pytest
 
 import aioflow as af
 from tests.runtime.programs import outcome, run_script
-from tests.support import LIMIT, boom
+from tests.support import LIMIT, boom, run_python
 
 CHILDREN = """
 import multiprocessing, warnings
@@ -287,3 +287,24 @@ def test_unfinished_and_spoilt_tensors_do_not_pickle(gate):
     af.session().reset()
     with pytest.raises(ValueError, match="boom"):
         pickle.dumps(tensor)
+
+
+def test_ops_that_are_queued_at_a_fork_reach_the_child():
+    """As with `gunicorn --preload`, where the weights are made on import."""
+    result = run_python(
+        CHILDREN
+        + """
+weights = af.ones((1000, 1000))
+for _ in range(20):
+    weights = weights + 1
+
+@af.batched
+def classify(rows):
+    return [weights[0, 0].item()] * len(rows)
+
+if not (pid := os.fork()):
+    sys.exit(int(asyncio.run(classify(0))))
+print(status_of(pid))
+"""
+    )
+    assert result.stdout == "21\n", result.stderr

@@ -1,4 +1,6 @@
 import asyncio
+import copy
+import time
 import warnings
 
 import numpy as np
@@ -6,6 +8,8 @@ import pytest
 
 import aioflow as af
 from aioflow.devices.cpu import memory
+from aioflow.runtime.execution import standstill
+from tests.support import LIMIT
 
 MEGABYTE = 1 << 20
 
@@ -131,3 +135,65 @@ def test_temporaries_that_nothing_can_use_yet_are_not_all_made(gate):
     assert memory.cache.leased_bytes - before <= 12 * MEGABYTE
     gate.open()
     assert total.numpy()[0] == 500
+
+
+class Producer:
+    """Counts the results that it has made."""
+
+    def __init__(self):
+        self.made = []
+
+    def __call__(self):
+        self.made.append(None)
+        return {"masks": [np.ones(MEGABYTE, np.uint8)]}
+
+
+def test_a_result_counts_while_queued_work_is_to_receive_it(gate):
+    held, result = gate.hold(), af.submit(Producer())
+    af.submit(slice, result, held)
+    result.result()
+    af.submit(slice, result, held)
+    assert stats().pending_bytes == MEGABYTE
+    gate.open()
+    af.synchronize()
+    assert stats().pending_bytes == 0
+
+
+@pytest.mark.parametrize("source", ["result", "two stages", "tensor"])
+@pytest.mark.parametrize("slow", ["stream", "resource"])
+def test_producers_do_not_run_far_ahead_of_a_slow_consumer(gate, source, slow):
+    af.configure(high_water_bytes="4MiB")
+    where = {"stream": af.Stream()} if slow == "stream" else {"writes": [af.Resource()]}
+    start, sizes = af.ones(MEGABYTE // 8), []
+    gate.hold(start)
+
+    def consume(_):
+        time.sleep(0.002)
+        sizes.append(stats().pending_bytes)
+
+    for _ in range(100):
+        made = start * 2 if source == "tensor" else af.submit(Producer(), reads=[start])
+        af.submit(consume, af.submit(copy.deepcopy, made) if "two" in source else made, **where)
+    del made
+    gate.open()
+    af.synchronize()
+    assert len(sizes) == 100 and max(sizes) <= 16 * MEGABYTE
+
+
+@pytest.mark.parametrize("needed_by", ["a wait", "new work", "an event"])
+def test_a_held_producer_runs_when_something_needs_it(gate, monkeypatch, needed_by):
+    monkeypatch.setattr(standstill, "_TIMEOUT", 0.01 if needed_by == "an event" else 2 * LIMIT)
+    af.configure(high_water_bytes="2MiB", stall_timeout=2 * LIMIT)
+    disk, produce, start = af.Stream(), Producer(), type(gate)()
+    gate.hold(stream=disk)
+    started = start.hold()
+    results = [af.submit(produce, reads=[started]) for _ in range(30)]
+    results.append(af.submit(gate.open if needed_by == "an event" else int, reads=[started]))
+    written = [af.submit(bool, each, stream=disk) for each in results]
+    start.open()
+    if needed_by != "an event":
+        af.submit(int, reads=[started]).result()  # the pool has then looked at all before it
+        last = results[-1] if needed_by == "a wait" else af.submit(int, results[-1])
+        assert last.result(LIMIT) == 0 and len(produce.made) < 10
+        gate.open()
+    assert all(each.result(LIMIT) for each in written[:-1])

@@ -175,6 +175,9 @@ class RandomProgram:
         self.touches[new] = set(reads), set(writes)
         self.on_device[new] = queue.follows_launches or self.on_device.get(parent)
         self.issued.append(new)
+        if chance.random() < 0.5:  # large enough to hold producers back
+            new.result = Record()
+            new.result.weight = Weight(100, True)
 
     def advance(self):
         """One step of some worker or device; False if none has anything to do."""
@@ -213,6 +216,8 @@ class RandomProgram:
             if earlier and (writes & (other_reads | other_writes) or reads & other_writes):
                 assert other.done or (other.state == nodes.LAUNCHED and self.on_device[node])
         assert all(each.done or each.state == nodes.LAUNCHED for each in node.inputs)
+        spoilers = [cell.failure.root for cell in reads if cell.failure is not None]
+        assert max(spoilers, default=0) <= node.root, "later work spoils nothing that it reads"
 
 
 @pytest.mark.parametrize("seeds", range(0, 300, 50))

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import aioflow as af
-from tests.support import LIMIT
+from tests.support import LIMIT, run_python
 
 
 def thread_of(**options):
@@ -106,3 +106,30 @@ def test_stopping_a_streams_loop_does_not_end_it():
     stream = af.Stream()
     af.submit(lambda: asyncio.get_running_loop().stop(), stream=stream).result()
     assert af.submit(asyncio.sleep, 0.001, "alive", stream=stream).result(LIMIT) == "alive"
+
+
+@pytest.mark.parametrize("free", [0, 2, 3, 4, 7, 9, 10])
+def test_too_few_descriptors_for_a_loop_is_an_error_that_passes(free):
+    result = run_python(
+        """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        stream, taken = af.Stream(), []
+        try:
+            while True:
+                taken.append(os.dup(0))
+        except OSError:
+            for _ in range(int(sys.argv[1])):
+                os.close(taken.pop())
+        try:
+            print(af.submit(int, stream=stream).result())
+        except af.ThreadLimitError as error:
+            print("Too many open files" in str(error))
+        for descriptor in taken:
+            os.close(descriptor)
+        print(af.submit(int, stream=stream).result())
+        """,
+        free,
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.split() in (["True", "0"], ["0", "0"] if free >= 10 else None)

@@ -26,10 +26,12 @@ def validate(scheduler: Scheduler) -> None:
         assert all(user in pending for user in users), "records name pending nodes only"
     counted = sum(record.weight.counted for record in records if record.weight is not None)
     assert scheduler.held_bytes == counted, "held bytes are those of pending nodes' records"
+    held = scheduler.pool.held.nodes
+    assert all(node.state == READY for node in held), "held producers are ready"
     counts = Counter(node.queue for node in pending)
     for queue in {*counts, *(worker.queue for worker in scheduler.pool.workers.values())}:
         assert queue.pending == counts[queue], f"{queue.name} counts its pending nodes"
-        _check_queue(queue, [node for node in pending if node.queue is queue])
+        _check_queue(queue, [node for node in pending if node.queue is queue and node not in held])
     _check_pool(scheduler.pool)
 
 

@@ -60,6 +60,7 @@ class Node:
         "predecessors",
         "queue",
         "reads",
+        "result",
         "root",
         "state",
         "stop",
@@ -112,6 +113,7 @@ class Node:
 
         self.done = False
         self.value: Any = None
+        self.result: Record | None = None  # stands for the memory of a large `value`
         self.failure: Failure | None = None
         self.waiters: dict[Callable[[], object], None] | None = None
         self.on_wait: Callable[[bool], object] | None = None

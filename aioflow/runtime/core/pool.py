@@ -7,6 +7,7 @@ from typing import Any, Final
 
 from aioflow.runtime.core import temporaries
 from aioflow.runtime.core.node import FETCH, READY, RUNNING, TINY, Node
+from aioflow.runtime.core.producers import HeldProducers
 from aioflow.runtime.core.run_queue import RunQueue, Worker
 from aioflow.runtime.errors import ThreadLimitError
 
@@ -23,6 +24,7 @@ class WorkerPool:
         self.max_threads = 1
         self.workers: dict[int, Worker] = {}  # by slot, until the thread ends
         self.awake = 0
+        self.held = HeldProducers(outbox)
         self.drives_devices = False  # whether any worker has ever had a launcher
 
     def push(self, ready: Node, finisher: Worker | None) -> None:
@@ -65,7 +67,7 @@ class WorkerPool:
                 if not queue.ready or worker.dismissed or (surplus and queue.first_rank() >= 0):
                     break
                 chosen = queue.dequeue()
-            if chosen.state == READY and not (short_of_memory and temporaries.postpone(chosen)):
+            if chosen.state == READY and not (short_of_memory and self._put_off(chosen)):
                 chosen.state = RUNNING
                 worker.current = chosen
                 if queue.ready and chosen.kind != TINY and queue.pooled:
@@ -146,6 +148,9 @@ class WorkerPool:
             f"stream {queue.name!r} needs a thread, but all {self.max_threads} are taken "
             f"(max_threads); close or drop some streams, or raise the limit. Held by:\n{owners}"
         )
+
+    def _put_off(self, ready: Node) -> bool:
+        return temporaries.postpone(ready) or self.held.hold(ready)
 
     def _wake(self, worker: Worker) -> None:
         worker.awake = True

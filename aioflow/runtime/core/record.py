@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Final
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Final
 
 from mypy_extensions import mypyc_attr
 
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
 
 # Less than this is not worth counting: the bound on the number of instructions covers it.
 HEAVY_BYTES: Final = 65536
+_SAMPLE: Final = 8  # items of a container that stand for the rest
+_CONTAINERS: Final[Any] = list, tuple, dict
 
 
 @mypyc_attr(weakrefs=True)
@@ -46,3 +49,34 @@ class Record:
 
     def discard(self) -> None:
         """Let go of the memory behind it, which nothing will ask for again."""
+
+
+def record_for_result(value: Any) -> Record | None:
+    """A record with the weight of what a user's function returned, if that is large."""
+    if value is None or type(value) is int or type(value) is float:
+        return None
+    try:
+        nbytes = _estimate_bytes(value, 2)
+    except Exception:  # from a user's `nbytes`, or a container that another thread changes
+        return None
+    if nbytes < HEAVY_BYTES:
+        return None
+    record = Record()
+    record.weight = Weight(nbytes, True)
+    return record
+
+
+def _estimate_bytes(value: Any, depth: int) -> int:
+    if isinstance(value, (bytes, bytearray, str)):
+        return len(value)
+    if isinstance(value, _CONTAINERS):
+        total = count = 0
+        if depth:
+            for item in islice(value.values() if isinstance(value, dict) else value, _SAMPLE):
+                total += _estimate_bytes(item, depth - 1)
+                count += 1
+        return total * len(value) // max(count, 1)
+    # Asked of the type, so that no proxy's __getattr__ runs. A tensor's size may be a wait away.
+    kind = type(value)
+    nbytes = value.nbytes if hasattr(kind, "nbytes") and not hasattr(kind, "_loader") else 0
+    return nbytes if isinstance(nbytes, int) else 0

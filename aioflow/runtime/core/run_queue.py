@@ -100,6 +100,10 @@ class RunQueue:
             return rank
         return self.in_order[0].number
 
+    def first(self) -> Node:
+        node: Node = self.out_of_order[0][1] if self._heap_is_first() else self.in_order[0]
+        return node
+
     def dequeue(self) -> Node:
         node: Node = (
             heappop(self.out_of_order)[1] if self._heap_is_first() else self.in_order.popleft()

@@ -68,6 +68,8 @@ class Scheduler:
         for source in new.inputs:
             if source.state != RETIRED:
                 new.follow(source)
+            if source.done and source.result is not None:
+                self._count_result(new, source.result)
         if new.owner is not None:
             ownership.adopt(new)
         if new.cancelling:
@@ -79,15 +81,29 @@ class Scheduler:
                 self.pool.push(new, None)
         elif self.pool.drives_devices or new.kind == FETCH:
             self._look_at_predecessors(new, new.predecessors)
+        if self.pool.held.nodes:
+            self.want(new)
+
+    def want(self, wanted: Node) -> None:
+        """Reconsider the held producers that `wanted`, which is new or awaited, depends on."""
+        for producer in self.pool.held.feeding(wanted):
+            self.pool.push(producer, None)
 
     def take(self, worker: Worker) -> Node | None:
-        return self.pool.take(worker, self.held_bytes > self.high_water_bytes)
+        taken = self.pool.take(worker, self.held_bytes > self.high_water_bytes)
+        if self.pool.held.nodes:  # that may have been the last of a backlog
+            self._resume_producers()
+        return taken
 
     def finish(self, ran: Node, value: Any, failure: Failure | None, worker: Worker | None) -> None:
         """Record the outcome. A `worker` given here takes work next, so it needs no waking."""
         ran.value = value
         ran.state = FINISHED
         self.settle(ran, failure)
+        if ran.result is not None:
+            for later in ran.successors or ():
+                if later.state == WAITING and ran in later.inputs:
+                    self._count_result(later, ran.result)
         if not ran.has_nested_work():
             self._retire(ran, worker)
             self._retire_released(worker)
@@ -159,6 +175,7 @@ class Scheduler:
         target.state = FINISHED
         self.settle(target, failure)
         target.drop_call()
+        self.pool.held.discard(target)
         before = target.predecessors
         if target.has_nested_work() or (before and (target.absorbed or target.kind == COLLECTIVE)):
             self._fail_fetches(target, failure)
@@ -231,6 +248,13 @@ class Scheduler:
             if record.weight is not None:
                 self.recount(record)
 
+    def _count_result(self, consumer: Node, result: Record) -> None:
+        """Make it a reader, so that the result counts until its last consumer has gone."""
+        consumer.reads += (result,)
+        if consumer.nest is not None:
+            consumer.nest.reads += (result,)
+        self._enter_records(consumer, (result,), ())
+
     def _leave_records(self, old: Node) -> None:
         reads, writes = old.reads, old.writes
         if old.failure is not None and old.state != LAUNCHED:  # a launch has spoilt them already
@@ -267,12 +291,19 @@ class Scheduler:
             self.pool.dismiss_if_unused(queue)
         if self.relief_waiters:
             self.relieve()
+        if self.pool.held.nodes:
+            self._resume_producers()
         if old.owner is not None:
             old.owner.pending.pop(old, None)
         old.parent = unretired(old.parent)
         old.state = RETIRED
         old.reads = old.writes = old.inputs = ()
         old.successors = old.predecessors = old.nest = old.owner = None
+
+    def _resume_producers(self) -> None:
+        short_of_memory = self.held_bytes > self.high_water_bytes
+        for producer in self.pool.held.due(short_of_memory, self.pool.cores):
+            self.pool.push(producer, None)
 
     def _withdraw(self, ended: Node) -> None:
         """Retire a node ahead of its predecessors."""

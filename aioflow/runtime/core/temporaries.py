@@ -15,7 +15,7 @@ _SEARCH_STEPS: Final = 256
 
 def postpone(ready: Node) -> bool:
     """Send `ready` back to waiting if that delays no result."""
-    if not _makes_temporary(ready):
+    if not makes_temporary(ready):
         return False
     blockers = [each for each in _blockers(ready, ready.root, {}) if each.state != LAUNCHED]
     if not blockers:
@@ -25,7 +25,7 @@ def postpone(ready: Node) -> bool:
     return True
 
 
-def _makes_temporary(node: Node) -> bool:
+def makes_temporary(node: Node) -> bool:
     if node.kind != KERNEL or len(node.writes) != 1:
         return False
     weight = node.writes[0].weight
@@ -39,7 +39,7 @@ def _blockers(producer: Node, before: int, known: dict[Node, set[Node]]) -> set[
         common: set[Node] | None = None
         for consumer in producer.successors or ():
             waits = {older for older in consumer.predecessors or () if older.number < before}
-            if len(known) < _SEARCH_STEPS and _makes_temporary(consumer):
+            if len(known) < _SEARCH_STEPS and makes_temporary(consumer):
                 waits |= _blockers(consumer, before, known)
             common = waits if common is None else common & waits
         known[producer] = common or set()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
+import threading
 from collections.abc import Callable, Coroutine
 from contextvars import Context
 from functools import partial
@@ -12,17 +14,22 @@ from typing import Any
 
 import uvloop
 
+from aioflow._platform import reset_lock
 from aioflow.runtime.context import running
 from aioflow.runtime.core.failure import Failure
 from aioflow.runtime.core.node import RUNNING, Node
+from aioflow.runtime.core.record import record_for_result
 from aioflow.runtime.execution.call import failed
 from aioflow.runtime.lifecycle.hooks import hooks
 from aioflow.runtime.operations import cancel
 from aioflow.runtime.session_state import change, locked, scheduler, state
 
 _STRAY_TASK_TIMEOUT = 1.0
+_DESCRIPTORS_OF_A_LOOP = 10
 
 _awaiting_turn: dict[Node, _Driver] = {}  # each entry is used by the thread of its node's loop
+_making_a_loop = threading.RLock()
+hooks.forked.append(partial(reset_lock, _making_a_loop))
 
 
 class _Driver:
@@ -61,6 +68,7 @@ class _Driver:
                 coroutine.close()
                 raise asyncio.CancelledError
             value = await coroutine
+            node.result = record_for_result(value)
         except BaseException as error:
             asked_for = node.cancelling and isinstance(error, asyncio.CancelledError)
             failure = failed(node, None if asked_for else error)
@@ -115,7 +123,16 @@ class Unstarted:
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
-    return uvloop.new_event_loop()
+    """Raises `OSError` if descriptors are short, where libuv might abort the process."""
+    spare: list[int] = []
+    with _making_a_loop:
+        try:
+            while len(spare) < _DESCRIPTORS_OF_A_LOOP:
+                spare += os.pipe()
+        finally:
+            for descriptor in spare:
+                os.close(descriptor)
+        return uvloop.new_event_loop()
 
 
 def run_loop(loop: asyncio.AbstractEventLoop, dismissed: Callable[[], bool]) -> None:

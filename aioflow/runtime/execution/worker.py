@@ -21,6 +21,7 @@ from aioflow._platform import (
 from aioflow.runtime.context import this_thread
 from aioflow.runtime.core.failure import Failure
 from aioflow.runtime.core.node import RUNNING, USER, WAITING, Node
+from aioflow.runtime.core.record import record_for_result
 from aioflow.runtime.core.run_queue import RunQueue, Worker
 from aioflow.runtime.errors import AioflowError, ThreadLimitError
 from aioflow.runtime.execution import coroutines
@@ -125,7 +126,10 @@ class ThreadWorker(Worker):
                 self.take_over(node, outcome)
                 return
             failure = outcome if isinstance(outcome, Failure) else None
-            if failure is not None and failure.error is not None:
+            if failure is None:
+                if node.kind == USER:
+                    node.result = record_for_result(outcome)
+            elif failure.error is not None:
                 clear_our_callers(failure.error)
             now: float = _monotonic()
             if (tracer := _hooks.tracer) is not None:

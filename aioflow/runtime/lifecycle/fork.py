@@ -7,22 +7,35 @@ import functools
 import os
 import sys
 import threading
+import time
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
 from aioflow._platform import never_free, reset_lock
+from aioflow.runtime import waiting
 from aioflow.runtime.context import current_node, entered_scope, running, this_thread
 from aioflow.runtime.core.failure import Failure
-from aioflow.runtime.core.node import RETIRED, RUNNING, Node
+from aioflow.runtime.core.node import FETCH, KERNEL, RETIRED, RUNNING, TINY, USER, Node
 from aioflow.runtime.errors import ForkError
 from aioflow.runtime.execution.worker import departing, threads_of
 from aioflow.runtime.lifecycle import shutdown
 from aioflow.runtime.lifecycle.hooks import hooks
-from aioflow.runtime.session_state import flush, forget_parent, lock, scheduler, state
+from aioflow.runtime.session_state import (
+    flush,
+    forget_parent,
+    holding_lock,
+    lock,
+    locked,
+    scheduler,
+    state,
+)
 
 # Only this thread's end ends the interpreter, whichever one a child calls its main thread.
 _FIRST_THREAD = threading.main_thread().ident
 _until_thread_ends = threading.local()
+_before_fork: list[Callable[[], None]] = []
+_LOOK_PERIOD = 0.02
 
 
 @functools.cache
@@ -30,6 +43,7 @@ def install_fork_hooks() -> None:
     # Forking under the lock gives the child a scheduler that nobody was half-way through changing.
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_renew)
     os.register_at_fork(after_in_parent=flush)
+    _finish_ops_first()
 
 
 def hold_while_forking(other: threading.RLock) -> None:
@@ -38,6 +52,47 @@ def hold_while_forking(other: threading.RLock) -> None:
     os.register_at_fork(
         before=other.acquire, after_in_parent=other.release, after_in_child=other.release
     )
+    _finish_ops_first()
+
+
+def _finish_ops_first() -> None:
+    """Ops may need any lock that a fork holds, so only the first of these hooks to run acts."""
+
+    def before() -> None:
+        if _before_fork[-1] is before:
+            _finish_ops()
+
+    _before_fork.append(before)
+    os.register_at_fork(before=before)
+
+
+def _finish_ops() -> None:
+    """Let the CPU's ops end, so that a server which forks its workers gives them whole weights.
+
+    Users' functions are not waited for, nor ops behind them: they may be waiting for the child.
+    """
+    if not scheduler.pending or state.closed or holding_lock() or current_node() is not None:
+        return
+    deadline = time.monotonic() + state.options.shutdown_timeout
+    for op in reversed(locked(_unhindered_ops)):
+        while not op.done and not waiting.sleep_until_done(op, _LOOK_PERIOD):
+            if time.monotonic() > deadline or not locked(_ops_can_run):
+                return
+
+
+def _unhindered_ops() -> list[Node]:
+    found: dict[Node, None] = {}
+    for node in scheduler.pending:
+        on_cpu = node.kind in (KERNEL, TINY, FETCH) and node.queue.new_launcher is None
+        if on_cpu and all(earlier in found for earlier in node.predecessors or ()):
+            found[node] = None
+    return list(found)
+
+
+def _ops_can_run() -> bool:
+    """Whether any thread is at work on something other than a user's function."""
+    doing = [worker.current for worker in threads_of() if worker.awake]
+    return any(node is None or node.kind != USER for node in doing)
 
 
 def _renew() -> None:

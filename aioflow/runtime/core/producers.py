@@ -1,0 +1,119 @@
+"""Holds back work whose result would only wait in memory for a slow consumer.
+
+A loop issues its producers long before their results exist, so pausing the issuer is too late.
+While the queue holds too much, a ready producer is set aside if all its consumers are behind older
+work anyway. That work may secretly be waiting for it, so `backpressure` watches for a standstill.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from heapq import heappop, heappush
+from typing import Any, Final
+
+from aioflow.runtime.core.node import RETIRED, USER, WAITING, Node
+from aioflow.runtime.core.run_queue import RunQueue
+from aioflow.runtime.core.temporaries import makes_temporary
+
+_SEARCH_STEPS: Final = 32
+
+
+class HeldProducers:
+    """Its nodes are `READY`, but in no queue. Those that it returns must be queued again."""
+
+    def __init__(self, outbox: deque[Any]) -> None:
+        self.nodes: set[Node] = set()
+        self.on_change: Any = None  # for the outbox, when the first comes and when the last goes
+        self.exempt_through = 0  # no producer up to this number is held again
+        self._outbox = outbox
+        # Heaps of (root, number, node), by the slow queue. Some in them may have been let go.
+        self._behind: dict[RunQueue, list[Any]] = {}
+
+    def hold(self, ready: Node) -> bool:
+        # A named stream promises to start its work in order.
+        if not ready.queue.pooled or ready.number <= self.exempt_through:
+            return False
+        blocker = blocker_of(ready)
+        if blocker is None:
+            return False
+        if not self.nodes:
+            self._changed()
+        self.nodes.add(ready)
+        heappush(self._behind.setdefault(blocker.queue, []), (ready.root, ready.number, ready))
+        return True
+
+    def due(self, short_of_memory: bool, most: int) -> list[Node]:
+        """The oldest for each slow queue, if there is room now or that queue has caught up."""
+        found: list[Node] = []
+        for heap in list(self._behind.values()):
+            enough = len(found) + most
+            while heap and len(found) < enough:
+                oldest: Node = heap[0][2]
+                if oldest in self.nodes and short_of_memory and blocker_of(oldest) is not None:
+                    break
+                heappop(heap)
+                if self.discard(oldest):
+                    found.append(oldest)
+        return found
+
+    def feeding(self, wanted: Node) -> list[Node]:
+        """Those near enough before `wanted` that it may change whether they can wait."""
+        near, at = [wanted], 0
+        while at < len(near) and at < _SEARCH_STEPS:
+            near += [each for each in near[at].predecessors or () if _is_producer(each)]
+            at += 1
+        return [each for each in near if self.discard(each)]
+
+    def discard(self, node: Node) -> bool:
+        if node not in self.nodes:
+            return False
+        self.nodes.remove(node)
+        if not self.nodes:
+            self.clear()
+            self._changed()
+        return True
+
+    def clear(self) -> None:
+        self.nodes, self._behind = set(), {}
+
+    def _changed(self) -> None:
+        if self.on_change is not None:
+            self._outbox.append(self.on_change)
+
+
+def blocker_of(producer: Node) -> Node | None:
+    """Older work that a consumer of `producer` is behind, if each of them is behind some."""
+    blocker: Node | None = None
+    stack, steps = [producer], 0
+    while stack:
+        node = stack.pop()
+        if node.waiters or not node.successors or not _is_producer(node):
+            return None
+        for consumer in node.successors:
+            steps += 1
+            if steps > _SEARCH_STEPS:
+                return None
+            if consumer.state != RETIRED:
+                older = _backlog_before(consumer, producer)
+                if older is None:
+                    stack.append(consumer)  # it may be a stage on the way to the slow one
+                else:
+                    blocker = older
+    return blocker
+
+
+def _is_producer(node: Node) -> bool:
+    return (node.kind == USER and not node.writes) or makes_temporary(node)
+
+
+def _backlog_before(consumer: Node, producer: Node) -> Node | None:
+    """Work that has yet to start, goes before `consumer` and cannot depend on `producer`."""
+    queue = consumer.queue
+    if not queue.pooled and queue.ready and queue.first_rank() < consumer.number:
+        return queue.first()
+    before = consumer.predecessors
+    if before is not None and len(before) <= _SEARCH_STEPS:
+        for earlier in before:
+            if earlier.state == WAITING and earlier.root < producer.root:
+                return earlier
+    return None

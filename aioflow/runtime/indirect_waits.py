@@ -1,0 +1,104 @@
+"""Finds cycles through an instruction's waits in its child tasks, for a batcher and for a loader.
+
+What such a wait needs, and whether the instruction needs it, changes unannounced. So it is looked
+at now and then while it lasts, which also costs a short wait next to nothing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import Context
+
+from aioflow._platform import is_awaited_by, running_loop
+from aioflow.runtime.context import current_node
+from aioflow.runtime.core import deadlock
+from aioflow.runtime.core.node import Node
+from aioflow.runtime.errors import DeadlockError
+from aioflow.runtime.execution.wakeups import ThreadWakeup
+from aioflow.runtime.lifecycle.hooks import hooks
+from aioflow.runtime.session_state import locked, scheduler
+
+_FIRST_PERIOD = 0.05
+_LONGEST_PERIOD = 1.0
+
+# An instruction's entries are changed by the thread that runs it. Others read copies of `_waits`.
+_waits: dict[Node, dict[IndirectWait, None]] = {}
+_timers: dict[Node, asyncio.TimerHandle] = {}
+hooks.forked += [_waits.clear, _timers.clear]
+
+
+class IndirectWait:
+    """Put it `with` a wait. If that could never end it calls `wake`, and raises `DeadlockError`."""
+
+    def __init__(self, needs: Callable[[], Iterable[Node]], wake: Callable[[], object]) -> None:
+        """`needs`, called under the lock, gives nodes that must all move on for the wait to end."""
+        self._needs, self._wake = needs, wake
+        self._waiter = current_node()
+        self._task: asyncio.Task[object] | None = None
+        self._cycle: str | None = None
+
+    def __enter__(self) -> IndirectWait:
+        waiter, loop = self._waiter, running_loop()
+        if waiter is None or waiter.done or (waiter.task and waiter.task.get_loop() is not loop):
+            self._waiter = None
+            return self
+        _waits.setdefault(waiter, {})[self] = None
+        if loop is not None:
+            self._task = asyncio.current_task()
+            if waiter not in _timers:
+                _look_later(waiter, loop, _FIRST_PERIOD)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if (waiter := self._waiter) is not None and (waits := _waits.get(waiter)) is not None:
+            waits.pop(self, None)
+            if not waits:
+                del _waits[waiter]
+                if (timer := _timers.pop(waiter, None)) is not None:
+                    timer.cancel()
+        if self._cycle is not None and kind is None:
+            raise DeadlockError(self._cycle)
+
+    def block(self, wakeup: ThreadWakeup) -> None:
+        """Wait on this thread, where no timer can run."""
+        period = _FIRST_PERIOD
+        while not wakeup.wait(None if self._waiter is None else period):
+            assert self._waiter is not None
+            _look(self._waiter)
+            period = min(2 * period, _LONGEST_PERIOD)
+
+
+def _look_later(waiter: Node, loop: asyncio.AbstractEventLoop, period: float) -> None:
+    def look() -> None:
+        _look_later(waiter, loop, min(2 * period, _LONGEST_PERIOD))
+        _look(waiter)
+
+    _timers[waiter] = loop.call_later(period, look, context=Context())
+
+
+def _look(waiter: Node) -> None:
+    for wait in locked(_refuse_cycles, waiter):
+        wait._wake()
+
+
+def _refuse_cycles(waiter: Node) -> list[IndirectWait]:
+    search = deadlock.CycleSearch(scheduler.pool, waiter, _needed_by)
+    refused = []
+    for wait in list(_binding(waiter)):
+        if cycle := search.through(wait._needs()):
+            wait._cycle = deadlock.describe_cycle(cycle)
+            refused.append(wait)
+    return refused
+
+
+def _binding(waiter: Node) -> Iterator[IndirectWait]:
+    """The waits that it cannot get past. A task that it has merely started may wait for it."""
+    task = waiter.task
+    for wait in () if waiter.done else list(_waits.get(waiter, ())):
+        if wait._cycle is None and (not (task and wait._task) or is_awaited_by(wait._task, task)):
+            yield wait
+
+
+def _needed_by(waiter: Node) -> list[Node]:
+    return [node for wait in _binding(waiter) for node in wait._needs()]
