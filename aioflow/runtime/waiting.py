@@ -125,21 +125,29 @@ def issued_between(after: int, last: int) -> Batch:
 
 def block_for_all(unfinished: Batch, timeout: float | None = None) -> bool:
     deadline = None if timeout is None else time.monotonic() + timeout
-    while batch := unfinished():
-        while batch:
-            newest = batch.pop()  # the rest tend to be done by then, so this wakes once
-            left = None if deadline is None else deadline - time.monotonic()
-            if not newest.done and not block(newest, left):
-                return False
+    for node in _newest_first(unfinished):
+        if not block(node, None if deadline is None else deadline - time.monotonic()):
+            return False
     return True
 
 
 async def wait_for_all(unfinished: Batch) -> None:
-    while batch := unfinished():
+    for node in _newest_first(unfinished):
+        await suspend(node)
+
+
+def _newest_first(unfinished: Batch) -> Iterator[Node]:
+    """The rest tend to be done when the newest is, so the waiter wakes once.
+
+    A list of all would keep all their results alive. One that doubles keeps the search cheap.
+    """
+    count = 1
+    while batch := unfinished()[-count:]:
         while batch:
-            newest = batch.pop()
-            if not newest.done:
-                await suspend(newest)
+            if not batch[-1].done:
+                yield batch[-1]
+            batch.pop()
+        count *= 2
 
 
 def subscribe(target: Node, wakeup: Callable[[], object], blocks: bool | None) -> None:

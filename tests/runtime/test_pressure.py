@@ -1,13 +1,16 @@
 import asyncio
 import copy
+import threading
 import time
 import warnings
+import weakref
 
 import numpy as np
 import pytest
 
 import aioflow as af
 from aioflow.devices.cpu import memory
+from aioflow.runtime import pending_nodes
 from aioflow.runtime.execution import standstill
 from tests.support import LIMIT
 
@@ -197,3 +200,23 @@ def test_a_held_producer_runs_when_something_needs_it(gate, monkeypatch, needed_
         assert last.result(LIMIT) == 0 and len(produce.made) < 10
         gate.open()
     assert all(each.result(LIMIT) for each in written[:-1])
+
+
+@pytest.mark.parametrize("blocking", [False, True])
+def test_a_drain_keeps_no_result_alive(gate, blocking):
+    class Result:
+        pass
+
+    def check():
+        while not pending_nodes()[-1].waiters:
+            time.sleep(0.001)
+        gate.open()
+        return freed.wait(LIMIT)
+
+    freed = threading.Event()
+    made = af.submit(lambda _: Result(), gate.hold())
+    af.submit(weakref.finalize, made, freed.set)
+    del made
+    last = af.submit(check, stream=af.Stream())
+    af.synchronize() if blocking else asyncio.run(af.drain())
+    assert last.result()
