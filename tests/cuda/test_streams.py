@@ -6,6 +6,7 @@ import pytest
 
 import aioflow as af
 from aioflow.devices.cuda.launcher import CudaLauncher
+from aioflow.runtime import pending_nodes
 from aioflow.testing import assert_close
 from tests.cuda.kernels import AXPY
 from tests.support import LIMIT, Gate
@@ -232,3 +233,15 @@ def test_a_stream_works_even_if_its_second_thread_is_refused(monkeypatch):
 
     monkeypatch.setattr(threading.Thread, "start", start_unless_watcher)
     assert (af.ones(2) + 1).numpy()[0] == 2
+
+
+async def test_a_wait_that_times_out_takes_its_download_with_it(gate):
+    tensor = af.ones(3)
+    gate.hold(tensor)
+    queued = set(pending_nodes())
+    for _ in range(5):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(tensor, 0.001)
+    assert set(pending_nodes()) <= queued
+    gate.open()
+    assert (await tensor).tolist() == [1, 1, 1]

@@ -109,7 +109,7 @@ def _renew() -> None:
     if this_thread.worker is not None and (forker := current_node()) is not None:
         forker.state, forker.waiters = RUNNING, {functools.partial(_end_child, forker): None}
     elif threading.get_ident() != _FIRST_THREAD and not vars(_until_thread_ends):
-        _until_thread_ends.closer = shutdown.Closer()  # or our threads would keep the child alive
+        _until_thread_ends.closer = _ChildEnder()
     this_thread.worker = None
     entered_scope.set(None)
     running.set(None)
@@ -120,6 +120,15 @@ def _renew() -> None:
     reset_lock(lock)
     for renew in hooks.forked:
         renew()
+
+
+class _ChildEnder:
+    """Dropped as the thread that forked ends. Our threads and BLAS's would keep the child alive."""
+
+    def __del__(self) -> None:
+        shutdown.close_session(cancel=False)
+        if not shutdown.lasting_threads():
+            _exit_now(0)
 
 
 def _disown(node: Node) -> None:
@@ -156,6 +165,12 @@ def _end_child(forker: Node) -> NoReturn:
         else:
             print(code, file=sys.stderr)
         shutdown.close_session(cancel=error is not None and not isinstance(error, SystemExit))
+    finally:
+        _exit_now(status)
+
+
+def _exit_now(status: int) -> NoReturn:
+    try:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()

@@ -97,7 +97,7 @@ def note_program_end() -> None:
 
 def only_finishing_work() -> bool:
     """Whether the program has ended, with all the threads that Python would wait for."""
-    return (state.shutting_down or _exit.program_ended) and not _lasting_threads()
+    return (state.shutting_down or _exit.program_ended) and not lasting_threads()
 
 
 def install_exit_hooks() -> None:
@@ -108,7 +108,7 @@ def install_exit_hooks() -> None:
     except RuntimeError:  # imported during exit
         _begin()
         # A handler registered by another is never called, but is dropped after the last has run.
-        atexit.register(Closer())
+        atexit.register(_Closer())
     else:
         atexit.register(_last_phase)
 
@@ -119,7 +119,7 @@ def forget() -> None:
     _exit = _Exit(getattr(sys, "last_value", None))
 
 
-class Closer:
+class _Closer:
     """Closes the session when it is called or dropped, for ends that run no exit hook."""
 
     def __call__(self) -> None:
@@ -154,7 +154,7 @@ def _first_phase() -> None:
     if _exit.stuck:  # later work could wait behind it for ever, and Python for that work's thread
         close_session(cancel=True)
     elif _skips_atexit():
-        if _lasting_threads():
+        if lasting_threads():
             threading.Thread(target=_close_after_threads, name="aioflow-exit", daemon=False).start()
         else:
             _last_phase()
@@ -168,12 +168,12 @@ def _last_phase() -> None:
 
 
 def _close_after_threads() -> None:
-    while threads := _lasting_threads():
+    while threads := lasting_threads():
         threads[0].join()
     _last_phase()
 
 
-def _lasting_threads() -> list[threading.Thread]:
+def lasting_threads() -> list[threading.Thread]:
     """The other threads that Python waits for."""
     ours = threading.current_thread(), threading.main_thread()
     alive = filter(threading.Thread.is_alive, [t for t in threading.enumerate() if not t.daemon])
