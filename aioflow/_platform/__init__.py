@@ -2,7 +2,13 @@
 
 from aioflow._platform.compiled import COMPILED, core_status  # first: it decides how the rest loads
 from aioflow._platform.finalizers import keep_interrupts_in_finalizers
-from aioflow._platform.frames import caller_frames, is_ours, stack_outwards
+from aioflow._platform.frames import (
+    caller_frames,
+    clear_our_callers,
+    drop_our_frames,
+    is_ours,
+    stack_outwards,
+)
 from aioflow._platform.host import (
     give_way_to_waking_threads,
     gpu_count,
@@ -27,18 +33,30 @@ from aioflow._platform.interpreter import (
     when_freed,
 )
 from aioflow._platform.interrupts import uninterrupted
+from aioflow._platform.tasks import (
+    AsyncGeneratorWatch,
+    clear_wrapper_later,
+    generator_entering,
+    is_awaited_by,
+)
 from aioflow._platform.threads import HelperThread, start_daemon
 
 __all__ = [
     "COMPILED",
+    "AsyncGeneratorWatch",
     "HelperThread",
     "before_threads_are_joined",
     "caller_frames",
+    "clear_our_callers",
+    "clear_wrapper_later",
     "core_status",
+    "drop_our_frames",
     "end_by_sigint",
     "frames_of_threads",
+    "generator_entering",
     "give_way_to_waking_threads",
     "gpu_count",
+    "is_awaited_by",
     "is_ours",
     "keep_interrupts_in_finalizers",
     "lock_ownership_test",

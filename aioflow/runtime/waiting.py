@@ -13,12 +13,13 @@ from typing import Any
 from aioflow._platform import running_loop
 from aioflow.runtime import blocking_warnings
 from aioflow.runtime.callsite import format_line
-from aioflow.runtime.context import running, this_thread
+from aioflow.runtime.context import current_node, this_thread
 from aioflow.runtime.core import deadlock
 from aioflow.runtime.core.node import LAUNCHED, Node
 from aioflow.runtime.errors import DeadlockError
 from aioflow.runtime.execution import external
 from aioflow.runtime.execution.wakeups import TaskWakeup, ThreadWakeup
+from aioflow.runtime.indirect_waits import IndirectWait
 from aioflow.runtime.operations import pending_nodes
 from aioflow.runtime.session_state import change, flush, holding_lock, lock, locked, scheduler
 
@@ -31,19 +32,22 @@ def suspend(target: Node) -> Generator[Any, None, None]:
     if external.futures:
         external.end_stranded_futures()
     wakeup = TaskWakeup(partial(subscribe, target, blocks=False))
-    waiter = running.get()
-    if waiter is not None and waiter.task is not asyncio.current_task():
-        waiter = None
+    waiter = current_node()
+    direct = waiter if waiter is not None and waiter.task is asyncio.current_task() else None
     try:
-        if waiter is not None:
-            locked(partial(deadlock.begin_await, scheduler.pool, waiter, target))
-        yield wakeup
+        if direct is not None:
+            locked(partial(deadlock.begin_await, scheduler.pool, direct, target))
+        if waiter is direct:
+            yield wakeup
+        else:
+            with IndirectWait(partial(list, (target,)), wakeup):
+                yield wakeup
     except BaseException:
         unsubscribe(target, wakeup)
         raise
     finally:
-        if waiter is not None:
-            locked(partial(deadlock.end_await, waiter))
+        if direct is not None:
+            locked(partial(deadlock.end_await, direct))
 
 
 def result_of(target: Node, timeout: float | None = None) -> Any:
@@ -51,7 +55,10 @@ def result_of(target: Node, timeout: float | None = None) -> Any:
     if not target.done and not block(target, timeout):
         raise TimeoutError(f"{target.name} did not finish within {timeout} s")
     if target.failure is not None:
-        raise target.failure.see()
+        try:
+            raise target.failure.see()
+        finally:
+            del target  # it leads to the traceback that keeps this frame
     return target.value
 
 
@@ -118,21 +125,29 @@ def issued_between(after: int, last: int) -> Batch:
 
 def block_for_all(unfinished: Batch, timeout: float | None = None) -> bool:
     deadline = None if timeout is None else time.monotonic() + timeout
-    while batch := unfinished():
-        while batch:
-            newest = batch.pop()  # the rest tend to be done by then, so this wakes once
-            left = None if deadline is None else deadline - time.monotonic()
-            if not newest.done and not block(newest, left):
-                return False
+    for node in _newest_first(unfinished):
+        if not block(node, None if deadline is None else deadline - time.monotonic()):
+            return False
     return True
 
 
 async def wait_for_all(unfinished: Batch) -> None:
-    while batch := unfinished():
+    for node in _newest_first(unfinished):
+        await suspend(node)
+
+
+def _newest_first(unfinished: Batch) -> Iterator[Node]:
+    """The rest tend to be done when the newest is, so the waiter wakes once.
+
+    A list of all would keep all their results alive. One that doubles keeps the search cheap.
+    """
+    count = 1
+    while batch := unfinished()[-count:]:
         while batch:
-            newest = batch.pop()
-            if not newest.done:
-                await suspend(newest)
+            if not batch[-1].done:
+                yield batch[-1]
+            batch.pop()
+        count *= 2
 
 
 def subscribe(target: Node, wakeup: Callable[[], object], blocks: bool | None) -> None:
@@ -146,6 +161,8 @@ def subscribe(target: Node, wakeup: Callable[[], object], blocks: bool | None) -
         launcher = target.queue.launcher if target.state == LAUNCHED else None
         on_wait = target.on_wait
     flush()
+    if scheduler.pool.held.nodes:
+        change(scheduler.want, target)
     if done:
         wakeup()
     elif launcher is not None:

@@ -1,9 +1,12 @@
 import asyncio
 import threading
 
+import anyio
+import numpy as np
 import pytest
 
 import aioflow as af
+from aioflow.runtime import pending_nodes
 from tests.support import LIMIT, boom
 
 
@@ -131,17 +134,29 @@ async def test_a_failure_survives_a_scope_that_ends_in_another_exception(gate):
         await af.drain()
 
 
-@pytest.mark.parametrize("ending", ["exception", "timeout", "timeout on leaving", "cancellation"])
+@pytest.mark.parametrize(
+    "ending",
+    ["exception", "timeout", "timeout on leaving", "cancellation", "anyio", "anyio on leaving"],
+)
 async def test_an_abandoned_scope_cancels_what_it_can_and_waits_for_the_rest(gate, ending):
     started, cleaned_up, work = threading.Event(), [], {}
 
     async def open_when_cancelled():
         with pytest.raises(af.InstructionCancelled):
             await work["queued"]
+        for _ in range(200):
+            await asyncio.sleep(0)
         assert not task.done()
+        assert task.cancelling() < 5, "it is cancelled at every turn of the loop, which so spins"
         gate.open()
 
     async def request():
+        with anyio.CancelScope() as around:
+            await scoped(around)
+        assert around.cancelled_caught and not task.cancelling()
+        raise EOFError
+
+    async def scoped(around):
         async with af.scope(timeout=0.001 if "timeout" in ending else None):
             work["running"] = gate.hold()
             work["queued"] = af.submit(str, work["running"])
@@ -151,13 +166,14 @@ async def test_an_abandoned_scope_cancels_what_it_can_and_waits_for_the_rest(gat
                 raise KeyError
             if ending == "cancellation":
                 task.cancel()
-            if ending != "timeout on leaving":
+            if "anyio" in ending:
+                around.cancel()
+            if "on leaving" not in ending:
                 await asyncio.Event().wait()
 
     task, opener = asyncio.create_task(request()), asyncio.create_task(open_when_cancelled())
-    with pytest.raises(
-        {"exception": KeyError, "cancellation": asyncio.CancelledError}.get(ending, TimeoutError)
-    ):
+    raised = {"exception": KeyError, "cancellation": asyncio.CancelledError, "anyio": EOFError}
+    with pytest.raises(raised.get(ending.split()[0], TimeoutError)):
         await task
     await opener
     assert all(each.done() for each in work.values()) and cleaned_up == [True]
@@ -260,3 +276,52 @@ async def test_a_timeout_cancels_around_a_shield_but_spares_what_it_needs(gate):
                 weights -= step
     await opener
     assert (await weights).tolist() == [-3, -3]
+
+
+async def test_shielded_work_still_runs_when_an_anyio_task_group_is_cancelled(gate):
+    state, held = af.zeros(1), gate.hold()
+
+    async def update():
+        async with af.scope(shield=True):
+            af.submit(lambda array, _: array.fill(1), state, held, writes=[state])
+            group.cancel_scope.cancel()
+            try:
+                await anyio.sleep_forever()
+            finally:
+                asyncio.get_running_loop().call_soon(gate.open)
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(update)
+    assert (await state).tolist() == [1]
+
+
+def queued():
+    return len(pending_nodes())
+
+
+async def test_waits_that_time_out_leave_nothing_queued(gate):
+    tensor = af.ones(3)
+    held = gate.hold(tensor)
+    waits = [asyncio.wait_for(each, 0.001) for _ in range(200) for each in (tensor, tensor.ready())]
+    assert {type(e) for e in await asyncio.gather(*waits, return_exceptions=True)} == {TimeoutError}
+    assert queued() == 1 and not held._node.successors
+    gate.open()
+    assert (await tensor).tolist() == [1, 1, 1]
+
+
+async def test_cancelled_ops_leave_the_queue_and_let_go_of_their_inputs(gate):
+    weights = af.ones(1 << 17)
+    gate.hold(weights)
+    before = weights + 1
+    for _ in range(50):
+        with pytest.raises(KeyError):
+            async with af.scope():
+                af.submit(slice, weights * np.ones(1 << 17), bytes(1 << 20))
+                weights -= np.ones(1 << 17)
+                raise KeyError
+        with pytest.raises(af.InstructionCancelled):
+            await weights
+    assert queued() == 3 and af.session().stats().pending_bytes == 0
+    weights[...] = 7
+    gate.open()
+    assert (await before)[0] == 2 and (await weights)[0] == 7
