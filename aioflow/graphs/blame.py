@@ -13,7 +13,7 @@ from aioflow.runtime import add_note, format_stack
 
 def note(node: Node, error: BaseException) -> None:
     where = format_stack(node.origin) or "  an unrecorded line"
-    add_note(error, f"In a graph, {node.name!r} was traced at:\n{where}")
+    add_note(error, f"In a graph, {node.label!r} was traced at:\n{where}")
 
 
 def guarded(node: Node, function: Callable[..., Any]) -> Callable[..., Any]:

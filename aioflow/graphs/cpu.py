@@ -90,7 +90,7 @@ class Numpy:
             return Call(np.matmul, [*node.operands, out])
         if node.kind in (Kind.MAP, Kind.REDUCE) and math.prod(domain(node)) < SPLIT_ELEMENTS:
             function, operands = _direct(node)
-            if node.name in ("maximum", "minimum") and node.targets[0].size <= SMALL_ELEMENTS:
+            if node.op_name in ("maximum", "minimum") and node.targets[0].size <= SMALL_ELEMENTS:
                 operands = [_spread(each, node.targets[0]) for each in operands]
             return Call(function, [*operands, *node.targets])
         return Call(node.function, [*node.targets, *node.operands])
@@ -98,7 +98,7 @@ class Numpy:
     def joins(self, unit: Unit) -> bool:
         """Entering an `errstate` takes longer than a small op, so those in a row share one."""
         node = unit.nodes[0]
-        if len(unit.nodes) > 1 or node.errors != _SILENT or node.name not in UFUNCS:
+        if len(unit.nodes) > 1 or node.errors != _SILENT or node.op_name not in UFUNCS:
             return False
         # Nothing else can fail, which would spoil them all.
         return node.kind is Kind.MAP and all(each.dtype.kind == "f" for each in node.refs)  # type: ignore[union-attr]
@@ -139,7 +139,7 @@ class _Blocked:
                 assert out.shape is not None and out.dtype is not None
                 self._places[out] = program.scratch(out.shape, out.dtype)
             if node.kind is Kind.REDUCE and program.cuts(axes := reduced_axes(node)):
-                function = partial(_reduce, _COMBINERS[node.name].reduce, axes)
+                function = partial(_reduce, _COMBINERS[node.op_name].reduce, axes)
             elif node.kind is Kind.REDUCE:
                 function = _reduction(node, keepdims=True)
             places = [*inputs, self._result(node)]
@@ -153,8 +153,8 @@ class _Blocked:
         kept = tuple(1 if axis in axes else n for axis, n in enumerate(domain(node)))
         if not self.program.cuts(axes):
             return self._place(out, kept)
-        count = node.refs[0].size // out.size if node.name == "mean" else 1
-        finish = partial(_finish, _COMBINERS[node.name].reduce, axes, count)
+        count = node.refs[0].size // out.size if node.op_name == "mean" else 1
+        finish = partial(_finish, _COMBINERS[node.op_name].reduce, axes, count)
         self._places[out] = self.program.partials(kept, axes, finish, out.dtype)
         self.arguments.append(out)
         return self._places[out]
@@ -186,7 +186,7 @@ def _direct(node: Node) -> tuple[Callable[..., object], Sequence[Operand]]:
 def _with_typed_numbers(node: Node) -> Sequence[Operand]:
     """NumPy takes 0.4 µs to convert a Python number, on every call."""
     dtypes = {each.dtype for each in node.refs}
-    if node.op is None or node.op.name not in UFUNCS or len(dtypes) != 1:
+    if node.op_name not in UFUNCS or len(dtypes) != 1:
         return node.operands
     (dtype,) = dtypes
     if dtype is None or dtype.char not in "fd":
@@ -197,7 +197,7 @@ def _with_typed_numbers(node: Node) -> Sequence[Operand]:
         safe = real and (each.array == 0 or 1e-30 < abs(each.array) < 1e15)
         return Scalar(np.array(each.array, dtype)) if safe else each
 
-    return node.operands if "logical" in node.name else [typed(each) for each in node.operands]
+    return node.operands if "logical" in node.op_name else [typed(each) for each in node.operands]
 
 
 def _spread(operand: Operand, out: Ref) -> Operand:
@@ -212,8 +212,8 @@ def _reduction(node: Node, *, keepdims: bool) -> Callable[[Array, Array], object
     axes, op = reduced_axes(node), node.op
     assert op is not None
     if _combinable(node) and node.refs[0].size:
-        reduce: Callable[..., Array] = _COMBINERS[node.name].reduce
-        if node.name != "mean":
+        reduce: Callable[..., Array] = _COMBINERS[node.op_name].reduce
+        if node.op_name != "mean":
             return lambda x, out: reduce(x, axes, out.dtype, out, keepdims)
         count = node.refs[0].size // node.targets[0].size
         return lambda x, out: np.divide(reduce(x, axes, None, out, keepdims), count, out)
@@ -247,5 +247,5 @@ def _combinable(node: Node) -> bool:
         return False
     given, made = node.refs[0].dtype, node.targets[0].dtype
     assert given is not None and made is not None
-    same = given == made or (node.name != "mean" and given.kind in "biu" and made.kind in "biu")
-    return node.name in _COMBINERS and same and made != np.float16
+    same = given == made or (node.op_name != "mean" and given.kind in "biu" and made.kind in "biu")
+    return node.op_name in _COMBINERS and same and made != np.float16

@@ -59,7 +59,7 @@ def _stream(task: Task) -> str:
 
 
 def _region(region: Region) -> str:
-    counts = Counter(node.name for node in region.nodes)
+    counts = Counter(node.label for node in region.nodes)
     names = ", ".join(name if count == 1 else f"{count} x {name}" for name, count in counts.items())
     last = region.nodes[-1]
     made = f" -> {_spec(last.targets[0].slot.spec)}" if last.targets else ""

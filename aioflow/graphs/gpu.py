@@ -23,17 +23,9 @@ if TYPE_CHECKING:
 # CuPy cannot capture cuBLAS, so a product that takes less than its launch gets a kernel of ours.
 _GENERATED_PRODUCTS = 1 << 20
 # Other ops that are known to do nothing but launch kernels and copy within the device.
-_CAPTURABLE = frozenset(
-    [
-        *UFUNCS,
-        "concat",
-        "stack",
-        "adamw_step",
-        "ciou",
-        "ciou_with_grad",
-        "sgd_step",
-        "target_offsets",
-    ]
+_CAPTURABLE_OPS = frozenset([*UFUNCS, "concat", "stack"])
+_CAPTURABLE_STEPS = frozenset(
+    ["adamw_step", "ciou", "ciou_with_grad", "sgd_step", "target_offsets"]
 )
 _ELEMENTS_PER_MICROSECOND = 100_000
 
@@ -71,7 +63,8 @@ class Gpu(Generator):
         if unit.call is None or not all(map(capturing.has_steady_place, unit.slots)):
             return False
         node = unit.nodes[0]
-        known = node.kind in (Kind.MAP, Kind.FILL) and node.name in _CAPTURABLE
+        listed = node.op_name in _CAPTURABLE_OPS if node.op else node.label in _CAPTURABLE_STEPS
+        known = listed and node.kind in (Kind.MAP, Kind.FILL)
         return known or isinstance(unit.call.function, Launch)
 
     def joined(self, units: range, lowered: Lowered) -> Callable[[Frame], None] | None:

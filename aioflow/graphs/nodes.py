@@ -80,7 +80,7 @@ class Node:
     """`function` gets the targets' arrays, unless it returns its result, and then the operands'."""
 
     kind: Kind
-    name: str
+    label: str  # what the user called it: the copy that ends `exp(x, out=y)` is labelled "exp"
     device: Device
     function: Callable[..., Any]
     targets: list[Ref]
@@ -97,6 +97,11 @@ class Node:
 
     def __post_init__(self) -> None:
         self.set_operands(self.operands)
+
+    @property
+    def op_name(self) -> str:
+        """What it computes; empty unless that is a row of the op table."""
+        return "" if self.op is None else self.op.name
 
     def set_operands(self, operands: list[Operand]) -> None:
         self.operands = operands

@@ -33,16 +33,16 @@ def result_of(node: Node, operands: Sequence[Any], count: int) -> Value:
     """From a value for each tensor and the Python numbers. A reduction takes `count` elements."""
     dtype = node.targets[0].dtype
     assert dtype is not None
-    if node.name in UFUNCS:
-        return _ufunc(node.name, operands).to(dtype)
-    if node.op is None or node.op.name not in _FORMULAS:
+    if node.op_name in UFUNCS:
+        return _ufunc(node.op_name, operands).to(dtype)
+    if node.op_name not in _FORMULAS:
         raise NoFormula
-    return _FORMULAS[node.op.name](_Call(node, operands, count, dtype)).to(dtype)
+    return _FORMULAS[node.op_name](_Call(node, operands, count, dtype)).to(dtype)
 
 
 class _Call:
     def __init__(self, node: Node, operands: Sequence[Any], count: int, dtype: DType) -> None:
-        self.name, self.params, self.operands = node.name, node.params, operands
+        self.name, self.params, self.operands = node.op_name, node.params, operands
         self.count, self.dtype = count, dtype
 
     def operand(self, position: int = 0) -> Value:

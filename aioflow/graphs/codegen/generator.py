@@ -70,7 +70,7 @@ class Generator(ABC):
     def loops(self, nodes: Sequence[Node], inner: Set[Slot]) -> Loops | None:
         """For nodes that `split` has put together; None where a library's call does as well."""
         nest = self._nests.pop(nodes[0], None)
-        if nest is None or (len(nodes) == 1 and nodes[0].name in UFUNCS):
+        if nest is None or (len(nodes) == 1 and nodes[0].op_name in UFUNCS):
             return None
         return Loops(nest, inner)
 

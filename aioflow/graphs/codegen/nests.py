@@ -53,7 +53,7 @@ def sweep_of(node: Node) -> Sweep | None:
     if node.kind is Kind.REDUCE:
         return Sweep(domain(node), reduced_axes(node))
     shape = domain(node)
-    if node.name in _NORMALISING:
+    if node.op_name in _NORMALISING:
         return Sweep(
             shape, tuple(sorted(shapes.axes_of(node.params.get("axis", (-1,)), len(shape))))
         )
