@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import threading
+import warnings
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import partial
 from typing import Any, Final
 
 import numpy as np
 from mypy_extensions import mypyc_attr
 
-from aioflow.graphs import tracing, trees
+from aioflow.graphs import guards, places, tracing, trees
 from aioflow.graphs.program import Program
 from aioflow.graphs.resources import Resources
 from aioflow.runtime import Callsite, ClosedError, get_options, hooks
 from aioflow.tensor import Tensor, as_tensors, awaited_array, tracer
 
 _ARGUMENT_LEAVES: Any = (Tensor, np.ndarray)
+_MOST_VARIANTS: Final = 3
+_RETRACES_TO_WARN: Final = 16
 _tracer: Final[Any] = tracer.get
 
 # Needs no lock: adding, discarding and copying are each one step.
@@ -34,6 +37,8 @@ class Cache:
         self.programs: dict[Hashable, Program] = {}
         self.closed = False
         self.calls = self.traces = 0
+        self._retraces = self._last_retrace = 0  # how many calls in a row, and the last of them
+        self._warned = False
         self._by_specs: dict[Hashable, Program] = {}
         self.lock: Any = threading.RLock()
         _alive.add(weakref.ref(self, _alive.discard))
@@ -42,7 +47,7 @@ class Cache:
         """Replay the function; or call it, inside another trace or on overlapping arguments."""
         if _tracer() is None:
             program, tensors = None if keywords else self._by_specs.get(_specs_key(args)), args
-            if program is None:
+            if program is None or (program.guard is not None and program.guard(function)):
                 program, tensors = self.find(function, args, keywords)
             self.calls += 1
             program.last_used = self.calls
@@ -59,7 +64,8 @@ class Cache:
         leaves: list[Any] = []
         given = (args, dict(sorted(keywords.items()))) if keywords else args
         tree = trees.flatten(given, leaves, _ARGUMENT_LEAVES)
-        if np.ndarray in map(type, leaves):
+        arrays = [at for at, each in enumerate(leaves) if type(each) is np.ndarray]
+        if arrays:
             leaves = as_tensors(self.name, leaves)
         specs = [each._latest_spec() for each in leaves]
         shapes = [
@@ -70,16 +76,22 @@ class Cache:
             program = self.programs.get(key)
         except TypeError:
             raise TypeError(self._unhashable(tree)) from None
-        if program is None:
-            traced = partial(_call_with, function, tree, bool(keywords))
+        if program is None or _change(program, function):
+            traced = partial(tracing.call_with, self.name, function, tree, bool(keywords))
+            record = partial(tracing.record, self.name, traced, specs)
             try:
-                program = self._compile(key, partial(tracing.record, self.name, traced, specs))
+                program = self._compile(key, function, tree, record)
             except tracing.TraceError:
                 if all(spec.nbytes >= 0 for spec in specs):
                     raise
                 for each in leaves:  # the function may have asked for a shape that is pending
                     awaited_array(each) if each._spec.nbytes < 0 else None
                 return self.find(function, args, keywords)
+        if arrays and any(at in arrays for at in program.updated):
+            raise tracing.TraceError(
+                f"graph {self.name!r} updates an argument that is a NumPy array, of which it gets "
+                "only a copy. Pass a tensor"
+            )
         program.last_used = self.calls
         if not keywords and all(type(x) is Tensor and x._spec.nbytes >= 0 for x in args):
             with self.lock:
@@ -96,19 +108,53 @@ class Cache:
         self.programs, self._by_specs = {}, {}
         self.resources.close()
 
-    def _compile(self, key: Hashable, record: Callable[[], tracing.Recording]) -> Program:
+    def _compile(self, key: Hashable, function: Any, tree: Any, record: Any) -> Program:
         with self.lock:
-            program = self.programs.get(key)
-            if program is None:
-                program = Program(self.name, record(), self.resources)
-                self.check_open()
-                self.traces += 1
-                programs = self.programs
-                if len(programs) >= self.size:
-                    del programs[min(programs, key=lambda each: programs[each].last_used)]
-                    self._by_specs = {}
-                programs[key] = program
+            old = self.programs.get(key)
+            change = None if old is None else _change(old, function)
+            if old is not None and change is None:
+                return old
+            variants = [] if old is None else [old, *old.variants]
+            fitting = [each for each in variants if _change(each, function) is None]
+            program = fitting[0] if fitting else self._trace(function, tree, record)
+            programs = self.programs
+            if old is not None:
+                old.variants, self._by_specs = [], {}
+                others = [each for each in variants if each is not program]
+                program.variants = [x for x in others if _may_fit(x, function)][:_MOST_VARIANTS]
+                # The other signatures would keep replaced weights in memory.
+                for stale in [at for at, x in programs.items() if not _may_fit(x, function)]:
+                    del programs[stale]
+            elif len(programs) >= self.size:
+                del programs[min(programs, key=lambda each: programs[each].last_used)]
+                self._by_specs = {}
+            programs[key] = program
+            if change is not None and not fitting:
+                self._count_retrace(change)
             return program
+
+    def _trace(self, function: Any, tree: Any, record: Any) -> Program:
+        read = places.of(function, trees.plain_values(tree))
+        recording = record()
+        guard = guards.after_trace(self.name, read, recording)
+        program = Program(self.name, recording, self.resources)
+        program.guard = guard
+        self.check_open()
+        self.traces += 1
+        return program
+
+    def _count_retrace(self, change: Any) -> None:
+        self._retraces = self._retraces + 1 if self.calls <= self._last_retrace + 1 else 1
+        self._last_retrace = self.calls
+        if self._retraces >= _RETRACES_TO_WARN and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"graph {self.name!r} is traced again at every call, which is slow, because "
+                f"{change.label} keeps changing; it is read at {change.where}. Keep it in a tensor "
+                "and update that in place, or pass it as a tensor argument",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def _unhashable(self, tree: trees.Tree) -> str:
         kind = "something"
@@ -124,9 +170,14 @@ class Cache:
         )
 
 
-def _call_with(function: Any, tree: Any, has_keywords: bool, *stand_ins: Tensor) -> Any:
-    given = trees.rebuild(tree, iter(stand_ins))
-    return function(*given[0], **given[1]) if has_keywords else function(*given)
+def _change(program: Program, function: Any) -> Any:
+    """What the function would now find other than it did in this program's trace, if anything."""
+    return None if program.guard is None else program.guard(function)
+
+
+def _may_fit(program: Program, function: Any) -> bool:
+    change = _change(program, function)
+    return change is None or bool(change.may_revert)
 
 
 def _specs_key(args: tuple[Any, ...]) -> Hashable:

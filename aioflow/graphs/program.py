@@ -46,6 +46,8 @@ class Program:
         self.until_native = native.Countdown(self.tasks, resources)
         self.results = results
         self.last_used = 0
+        self.guard: Any = None  # a `guards.Guard`
+        self.variants: list[Program] = []  # of the same signature, for other values of a flag
         users = Counter(slot for task in self.tasks for slot in slots_of(task.nodes))
         shared = dict.fromkeys([*recording.arguments, *[each.slot for each in results]])
         shared |= {slot: None for slot, count in users.items() if count > 1 or slot.external}

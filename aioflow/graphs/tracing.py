@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn, cast
@@ -79,6 +80,35 @@ def record(name: str, function: Callable[..., Any], specs: Sequence[Spec]) -> Re
         trace.ended = True
     writable = [each._view is None or each._view.writable for each in leaves]
     return Recording(trace.nodes, arguments, trace.actions, results, writable, tree)
+
+
+def call_with(
+    name: str, function: Any, tree: trees.Tree, has_keywords: bool, *stand_ins: Tensor
+) -> Any:
+    """Call `function` on new containers like the caller's, which it must leave as they are."""
+    given = trees.rebuild(tree, iter(stand_ins))
+    args, keywords = given if has_keywords else (given, {})
+    before = [(key, trees.contents(each)) for key, each in (*enumerate(args), *keywords.items())]
+    result = function(*args, **keywords)
+    for key, contents in before:
+        if (path := trees.first_change(contents)) is not None:
+            label, where = _parameter(function, key)
+            raise TraceError(
+                f"graph {name!r}{where} changes {label}{path}, in an argument, which a replay "
+                "would not do. Return the new value, or update a tensor in place, as in "
+                "`tensor[...] = value`"
+            )
+    return result
+
+
+def _parameter(function: Any, key: int | str) -> tuple[str, str]:
+    """The name of an argument, and where the function is defined."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    where = "" if code is None else f" at {code.co_filename}:{code.co_firstlineno}"
+    if isinstance(key, str):
+        return key, where
+    names = code.co_varnames[inspect.ismethod(function) : code.co_argcount] if code else ()
+    return names[key] if key < len(names) else f"args[{key}]", where
 
 
 class _Trace:

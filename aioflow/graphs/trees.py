@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from aioflow.tensor import Tensor
 # None for a tensor; otherwise how it is made, its type, what else that takes, and its children.
 # Two are equal only if a function could not tell them apart, so one can key a cache.
 Tree = tuple[str, type, Any, tuple[Any, ...]] | None
+Contents = list[tuple[str, Any, dict[Any, Any]]]
 
 _EXACT = frozenset({int, bool, str, type(None)})
 _ROUNDED = (float, complex, np.inexact)
@@ -99,6 +100,42 @@ def plain_values(tree: Tree) -> Iterator[Any]:
             yield rebuild(tree, iter(()))
         for child in children:
             yield from plain_values(child)
+
+
+def contents(value: Any, path: str = "") -> Contents:
+    """Every container in `value`, with the way to it and what it holds now."""
+    items = _items(value)
+    found: Contents = [(path, value, items)] if items is not None else []
+    for key, item in (items or {}).items():
+        found += contents(item, path + _step(value, key))
+    return found
+
+
+def first_change(before: Contents) -> str | None:
+    """The way to something that has since been assigned, added or removed."""
+    for path, container, items in before:
+        now = _items(container) or {}
+        for key in (*items, *now):
+            if key not in items or key not in now or items[key] is not now[key]:
+                return path + _step(container, key)
+    return None
+
+
+def _items(value: Any) -> dict[Any, Any] | None:
+    kind = type(value)
+    if isinstance(value, dict):
+        return dict(value)
+    if kind is list or isinstance(value, tuple):
+        return dict(enumerate(value))
+    if not dataclasses.is_dataclass(kind):
+        return None
+    names = vars(value) if hasattr(value, "__dict__") else _field_names(kind)
+    stored = [x for x in names if not isinstance(getattr(kind, x, None), cached_property)]
+    return {name: getattr(value, name) for name in stored if hasattr(value, name)}
+
+
+def _step(container: Any, key: Any) -> str:
+    return f"[{key!r}]" if isinstance(container, (dict, list, tuple)) else f".{key}"
 
 
 def _field_names(kind: Any) -> list[str]:

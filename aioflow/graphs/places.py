@@ -1,0 +1,265 @@
+"""Finds the places, other than its arguments, from which a function may read a value.
+
+It follows the paths in the function's code, such as `self.params["w"]`, and goes on into the user's
+functions and methods that it meets. An object at the end of a path escapes: it may end up in any
+local variable, so every path from a local variable is tried on it, and all its items count.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable
+from enum import Enum
+from functools import cached_property, partial
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from aioflow._platform.bytecode import ANY_ATTRIBUTE, ATTRIBUTE, ITEM, Path, Step, reads_of
+from aioflow.tensor import Tensor
+
+MISSING: Any = object()
+CELL = "cell"
+CONTAINERS = (dict, list, tuple, deque)
+PLAIN = (bool, int, float, complex, str, bytes, type(None), range, Enum, np.generic, np.dtype)
+
+_MOST_ITEMS = 256  # a longer container is data, unless it holds tensors; only its length counts
+_LIBRARIES = frozenset({"aioflow", "cupy", "numpy", "scipy", "torch", *sys.stdlib_module_names})
+_IMPLICIT_METHODS = "add bool call contains enter getattr getitem iter len matmul mul rmatmul rmul"
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Place:
+    parent: Place | None  # None for the function, and for what lasts as long as its code
+    step: Step
+    value: Any
+    label: str
+    where: str  # the line that reads it
+    fixed: bool  # its parent settles its value
+    length: int | None  # of a container
+    matters: bool = False  # it is read for more than to update it
+
+
+def read(owner: Any, step: Step) -> Any:
+    """What is there now, or `MISSING`."""
+    kind, key = step
+    try:
+        if kind == CELL:
+            return owner.__closure__[key].cell_contents
+        if kind == ATTRIBUTE:
+            return getattr(owner, key)
+        return dict.get(owner, key, MISSING) if isinstance(owner, dict) else owner[key]
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return MISSING
+
+
+def of(function: Callable[..., Any], arguments: Iterable[Any]) -> list[Place]:
+    """The first is the function itself, and each comes after its parent."""
+    search = _Search()
+    search.escape(search.root(function, "the function"))
+    for each in arguments:
+        if not isinstance(each, PLAIN):
+            search.escape(search.root(each, f"<{type(each).__name__}>"))
+    while search.pending:
+        search.pending.popleft()()
+    return list(search.places.values())
+
+
+class _Search:
+    def __init__(self) -> None:
+        self.places: dict[tuple[int, Step | None], Place] = {}
+        self.pending: deque[Callable[[], None]] = deque()
+        self._escaped: dict[int, Place] = {}
+        self._loose_paths: dict[tuple[tuple[Step, ...], bool], Path] = {}
+        self._entered: set[tuple[int, int]] = set()
+        self._first: dict[int, Place] = {}  # of each object, so that cycles end
+
+    def root(self, value: Any, label: str) -> Place:
+        place = Place(None, ("", None), value, label, "", True, None)
+        return self.places.setdefault((id(value), None), place)
+
+    def escape(self, place: Place) -> None:
+        value = place.value
+        if _is_opaque(value) or id(value) in self._escaped:
+            return
+        self._escaped[id(value)] = place
+        self.pending.append(partial(self._open, place))
+        if not isinstance(value, (FunctionType, MethodType)):
+            for path in self._loose_paths.values():
+                self.pending.append(partial(self._follow, place, path, False))
+
+    def _open(self, place: Place) -> None:
+        """Whatever calling it, or looping over it, may read."""
+        value = place.value
+        if isinstance(value, FunctionType):
+            self._enter(place, None)
+        elif isinstance(value, MethodType):
+            self._method(value.__func__, self._part(place, "__self__"))
+        elif isinstance(value, partial):
+            for name in ("func", "args", "keywords"):
+                self.escape(self._part(place, name))
+        elif _is_graph(value):
+            self.escape(self._part(place, "__wrapped__"))
+        elif isinstance(value, type):
+            for each in _definitions(value, "__init__"):
+                self._method(each, None)
+        elif not _is_library(type(value).__module__):
+            for name in _IMPLICIT_METHODS.split():
+                for each in _definitions(type(value), f"__{name}__"):
+                    self._method(each, place)
+        if isinstance(value, CONTAINERS) and value:
+            first = next(iter(dict.values(value) if isinstance(value, dict) else value))
+            if len(value) <= _MOST_ITEMS or type(first) is Tensor:
+                for key in list(value) if isinstance(value, dict) else range(len(value)):
+                    self.escape(self._child(place, (ITEM, key), place.where))
+
+    def _method(self, method: Any, owner: Place | None) -> None:
+        """Something that a class defines."""
+        if isinstance(method, staticmethod):
+            method, owner = method.__func__, None
+        elif isinstance(method, (classmethod, property, cached_property)) or _is_graph(method):
+            names = ("__func__", "fget", "func", "__wrapped__")
+            method = next(getattr(method, name) for name in names if hasattr(method, name))
+        if isinstance(method, FunctionType) and not _is_library(method.__globals__.get("__name__")):
+            self._enter(self.root(method, method.__name__), owner)
+        elif owner is not None:
+            self.escape(owner)
+
+    def _enter(self, place: Place, owner: Place | None) -> None:
+        function = place.value
+        key = id(function), id(owner and owner.value)
+        if key in self._entered or _is_library(function.__globals__.get("__name__")):
+            return
+        self._entered.add(key)
+        code = function.__code__
+        paths, assigned = reads_of(code)
+        own = code.co_varnames[0] if owner is not None and code.co_argcount else None
+        if owner is not None and (own is None or "super" in code.co_names):
+            self.escape(owner)
+        for name in ("__defaults__", "__kwdefaults__"):
+            defaults = getattr(function, name) or ()
+            if not all(map(_is_opaque, defaults.values() if type(defaults) is dict else defaults)):
+                self.escape(self._part(place, name))
+        for path in paths:
+            start, variable = None, path.variable
+            if path.is_global:
+                if variable in function.__globals__:
+                    module = self.root(function.__globals__, "")
+                    start = self._child(module, (ITEM, variable), path.where, variable)
+            elif variable in code.co_freevars:
+                step = CELL, code.co_freevars.index(variable)
+                start = self._child(place, step, path.where, variable)
+            elif variable is not None and variable == own:
+                start = owner
+            if start is not None:
+                self.pending.append(partial(self._follow, start, path, True))
+            if not path.is_global and (start is None or variable in assigned):
+                self._add_loose(path, path.steps)
+
+    def _add_loose(self, path: Path, steps: tuple[Step, ...]) -> None:
+        while steps and steps[0][0] == ITEM:  # the items of what has escaped have too
+            steps = steps[1:]
+        if steps and (steps, path.updated) not in self._loose_paths:
+            path = self._loose_paths[steps, path.updated] = path._replace(steps=steps)
+            for place in self._escaped.values():
+                if not isinstance(place.value, (FunctionType, MethodType)):
+                    self.pending.append(partial(self._follow, place, path, False))
+
+    def _follow(self, place: Place, path: Path, certain: bool) -> None:
+        """Unless it is `certain` that the path starts at this place, it may well not fit."""
+        for at, step in enumerate(path.steps):
+            if _is_opaque(place.value):
+                break
+            if step in ((ANY_ATTRIBUTE, None), (ATTRIBUTE, "__dict__")):
+                for name in _attribute_names(place.value):
+                    self._follow(place, path._replace(steps=((ATTRIBUTE, name),)), False)
+                following = None
+            elif step[0] == ATTRIBUTE:
+                following = self._attribute(place, step[1], path.where, certain)
+            elif isinstance(place.value, CONTAINERS) and type(step[1]) in (int, str):
+                following = self._child(place, step, path.where)
+            else:
+                following = None
+                self.escape(place)
+            if following is None:
+                self._add_loose(path, path.steps[at + 1 :])
+                return
+            place = following
+        place.matters |= not path.updated
+        if not path.stored_into:
+            self.escape(place)
+
+    def _attribute(self, place: Place, name: str, where: str, certain: bool) -> Place | None:
+        """None for one that is computed, or is not there."""
+        value = place.value
+        definitions = _definitions(value if isinstance(value, type) else type(value), name)
+        is_own = not isinstance(value, type) and name in _own_attributes(value)
+        first = definitions[0] if definitions else MISSING
+        if first is MISSING and not is_own:
+            if hasattr(type(value), "__getattr__") or isinstance(value, ModuleType):
+                self.escape(place)
+                return None
+            return self._child(place, (ATTRIBUTE, name), where) if certain else None
+        stored = not hasattr(type(first), "__get__") or type(first) is MemberDescriptorType
+        if stored or (is_own and not inspect.isdatadescriptor(first)):
+            return self._child(place, (ATTRIBUTE, name), where)
+        for each in definitions:
+            unbound = isinstance(value, type) and not isinstance(each, classmethod)
+            self._method(each, None if unbound else place)
+        return None
+
+    def _part(self, place: Place, name: str) -> Place:
+        label = "self" if name == "__self__" else None
+        part = self._child(place, (ATTRIBUTE, name), place.where, label)
+        part.fixed = True
+        return part
+
+    def _child(self, parent: Place, step: Step, where: str, label: str | None = None) -> Place:
+        parent = self._first.setdefault(id(parent.value), parent)
+        key = id(parent.value), step
+        if key not in self.places:
+            value = read(parent.value, step)
+            label = label or parent.label + (f"[{step[1]!r}]" if step[0] == ITEM else f".{step[1]}")
+            length = len(value) if isinstance(value, CONTAINERS) else None
+            fixed = isinstance(value, ModuleType) and _is_opaque(value)
+            self.places[key] = Place(parent, step, value, label, where, fixed, length)
+        return self.places[key]
+
+
+def _is_library(module: Any) -> bool:
+    """Its code reads nothing of the user's but what it is given."""
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _is_opaque(value: Any) -> bool:
+    if isinstance(value, ModuleType):
+        return _is_library(value.__name__)
+    if isinstance(value, type):
+        return _is_library(value.__module__)
+    return value is MISSING or isinstance(value, (*PLAIN, Tensor, np.ndarray))
+
+
+def _is_graph(value: Any) -> bool:
+    return type(value).__module__ == "aioflow.graphs.decorator"  # which imports this module
+
+
+def _definitions(kind: type, name: str) -> list[Any]:
+    return [vars(each)[name] for each in kind.__mro__ if name in vars(each)]
+
+
+def _own_attributes(value: Any) -> Any:
+    kind: Any = type(value)
+    try:
+        return kind.__getattribute__(value, "__dict__")  # not through a `__getattr__`
+    except (AttributeError, TypeError):
+        return ()
+
+
+def _attribute_names(value: Any) -> list[str]:
+    members = [each for kind in type(value).__mro__ for each in vars(kind).items()]
+    slots = [name for name, each in members if type(each) is MemberDescriptorType]
+    return [name for name in (*_own_attributes(value), *slots) if not name.startswith("__")]
