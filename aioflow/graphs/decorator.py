@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import weakref
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
+from aioflow._platform.pickling import global_name
 from aioflow.graphs import explaining
 from aioflow.graphs.cache import Cache
 from aioflow.runtime import capture_callsite, get_options
@@ -100,6 +102,21 @@ class Graph(Generic[Params, Result]):
         bound._cache, bound._instances = self._cache_of(instance), {}
         return bound
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A graph of a method goes with the copy of its instance, and is traced anew."""
+        function = copy.deepcopy(self._function, memo)
+        if id(self) in memo:  # the instance holds this graph
+            return memo[id(self)]
+        cache = self._cache
+        return self if function is self._function else _remade(function, cache.name, cache.size)
+
+    def __reduce__(self) -> Any:
+        cache = self._cache
+        return global_name(self) or (_remade, (self._function, cache.name, cache.size))
+
     def __repr__(self) -> str:
         cache = self._cache
         state = "closed" if cache.closed else f"with {len(cache.programs)} signature(s)"
@@ -145,6 +162,10 @@ def graph(
     if function is None:
         _check_options(name, cache_size)
         return functools.partial(Graph, name=name, cache_size=cache_size)
+    return Graph(function, name=name, cache_size=cache_size)
+
+
+def _remade(function: Callable[..., Any], name: str, cache_size: int) -> Graph[Any, Any]:
     return Graph(function, name=name, cache_size=cache_size)
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
 import inspect
 import sys
 from collections.abc import Callable, Coroutine, Hashable, Iterable
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, Protocol, Self, TypeVar, overload
 
+from aioflow._platform.pickling import global_name
 from aioflow.runtime import Callsite, Stream
 from aioflow.serving import settings
 from aioflow.serving.batcher import Batcher
@@ -101,7 +104,8 @@ def _decorate(chosen: settings.Settings, made_at: Callsite, fn: Any) -> Any:
     if inspect.isasyncgenfunction(inner):
         raise TypeError(f"batched: {name} is an async generator; return a list of results instead")
     is_async = any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__)))
-    request = Batcher(Work(fn, name, made_at, chosen), is_async=is_async).request
+    work = Work(fn, name, made_at, chosen)
+    request = Batcher(work, is_async=is_async).request
 
     async def function(item: Any, /) -> Any:
         return await request((), item)
@@ -110,8 +114,48 @@ def _decorate(chosen: settings.Settings, made_at: Callsite, fn: Any) -> Any:
         return await request((self,), item)
 
     wrapper: Any = method if _is_method(fn, name) else function
+    if wrapper is function and not inspect.isfunction(fn):
+        wrapper = _Copyable(wrapper)
+        wrapper._work = work
     # A model's attributes stay its own: copies of them would go stale.
     return functools.update_wrapper(wrapper, fn, updated=())
+
+
+class _Copyable(functools.partial[Any]):
+    """A batched bound method or callable object, which goes with a copy of its model.
+
+    `copy` and `pickle` never look inside a function. As a partial, this still passes
+    `inspect.iscoroutinefunction`, by which web frameworks decide to await it.
+    """
+
+    _work: Work
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self:
+        return self
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        work = self._work
+        fn, key = copy.deepcopy((work.function, work.settings.key), memo)
+        if id(self) in memo:  # the model holds this object
+            return memo[id(self)]
+        return _decorate(dataclasses.replace(work.settings, key=key), work.origin, fn)
+
+    def __reduce__(self) -> Any:
+        work = self._work
+        if name := global_name(self):
+            return name
+        if work.settings.stream is not None:
+            raise TypeError(
+                f"cannot pickle batched {work.name}, since its stream belongs to this process; "
+                "leave it out in __getstate__ and make it again in __setstate__"
+            )
+        return _decorate, (work.settings, [], work.function)
+
+    def __repr__(self) -> str:
+        return f"<batched {self._work.name}>"
 
 
 def _is_method(fn: Callable[..., Any], name: str) -> bool:
