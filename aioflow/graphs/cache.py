@@ -38,7 +38,7 @@ class Cache:
         self.closed = False
         self.calls = self.traces = 0
         self._retraces = self._last_retrace = 0  # how many calls in a row, and the last of them
-        self._warned = False
+        self._warned: set[str] = set()
         self._by_specs: dict[Hashable, Program] = {}
         self.lock: Any = threading.RLock()
         _alive.add(weakref.ref(self, _alive.discard))
@@ -48,7 +48,7 @@ class Cache:
         if _tracer() is None:
             program, tensors = None if keywords else self._by_specs.get(_specs_key(args)), args
             if program is None or (program.guard is not None and program.guard(function)):
-                program, tensors = self.find(function, args, keywords)
+                program, tensors = self.find(function, args, keywords, calling=True)
             self.calls += 1
             program.last_used = self.calls
             if program.accepts(tensors):
@@ -57,7 +57,7 @@ class Cache:
         return function(*args, **keywords)
 
     def find(
-        self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]
+        self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any], calling: bool = False
     ) -> tuple[Program, tuple[Any, ...]]:
         """The program for these arguments, and the tensors among them."""
         self.check_open()
@@ -86,11 +86,11 @@ class Cache:
                     raise
                 for each in leaves:  # the function may have asked for a shape that is pending
                     awaited_array(each) if each._spec.nbytes < 0 else None
-                return self.find(function, args, keywords)
-        if arrays and any(at in arrays for at in program.updated):
-            raise tracing.TraceError(
-                f"graph {self.name!r} updates an argument that is a NumPy array, of which it gets "
-                "only a copy. Pass a tensor"
+                return self.find(function, args, keywords, calling)
+        if calling and arrays and any(at in arrays for at in program.updated):
+            self._warn_once(
+                "updates an argument that is a NumPy array, but gets only a copy of it; "
+                "pass a tensor"
             )
         program.last_used = self.calls
         if not keywords and all(type(x) is Tensor and x._spec.nbytes >= 0 for x in args):
@@ -135,8 +135,7 @@ class Cache:
 
     def _trace(self, function: Any, tree: Any, record: Any) -> Program:
         read = places.of(function, trees.plain_values(tree))
-        recording = record()
-        guard = guards.after_trace(self.name, read, recording)
+        recording, guard = guards.trace(self.name, read, record)
         program = Program(self.name, recording, self.resources)
         program.guard = guard
         self.check_open()
@@ -146,15 +145,17 @@ class Cache:
     def _count_retrace(self, change: Any) -> None:
         self._retraces = self._retraces + 1 if self.calls <= self._last_retrace + 1 else 1
         self._last_retrace = self.calls
-        if self._retraces >= _RETRACES_TO_WARN and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"graph {self.name!r} is traced again at every call, which is slow, because "
-                f"{change.label} keeps changing; it is read at {change.where}. Keep it in a tensor "
-                "and update that in place, or pass it as a tensor argument",
-                RuntimeWarning,
-                stacklevel=1,
+        if self._retraces == _RETRACES_TO_WARN:
+            self._warn_once(
+                f"is traced again at every call, which is slow, because {change.label} keeps "
+                f"changing; it is read at {change.where}. Keep it in a tensor and update that in "
+                "place, or pass it as a tensor argument"
             )
+
+    def _warn_once(self, words: str) -> None:
+        if words not in self._warned:
+            self._warned.add(words)
+            warnings.warn(f"graph {self.name!r} {words}", RuntimeWarning, stacklevel=1)
 
     def _unhashable(self, tree: trees.Tree) -> str:
         kind = "something"

@@ -10,10 +10,10 @@ import contextlib
 import keyword
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from aioflow._platform.bytecode import ATTRIBUTE, ITEM
-from aioflow.graphs.nodes import slots_of
+from aioflow.graphs.nodes import Drawn
 from aioflow.graphs.places import CELL, CONTAINERS, MISSING, PLAIN, Place, read
 from aioflow.graphs.tracing import Recording, TraceError
 from aioflow.tensor import Buffer, Tensor
@@ -28,21 +28,32 @@ class Change(NamedTuple):
 Guard = Callable[[Any], Change | None]  # gets the function
 
 
-def after_trace(name: str, places: Sequence[Place], recording: Recording) -> Guard | None:
-    """The guard of `places`, which were found before the trace. None if it has nothing to test."""
-    slots = [*slots_of(recording.nodes), *[each.slot for each in recording.results]]
-    captured = {each.captured._buffer for each in slots if each.captured is not None}
+def trace(
+    name: str, places: Sequence[Place], record: Callable[[], Recording]
+) -> tuple[Recording, Guard | None]:
+    """Record a function, and guard its `places`. There is no guard if there is nothing to test."""
+    recording = record()
+    captured = {buffer for buffer, slot in recording.slots.items() if slot.captured is not None}
     now: dict[Place, Any] = {}
     for place in places:
         now[place] = place.value if place.parent is None else read(now[place.parent], place.step)
     changed = [each for each in places if not _is_unchanged(each, now[each])]
     if rebound := [each for each in changed if _is_among(each.value, captured)]:
-        _put_back(rebound)
-        label = rebound[0].label
-        raise TraceError(
-            f"graph {name!r} reads the tensor {label} at {rebound[0].where} and then replaces it, "
-            f"which a replay would not do. Update it in place, as in `{label}[...] = value`"
-        )
+        _refuse(name, rebound)
+    # As in `self.total += loss`, from 0. A second trace shows whether the next call would read it.
+    blank = [each for each in changed if each.value is MISSING or isinstance(each.value, PLAIN)]
+    varying = _varying(recording) if blank else set()
+    if started := [each for each in blank if _is_among(now[each], varying)]:
+        try:
+            record()
+        except TraceError:
+            _refuse(name, started)
+    return recording, _guard(places, now, changed, captured)
+
+
+def _guard(
+    places: Sequence[Place], now: dict[Place, Any], changed: list[Place], captured: set[Buffer]
+) -> Guard | None:
     for place in changed:
         if place.matters and isinstance(now[place], PLAIN):  # it counts its steps, say
             change = Change(place.label, place.where, may_revert=False)
@@ -159,6 +170,25 @@ def _is_unchanged(place: Place, now: Any) -> bool:
 
 def _is_among(value: Any, buffers: set[Buffer]) -> bool:
     return type(value) is Tensor and value._buffer in buffers
+
+
+def _varying(recording: Recording) -> set[Buffer]:
+    """The stand-ins that depend on an argument or a random draw, or are updated."""
+    slots = set(recording.arguments)
+    for node in recording.nodes:
+        drawn = Drawn in map(type, node.operands)
+        if drawn or not node.made or any(each.slot in slots for each in node.refs):
+            slots.update(each.slot for each in node.targets)
+    return {buffer for buffer, slot in recording.slots.items() if slot in slots}
+
+
+def _refuse(name: str, places: Sequence[Place]) -> NoReturn:
+    _put_back(places)
+    label = places[0].label
+    raise TraceError(
+        f"graph {name!r} reads {label} at {places[0].where} and then replaces it, which a replay "
+        f"would not do. Make it a tensor outside, and update it in place: `{label}[...] = value`"
+    ) from None
 
 
 def _put_back(places: Sequence[Place]) -> None:

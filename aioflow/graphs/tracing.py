@@ -59,6 +59,7 @@ class Recording:
     results: list[Ref]
     writable: list[bool]
     tree: trees.Tree
+    slots: dict[Buffer, Slot]  # of every stand-in and captured tensor
 
 
 def record(name: str, function: Callable[..., Any], specs: Sequence[Spec]) -> Recording:
@@ -79,7 +80,7 @@ def record(name: str, function: Callable[..., Any], specs: Sequence[Spec]) -> Re
         entered_stream.reset(entered)
         trace.ended = True
     writable = [each._view is None or each._view.writable for each in leaves]
-    return Recording(trace.nodes, arguments, trace.actions, results, writable, tree)
+    return Recording(trace.nodes, arguments, trace.actions, results, writable, tree, trace.slots)
 
 
 def call_with(
@@ -121,7 +122,7 @@ class _Trace:
         self.nodes: list[Node] = []
         self.actions: list[Callable[[], object]] = []
         self.ended = False
-        self._slots: dict[Buffer, Slot] = {}
+        self.slots: dict[Buffer, Slot] = {}
         self._errors = np.geterr()
         # Stand-ins are spoilt, so whatever is done with one outside the trace fails with this.
         self._escaped = new_failure(
@@ -136,12 +137,12 @@ class _Trace:
     def stand_in(self, slot: Slot) -> Tensor:
         buffer = Buffer(slot.spec)
         buffer.failure = self._escaped
-        self._slots[buffer] = slot
+        self.slots[buffer] = slot
         return Tensor(buffer, None, slot.spec, None)
 
     def ref_of(self, tensor: Tensor) -> Ref:
         spec = tensor._latest_spec()
-        slot = self._slots.get(tensor._buffer) or self._capture(tensor)
+        slot = self.slots.get(tensor._buffer) or self._capture(tensor)
         view = _view_of(tensor._view)
         shape = slot.spec.shape
         if slot.captured is None and shape is not None and view == layout.contiguous(shape):
@@ -258,7 +259,7 @@ class _Trace:
             if isinstance(error, TraceError):
                 raise TraceError(*error.args)
         base = tensor_through(tensor, None, buffer.spec)
-        slot = self._slots[buffer] = Slot(base._latest_spec(), external=True, captured=base)
+        slot = self.slots[buffer] = Slot(base._latest_spec(), external=True, captured=base)
         return slot
 
     def _operands(self, values: Sequence[Any]) -> list[Operand]:

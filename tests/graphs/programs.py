@@ -66,7 +66,7 @@ def _sorted(name):
 
 
 def _real(d):
-    return d.array(None, d.dtype if d.dtype.startswith("float") else "float32", least=1)
+    return np.atleast_1d(d.array(None, d.dtype if "float" in d.dtype else "float32", least=1))
 
 
 _IN_NUMPY = {
@@ -213,6 +213,8 @@ class Program:
         fresh = name.startswith(("linalg", "searchsorted", "repeat"))
         args, keywords = converted(_CALLS[name](d), lambda x: self._use(x, fresh=fresh))
         step = Step(name, args, keywords)
+        if name.startswith("logical") and any(map(np.iscomplexobj, self._value(args))):
+            raise TypeError("CuPy refuses these")
         if name == "astype" and args[1].kind == "u":
             step = Step(name, [self._use(abs(self._value(args[0])), fresh=True), args[1]], keywords)
         if name == "Tensor.__setitem__" and type(args[2]) is Use:

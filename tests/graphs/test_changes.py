@@ -136,6 +136,7 @@ def test_rebound_variables_and_computed_names_are_followed():
 def test_what_is_not_read_costs_no_trace():
     class Trainer:
         def __init__(self):
+            self.last = af.ones(2)
             self.state = {"w": af.ones(2), "step": 0}
             self.optimizer = types.SimpleNamespace(step=af.negative)
             self.step, self.traces, self.log = 0, 0, []
@@ -208,6 +209,42 @@ def test_replacing_a_captured_tensor_is_refused_and_undone(assignment):
     assert_close(model.params["w"], [1.0, 1.0])
 
 
+class Recurrent:
+    def __init__(self):
+        self.total, self.hidden, self.mask, self.saved = 0, None, None, None
+
+    def adds_up(self, x):
+        self.total += af.sum(x)
+
+    def remembers(self, x):
+        self.hidden = x if self.hidden is None else self.hidden + x
+
+    def keeps_no_state(self, x):
+        if self.mask is None:
+            self.mask = af.arange(2.0)
+        return x * self.mask
+
+    def saves_for_later(self, x):
+        self.saved = x + 1
+        return self.saved * af.arange(2.0)
+
+
+@pytest.mark.parametrize(("method", "label"), [("adds_up", "total"), ("remembers", "hidden")])
+def test_state_that_starts_as_no_tensor_is_refused_and_undone(method, label):
+    model = Recurrent()
+    with pytest.raises(af.TraceError, match=f"reads self.{label} at .* and then replaces"):
+        af.graph(getattr(model, method))(af.ones(2))
+    assert vars(model) == vars(Recurrent())
+
+
+@pytest.mark.parametrize("method", ["keeps_no_state", "saves_for_later"])
+def test_an_attribute_that_carries_nothing_between_calls_is_allowed(method):
+    graph, eager = af.graph(getattr(Recurrent(), method)), getattr(Recurrent(), method)
+    for n in (1.0, 2.0, 3.0):
+        assert_close(graph(af.full(2, n)), eager(af.full(2, n)))
+    assert graph._cache.traces == 1
+
+
 @dataclasses.dataclass
 class State:
     weight: af.Tensor
@@ -251,6 +288,9 @@ def test_updates_in_place_through_a_container_are_replayed():
     assert_close(af.stack([weight, *history]), [[9.0, 9.0], [4.0, 4.0]])
 
 
-def test_updating_a_numpy_argument_is_refused():
-    with pytest.raises(af.TraceError, match="NumPy array"):
-        af.graph(lambda x: af.exp(x, out=x))(np.ones(2))
+def test_updating_a_numpy_argument_warns_once():
+    graph = af.graph(lambda x: af.negative(x, out=x))
+    graph.warmup(np.ones(2))  # which updates nothing
+    with pytest.warns(RuntimeWarning, match="only a copy") as told:
+        assert [graph(np.ones(2)).tolist() for _ in range(2)] == [[-1, -1]] * 2
+    assert len(told) == 1
