@@ -106,3 +106,4 @@ async def test_a_stream_is_shared_by_copies_and_not_pickled():
     with pytest.raises(TypeError, match="its stream belongs to this process"):
         pickle.dumps(model.batched)
     assert await copy.deepcopy(model).answers() == {1}
+    stream.close()
