@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn, cast
@@ -58,6 +59,7 @@ class Recording:
     results: list[Ref]
     writable: list[bool]
     tree: trees.Tree
+    slots: dict[Buffer, Slot]  # of every stand-in and captured tensor
 
 
 def record(name: str, function: Callable[..., Any], specs: Sequence[Spec]) -> Recording:
@@ -78,7 +80,36 @@ def record(name: str, function: Callable[..., Any], specs: Sequence[Spec]) -> Re
         entered_stream.reset(entered)
         trace.ended = True
     writable = [each._view is None or each._view.writable for each in leaves]
-    return Recording(trace.nodes, arguments, trace.actions, results, writable, tree)
+    return Recording(trace.nodes, arguments, trace.actions, results, writable, tree, trace.slots)
+
+
+def call_with(
+    name: str, function: Any, tree: trees.Tree, has_keywords: bool, *stand_ins: Tensor
+) -> Any:
+    """Call `function` on new containers like the caller's, which it must leave as they are."""
+    given = trees.rebuild(tree, iter(stand_ins))
+    args, keywords = given if has_keywords else (given, {})
+    before = [(key, trees.contents(each)) for key, each in (*enumerate(args), *keywords.items())]
+    result = function(*args, **keywords)
+    for key, contents in before:
+        if (path := trees.first_change(contents)) is not None:
+            label, where = _parameter(function, key)
+            raise TraceError(
+                f"graph {name!r}{where} changes {label}{path}, in an argument, which a replay "
+                "would not do. Return the new value, or update a tensor in place, as in "
+                "`tensor[...] = value`"
+            )
+    return result
+
+
+def _parameter(function: Any, key: int | str) -> tuple[str, str]:
+    """The name of an argument, and where the function is defined."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    where = "" if code is None else f" at {code.co_filename}:{code.co_firstlineno}"
+    if isinstance(key, str):
+        return key, where
+    names = code.co_varnames[inspect.ismethod(function) : code.co_argcount] if code else ()
+    return names[key] if key < len(names) else f"args[{key}]", where
 
 
 class _Trace:
@@ -91,7 +122,7 @@ class _Trace:
         self.nodes: list[Node] = []
         self.actions: list[Callable[[], object]] = []
         self.ended = False
-        self._slots: dict[Buffer, Slot] = {}
+        self.slots: dict[Buffer, Slot] = {}
         self._errors = np.geterr()
         # Stand-ins are spoilt, so whatever is done with one outside the trace fails with this.
         self._escaped = new_failure(
@@ -106,12 +137,12 @@ class _Trace:
     def stand_in(self, slot: Slot) -> Tensor:
         buffer = Buffer(slot.spec)
         buffer.failure = self._escaped
-        self._slots[buffer] = slot
+        self.slots[buffer] = slot
         return Tensor(buffer, None, slot.spec, None)
 
     def ref_of(self, tensor: Tensor) -> Ref:
         spec = tensor._latest_spec()
-        slot = self._slots.get(tensor._buffer) or self._capture(tensor)
+        slot = self.slots.get(tensor._buffer) or self._capture(tensor)
         view = _view_of(tensor._view)
         shape = slot.spec.shape
         if slot.captured is None and shape is not None and view == layout.contiguous(shape):
@@ -228,7 +259,7 @@ class _Trace:
             if isinstance(error, TraceError):
                 raise TraceError(*error.args)
         base = tensor_through(tensor, None, buffer.spec)
-        slot = self._slots[buffer] = Slot(base._latest_spec(), external=True, captured=base)
+        slot = self.slots[buffer] = Slot(base._latest_spec(), external=True, captured=base)
         return slot
 
     def _operands(self, values: Sequence[Any]) -> list[Operand]:
