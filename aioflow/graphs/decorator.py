@@ -13,7 +13,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 from aioflow._platform.pickling import global_name
 from aioflow.graphs import explaining
 from aioflow.graphs.cache import Cache
-from aioflow.runtime import capture_callsite, get_options
+from aioflow.runtime import capture_callsite, get_options, type_name
 from aioflow.tensor import tracer
 
 Params = ParamSpec("Params")
@@ -38,7 +38,7 @@ class Graph(Generic[Params, Result]):
         cache_size: int = _CACHE_SIZE,
     ) -> None:
         if not callable(function):
-            raise TypeError(f"graph: expected a function, not {type(function).__name__}")
+            raise TypeError(f"graph: expected a function, not {type_name(function)}")
         if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError("graph: expected a plain function; await its results outside it")
         if inspect.isgeneratorfunction(function):
@@ -171,6 +171,6 @@ def _remade(function: Callable[..., Any], name: str, cache_size: int) -> Graph[A
 
 def _check_options(name: object, cache_size: object) -> None:
     if name is not None and not isinstance(name, str):
-        raise TypeError(f"graph: name must be a string, not {type(name).__name__}")
+        raise TypeError(f"graph: name must be a string, not {type_name(name)}")
     if type(cache_size) is not int or cache_size < 1:
         raise ValueError(f"graph: cache_size must be a whole number, 1 or more, not {cache_size!r}")

@@ -33,10 +33,10 @@ class IndirectWait:
 
     def __init__(self, needs: Callable[[], Iterable[Node]], wake: Callable[[], object]) -> None:
         """`needs`, called under the lock, gives nodes that must all move on for the wait to end."""
-        self._needs, self._wake = needs, wake
+        self.needs, self.wake = needs, wake
         self._waiter = current_node()
-        self._task: asyncio.Task[object] | None = None
-        self._cycle: str | None = None
+        self.task: asyncio.Task[object] | None = None
+        self.cycle: str | None = None
 
     def __enter__(self) -> IndirectWait:
         waiter, loop = self._waiter, running_loop()
@@ -45,7 +45,7 @@ class IndirectWait:
             return self
         _waits.setdefault(waiter, {})[self] = None
         if loop is not None:
-            self._task = asyncio.current_task()
+            self.task = asyncio.current_task()
             if waiter not in _timers:
                 _look_later(waiter, loop, _FIRST_PERIOD)
         return self
@@ -57,8 +57,8 @@ class IndirectWait:
                 del _waits[waiter]
                 if (timer := _timers.pop(waiter, None)) is not None:
                     timer.cancel()
-        if self._cycle is not None and kind is None:
-            raise DeadlockError(self._cycle)
+        if self.cycle is not None and kind is None:
+            raise DeadlockError(self.cycle)
 
     def block(self, wakeup: ThreadWakeup) -> None:
         """Wait on this thread, where no timer can run."""
@@ -79,15 +79,15 @@ def _look_later(waiter: Node, loop: asyncio.AbstractEventLoop, period: float) ->
 
 def _look(waiter: Node) -> None:
     for wait in locked(_refuse_cycles, waiter):
-        wait._wake()
+        wait.wake()
 
 
 def _refuse_cycles(waiter: Node) -> list[IndirectWait]:
     search = deadlock.CycleSearch(scheduler.pool, waiter, _needed_by)
     refused = []
     for wait in list(_binding(waiter)):
-        if cycle := search.through(wait._needs()):
-            wait._cycle = deadlock.describe_cycle(cycle)
+        if cycle := search.through(wait.needs()):
+            wait.cycle = deadlock.describe_cycle(cycle)
             refused.append(wait)
     return refused
 
@@ -96,9 +96,9 @@ def _binding(waiter: Node) -> Iterator[IndirectWait]:
     """The waits that it cannot get past. A task that it has merely started may wait for it."""
     task = waiter.task
     for wait in () if waiter.done else list(_waits.get(waiter, ())):
-        if wait._cycle is None and (not (task and wait._task) or is_awaited_by(wait._task, task)):
+        if wait.cycle is None and (not (task and wait.task) or is_awaited_by(wait.task, task)):
             yield wait
 
 
 def _needed_by(waiter: Node) -> list[Node]:
-    return [node for wait in _binding(waiter) for node in wait._needs()]
+    return [node for wait in _binding(waiter) for node in wait.needs()]

@@ -116,7 +116,7 @@ def _decorate(chosen: settings.Settings, made_at: Callsite, fn: Any) -> Any:
     wrapper: Any = method if _is_method(fn, name) else function
     if wrapper is function and not inspect.isfunction(fn):
         wrapper = _Copyable(wrapper)
-        wrapper._work = work
+        wrapper._work = work  # noqa: SLF001
     # A model's attributes stay its own: copies of them would go stale.
     return functools.update_wrapper(wrapper, fn, updated=())
 

@@ -61,14 +61,19 @@ def test_references_are_counted_besides_the_box():
     assert _platform.reference_count(box) == 1 and other is box[0]
 
 
-async def test_a_running_loop_can_be_hidden():
+async def test_a_running_loop_can_be_hidden_from_a_callback():
+    def callback():
+        _platform.set_running_loop(None)
+        try:
+            result = asyncio.run(asyncio.sleep(0, "inner"))
+        finally:
+            _platform.set_running_loop(loop)
+        done.set_result(result)
+
     loop = _platform.running_loop()
-    _platform.set_running_loop(None)
-    try:
-        assert asyncio.run(asyncio.sleep(0, "inner")) == "inner"
-    finally:
-        _platform.set_running_loop(loop)
-    assert asyncio.get_running_loop() is loop
+    done = loop.create_future()
+    loop.call_soon(callback)
+    assert await done == "inner" and asyncio.get_running_loop() is loop
 
 
 def test_frames_are_found_by_their_files_in_both_modes():

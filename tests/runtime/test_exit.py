@@ -120,6 +120,8 @@ def test_an_instruction_can_still_use_an_executor(tmp_path, kind):
         tmp_path,
         f"""
         from concurrent.futures import {kind}PoolExecutor
+        import multiprocessing
+        multiprocessing.set_start_method("fork")  # the others would run this script again
         executor = {kind}PoolExecutor(1)
         executor.submit(int).result()  # Python 3.12.1 would not start its thread later
         af.submit(lambda _: print(executor.submit(str, "ran").result()), af.submit(until_exit))
