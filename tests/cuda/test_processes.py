@@ -29,6 +29,22 @@ def run(source, prelude="", **env):
     return run_python(prelude + textwrap.dedent(source), env=ON_A_GPU | env)
 
 
+@pytest.mark.skipif(REAL_GPU, reason="only the simulator can fault without a launch")
+def test_a_fault_that_a_starting_stream_meets_first_is_a_fault():
+    done = run(
+        """
+        stream = af.Stream("cuda")
+        cupy.simulator.fault()
+        try:
+            cupy.cuda.runtime.deviceSynchronize()
+        except cupy.cuda.runtime.CUDARuntimeError:
+            af.submit(int, stream=stream).result()
+        """,
+        FAULT,
+    )
+    assert "DeviceError: cuda:0 has faulted" in done.stderr
+
+
 @pytest.mark.parametrize("seed", [0, 1])
 def test_a_late_fault_fails_every_waiter_and_spares_the_cpu(seed):
     done = run(

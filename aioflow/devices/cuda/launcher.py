@@ -73,6 +73,9 @@ class CudaLauncher(Launcher):
             cupy.cuda.Device(self.gpu.index).use()
             self.stream = self.gpu._take_stream()
         except faults.CUDA_ERRORS as error:
+            if faults.is_sticky(error):  # another stream's work has faulted, unnoticed so far
+                faults.lose(self.gpu, error)
+                return
             raise DeviceUnavailable(
                 f"cannot use {self.gpu}: {error}; see in `nvidia-smi` whether it is full or taken"
             ) from error
