@@ -244,7 +244,7 @@ class Program:
         ]  # fmt: skip
         if fitting and not fresh and not d.seldom():
             return d.pick(*fitting[-20:])
-        self.inputs[key := f"x{len(self.inputs)}"] = array
+        self.inputs[key := f"x{len(self.inputs)}"] = np.asarray(array)  # not a NumPy scalar
         return Use(key)
 
 
