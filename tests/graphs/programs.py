@@ -217,6 +217,8 @@ class Program:
             raise TypeError("CuPy refuses these")
         if name == "astype" and args[1].kind == "u":
             step = Step(name, [self._use(abs(self._value(args[0])), fresh=True), args[1]], keywords)
+        if name == "Tensor.__setitem__" and type(args[1]) is Use and args[1].key == args[0].key:
+            raise ValueError("NumPy reads such a mask while it overwrites it")
         if name == "Tensor.__setitem__" and type(args[2]) is Use:
             np.empty(0, self._value(args[2]).dtype).astype(
                 self._value(args[0]).dtype, casting="same_kind"
