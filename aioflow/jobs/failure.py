@@ -17,6 +17,7 @@ _MACHINERY = (
     os.path.dirname(asyncio.__file__) + os.sep,
     os.path.dirname(importlib.__file__) + os.sep,
     "<frozen importlib",
+    "aioflow/",  # compiled modules go by relative names
     "uvloop/",
 )
 _THIS_PACKAGE = os.path.dirname(__file__) + os.sep
