@@ -12,7 +12,7 @@ from aioflow import devices
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array, DType
 from aioflow.runtime import type_name
-from aioflow.tensor.core import dtypes
+from aioflow.tensor.core import checks, dtypes
 from aioflow.tensor.core.dispatch import first_device
 from aioflow.tensor.core.layout import Layout
 from aioflow.tensor.core.op import Op
@@ -50,6 +50,14 @@ def call(op: Op, /, *values: Any, **params: Any) -> Tensor:
         if type(value) is not Tensor:
             return apply(op, [as_array(each) for each in values], params)
     return apply(op, values, params)
+
+
+def call_reduction(name: str, x: Any, axis: Any, keepdims: Any, options: Any = None) -> Tensor:
+    axes = axis if axis is None else checks.whole_numbers(name, "axis", axis)
+    params = {"axis": axes, "keepdims": bool(keepdims)}
+    if options:
+        params |= options
+    return apply(OPS[name], (x if type(x) is Tensor else as_tensor(name, x),), params)
 
 
 def from_host(caller: str, data: Any, device: Device, dtype: DType | None = None) -> Tensor:

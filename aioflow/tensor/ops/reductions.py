@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from aioflow.tensor.core import checks, dtypes
-from aioflow.tensor.core.table import OPS
-from aioflow.tensor.core.tensor import Tensor, apply
-from aioflow.tensor.interop.from_host import as_tensor
+from aioflow.tensor.core import dtypes
+from aioflow.tensor.core.tensor import Tensor
+from aioflow.tensor.interop.from_host import as_tensor, call_reduction
 from aioflow.tensor.ops import creation
 
 Axes = int | tuple[int, ...] | None
@@ -18,12 +17,14 @@ Axes = int | tuple[int, ...] | None
 
 def sum(x: Tensor, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The sum. Booleans and small integers are added as 64-bit ones unless `dtype` is given."""
-    return _reduce("sum", x, axis, keepdims, None if dtype is None else _accumulator("sum", dtype))
+    return call_reduction(
+        "sum", x, axis, keepdims, None if dtype is None else _accumulator("sum", dtype)
+    )
 
 
 def prod(x: Tensor, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The product, in the same dtype as `sum` would use."""
-    return _reduce(
+    return call_reduction(
         "prod", x, axis, keepdims, None if dtype is None else _accumulator("prod", dtype)
     )
 
@@ -31,8 +32,8 @@ def prod(x: Tensor, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool =
 def mean(x: Tensor, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The arithmetic mean, of `x` cast to `dtype` if that is given."""
     if dtype is None:
-        return _reduce("mean", x, axis, keepdims)
-    found = _reduce("mean", creation.astype(x, dtype, copy=False), axis, keepdims)
+        return call_reduction("mean", x, axis, keepdims)
+    found = call_reduction("mean", creation.astype(x, dtype, copy=False), axis, keepdims)
     return creation.astype(found, dtype, copy=False)
 
 
@@ -66,32 +67,32 @@ def std(
 
 def max(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The greatest element; NaN if there is one."""
-    return _reduce("max", x, axis, keepdims)
+    return call_reduction("max", x, axis, keepdims)
 
 
 def min(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The least element; NaN if there is one."""
-    return _reduce("min", x, axis, keepdims)
+    return call_reduction("min", x, axis, keepdims)
 
 
 def argmax(x: Tensor, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first greatest element; with no axis, in `x` flattened."""
-    return _reduce("argmax", x, None if axis is None else operator.index(axis), keepdims)
+    return call_reduction("argmax", x, None if axis is None else operator.index(axis), keepdims)
 
 
 def argmin(x: Tensor, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first least element; with no axis, in `x` flattened."""
-    return _reduce("argmin", x, None if axis is None else operator.index(axis), keepdims)
+    return call_reduction("argmin", x, None if axis is None else operator.index(axis), keepdims)
 
 
 def all(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether every element is true."""
-    return _reduce("all", x, axis, keepdims)
+    return call_reduction("all", x, axis, keepdims)
 
 
 def any(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether any element is true."""
-    return _reduce("any", x, axis, keepdims)
+    return call_reduction("any", x, axis, keepdims)
 
 
 def count_nonzero(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -108,19 +109,13 @@ def lost_degrees(correction: float, ddof: float) -> float:
 
 def _spread(name: str, x: Tensor, axis: Axes, dtype: Any, keepdims: bool, ddof: float) -> Tensor:
     if dtype is None:
-        return _reduce(name, x, axis, keepdims, {"ddof": ddof})
+        return call_reduction(name, x, axis, keepdims, {"ddof": ddof})
     x, wanted = as_tensor(name, x), dtypes.supported(name, dtype)
     wide = creation.astype(x, np.result_type(x.dtype, wanted), copy=False)
-    return creation.astype(_reduce(name, wide, axis, keepdims, {"ddof": ddof}), wanted, copy=False)
+    return creation.astype(
+        call_reduction(name, wide, axis, keepdims, {"ddof": ddof}), wanted, copy=False
+    )
 
 
 def _accumulator(name: str, dtype: Any) -> dict[str, Any]:
     return {"dtype": dtypes.supported(name, dtype)}
-
-
-def _reduce(name: str, x: Tensor, axis: Axes, keepdims: bool, options: Any = None) -> Tensor:
-    axes = axis if axis is None else checks.whole_numbers(name, "axis", axis)
-    params = {"axis": axes, "keepdims": bool(keepdims)}
-    if options:
-        params |= options
-    return apply(OPS[name], (x if type(x) is Tensor else as_tensor(name, x),), params)
