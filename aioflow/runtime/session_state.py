@@ -130,11 +130,22 @@ def locked(action: Callable[..., Result], *args: Any) -> Result:
     """Call `action` under the lock. For what is safe at any moment, such as taking a snapshot."""
     if state.closed:
         _take_back_lock()
+    nested = holding_lock()
     try:
         with lock:
             return action(*args)
+    except BaseException:
+        release_if_leaked(nested)
+        raise
     finally:
         flush()
+
+
+def release_if_leaked(nested: bool) -> None:
+    """After an exception from `with lock`, in which Python 3.14 may handle a signal between taking
+    the lock and guarding the block. `nested` is whether this thread held it before."""
+    if not nested and holding_lock():
+        _release()
 
 
 def has_backlog() -> bool:

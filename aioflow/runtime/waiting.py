@@ -21,7 +21,7 @@ from aioflow.runtime.execution import external
 from aioflow.runtime.execution.wakeups import TaskWakeup, ThreadWakeup
 from aioflow.runtime.indirect_waits import IndirectWait
 from aioflow.runtime.operations import pending_nodes
-from aioflow.runtime.session_state import change, flush, holding_lock, lock, locked, scheduler
+from aioflow.runtime.session_state import change, flush, holding_lock, locked, scheduler
 
 Batch = Callable[[], list[Node]]
 
@@ -153,14 +153,7 @@ def _newest_first(unfinished: Batch) -> Iterator[Node]:
 def subscribe(target: Node, wakeup: Callable[[], object], blocks: bool | None) -> None:
     """Have `wakeup` called once `target` is done. `blocks` says whether a thread is going to block
     for it, or is None if nothing waits."""
-    with lock:
-        if not (done := target.done):
-            if target.waiters is None:
-                target.waiters = {}
-            target.waiters[wakeup] = None
-        launcher = target.queue.launcher if target.state == LAUNCHED else None
-        on_wait = target.on_wait
-    flush()
+    done, launcher, on_wait = locked(_add_waiter, target, wakeup)
     if scheduler.pool.held.nodes:
         change(scheduler.want, target)
     if done:
@@ -174,6 +167,14 @@ def subscribe(target: Node, wakeup: Callable[[], object], blocks: bool | None) -
 def unsubscribe(target: Node, wakeup: Callable[[], object]) -> bool:
     """Whether it was still waiting."""
     return locked(lambda: (target.waiters or {}).pop(wakeup, True) is None)
+
+
+def _add_waiter(target: Node, wakeup: Callable[[], object]) -> tuple[bool, Any, Any]:
+    if not target.done:
+        if target.waiters is None:
+            target.waiters = {}
+        target.waiters[wakeup] = None
+    return target.done, target.queue.launcher if target.state == LAUNCHED else None, target.on_wait
 
 
 def _refuse_to_block_their_loop(target: Node) -> None:

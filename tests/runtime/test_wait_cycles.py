@@ -46,7 +46,7 @@ def behind_its_own_waiter(gate, wait):
     [
         asyncio.gather,
         lambda each: asyncio.gather(asyncio.gather(*[each.wait() for _ in range(2000)])),
-        lambda each: asyncio.wait_for(each, 2 * LIMIT),
+        lambda each: asyncio.wait_for(asyncio.ensure_future(each), 2 * LIMIT),
         in_task_group,
         awaited_later,
         by_wait,

@@ -7,7 +7,16 @@ from typing import Any, Final
 
 from aioflow._platform import COMPILED, running_loop
 from aioflow.runtime.context import entered_stream
-from aioflow.runtime.session_state import enter, flush, leave, lock, scheduler, state
+from aioflow.runtime.session_state import (
+    enter,
+    flush,
+    holding_lock,
+    leave,
+    lock,
+    release_if_leaked,
+    scheduler,
+    state,
+)
 
 # Estimated nanoseconds. Queueing costs the caller about the first; waking a thread and being woken
 # by it, about the second. Work between the two may use up the third in each turn of an event loop.
@@ -43,6 +52,7 @@ def run_in_caller(cost: int, attempt: Any, plan: Any, values: Any, params: Any) 
         finally:
             state.in_caller = False
             leave()
+    nested = holding_lock()
     try:
         with lock:
             try:
@@ -50,6 +60,9 @@ def run_in_caller(cost: int, attempt: Any, plan: Any, values: Any, params: Any) 
                 return attempt(plan, values, params)
             finally:
                 state.in_caller = state.held = False
+    except BaseException:
+        release_if_leaked(nested)
+        raise
     finally:
         if state.backlog or scheduler.outbox:  # left by a finalizer
             flush()
