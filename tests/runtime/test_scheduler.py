@@ -238,3 +238,14 @@ def test_random_steps_keep_the_invariants_and_program_order(seeds):
         assert all(each.done for each in program.issued), seed
         assert machine.scheduler.held_bytes == 0, seed
         assert not any(cell.writer or cell.readers for cell in program.cells), seed
+
+
+def test_a_node_that_is_given_up_between_its_taking_and_its_call_does_not_run():
+    from aioflow.runtime import cpu_queue, new_failure, prepare, scheduler
+    from aioflow.runtime.execution.call import call
+
+    ran = []
+    taken = prepare(nodes.USER, "taken", ran.append, (1,), (), (), cpu_queue)
+    cancellation = new_failure(taken, None)
+    scheduler.settle(taken, cancellation)
+    assert call(taken) is cancellation and not ran

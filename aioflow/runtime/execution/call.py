@@ -11,8 +11,10 @@ from aioflow.runtime.session_state import scheduler
 
 def call(node: Node) -> Any:
     """The function's result, or a `Failure`. It is not called if something it reads is spoilt."""
-    function, args = node.function, node.args
+    function, args, context = node.function, node.args, node.context
     node.drop_call()
+    if context is None:  # exit gave up on it just after its thread had taken it
+        return node.failure
     if (spoilt := spoilt_input(node)) is not None:
         # A function that stands for many ops spoils only the writes that are affected.
         function = getattr(function, "with_spoilt_inputs", None)
@@ -21,7 +23,7 @@ def call(node: Node) -> Any:
     elif function is None:  # a neighbour did its work
         return None
     try:
-        return node.context.run(function, *args)
+        return context.run(function, *args)
     except BaseException as error:
         return failed(node, error)
 
