@@ -97,15 +97,16 @@ def issue_unthrottled(
     if holding_lock():
         state.backlog.append(partial(_link_for_finalizer, new, also))
         return
-    try:
-        if also is None:
-            change_core(_link, new, claim)
-        else:
-            change(_link_with, new, claim, also)
-    except ThreadLimitError:
-        if not reclaim_threads():
-            raise
-        issue_unthrottled(new, claim, also)
+    while True:
+        try:
+            if also is None:
+                change_core(_link, new, claim)
+            else:
+                change(_link_with, new, claim, also)
+            return
+        except ThreadLimitError:
+            if not reclaim_threads():
+                raise
 
 
 def queue_of(stream: Any) -> RunQueue:

@@ -1,4 +1,5 @@
 import asyncio
+import concurrent.futures
 import gc
 import threading
 
@@ -72,6 +73,18 @@ def test_ten_thousand_streams_hit_no_limit(aioflow_session):
         if count % 1000 == 0:
             aioflow_session.reset()
     assert int(last.result().name.rsplit("-")[-1]) < 8
+
+
+def test_issuers_that_compete_for_slots_all_get_one(aioflow_session):
+    af.configure(max_threads=3)
+
+    def issue(_):
+        return sum(
+            each.result() for each in [af.submit(int, 1, stream=af.Stream()) for _ in range(50)]
+        )
+
+    with concurrent.futures.ThreadPoolExecutor(4) as issuers:
+        assert list(issuers.map(issue, range(4))) == [50] * 4
 
 
 def test_the_thread_limit_names_the_owners():

@@ -28,8 +28,9 @@ _STRAY_TASK_TIMEOUT = 1.0
 _DESCRIPTORS_OF_A_LOOP = 10
 
 _awaiting_turn: dict[Node, _Driver] = {}  # each entry is used by the thread of its node's loop
-_making_a_loop = threading.RLock()
-hooks.forked.append(partial(reset_lock, _making_a_loop))
+_first_loop_lock = threading.RLock()  # guards the write of the flag below
+_has_made_a_loop = False
+hooks.forked.append(partial(reset_lock, _first_loop_lock))
 
 
 class _Driver:
@@ -123,16 +124,22 @@ class Unstarted:
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
-    """Raises `OSError` if descriptors are short, where libuv might abort the process."""
+    """Raises `OSError` if descriptors are short."""
+    global _has_made_a_loop
+    if _has_made_a_loop:
+        return uvloop.new_event_loop()
+    # For its first loop libuv opens a pipe, and aborts the process if it cannot.
     spare: list[int] = []
-    with _making_a_loop:
+    with _first_loop_lock:
         try:
             while len(spare) < _DESCRIPTORS_OF_A_LOOP:
                 spare += os.pipe()
         finally:
             for descriptor in spare:
                 os.close(descriptor)
-        return uvloop.new_event_loop()
+        loop = uvloop.new_event_loop()
+        _has_made_a_loop = True
+        return loop
 
 
 def run_loop(loop: asyncio.AbstractEventLoop, dismissed: Callable[[], bool]) -> None:

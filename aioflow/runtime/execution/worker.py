@@ -316,15 +316,19 @@ def threads_of(queue: RunQueue | None = None) -> list[ThreadWorker]:
 
 
 def reclaim_threads() -> bool:
-    """Make room from streams that are closing, or that only a reference cycle keeps."""
-    pool = scheduler.pool
+    """Wait for the thread of a stream that is closing, or that only a reference cycle keeps.
+
+    True once any has ended, even if another issuer has taken its slot since.
+    """
     for collect in (False, True):
         if collect:
             gc.collect()
+        leaving = [each for each in threads_of() if each.dismissed or each.queue.closing]
         deadline = time.monotonic() + _RECLAIM_TIMEOUT
-        for worker in threads_of():
-            if not pool.has_room() and (worker.dismissed or worker.queue.closing):
-                worker.join(deadline - time.monotonic())
-        if pool.has_room():
-            return True
+        while True:
+            if scheduler.pool.has_room() or any(each.join(0.0) for each in leaving):
+                return True
+            if not leaving or time.monotonic() > deadline:
+                break
+            time.sleep(0.001)
     return False
