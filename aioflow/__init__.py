@@ -14,8 +14,7 @@ from aioflow import runtime as _runtime
 from aioflow.devices import Device, default_device
 from aioflow.jobs.progress import progress
 from aioflow.monitor import service as _service
-from aioflow.monitor import trace as _trace
-from aioflow.monitor.trace import trace_to
+from aioflow.monitor.trace.tracing import trace_to
 from aioflow.runtime import (
     AioflowError,
     BackPressureWarning,
@@ -612,4 +611,3 @@ __all__ = [
 _runtime.install_exit_hooks()
 _runtime.install_fork_hooks()
 _service.install()
-_trace.install()

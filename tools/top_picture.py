@@ -11,8 +11,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from aioflow.monitor.history import LENGTH, History
-from aioflow.monitor.survey import Survey
+from aioflow.monitor.client.history import LENGTH, History
+from aioflow.monitor.client.sampler import Survey
 from aioflow_cli.views import top
 
 PICTURE = Path(__file__).resolve().parents[1] / "docs" / "top.svg"

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-from aioflow.dist import connection
+from aioflow.dist.transports import mpi
 from aioflow.runtime import find_placement, type_name
 
 _made: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(itertools.count)
@@ -40,7 +40,7 @@ class Group:
 @functools.cache
 def world() -> Group:
     place = find_placement()
-    connection.connect()  # so that the others learn of it if this rank goes before its first call
+    mpi.connect()  # so that the others learn of it if this rank goes before its first call
     return Group(tuple(range(place.world_size)), "", place.rank)
 
 

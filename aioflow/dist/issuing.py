@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any
 
 from aioflow.devices import CPU
-from aioflow.dist import arithmetic, groups, host, lifetime
+from aioflow.dist import arithmetic, groups
 from aioflow.dist.call import Call
-from aioflow.dist.connection import KEYED, ORDERED, POINT_TO_POINT
-from aioflow.dist.orders import TRANSPORT_ORDER
+from aioflow.dist.engine import lifecycle
+from aioflow.dist.ordering.issue_order import TRANSPORT_ORDER
+from aioflow.dist.transports import cpu
+from aioflow.dist.transports.mpi import KEYED, ORDERED, POINT_TO_POINT
 from aioflow.runtime import (
     COLLECTIVE,
     Node,
@@ -77,7 +79,7 @@ def start(
     *,
     overlap: bool = True,
 ) -> Node:
-    transport, where = lifetime.transport, capture_callsite()
+    transport, where = lifecycle.transport, capture_callsite()
     if t is not None:
         call.source, call.device, reads = t._view or t._buffer, t.device, (t._buffer, *reads)
     inputs: tuple[Node, ...] = ()
@@ -107,7 +109,7 @@ def _is_brief(call: Call, t: Tensor | None) -> bool:
     """Whether it is all in its header, and likely to be awaited at once."""
     if call.device is not CPU or call.traffic == POINT_TO_POINT or call.entry is not None:
         return False
-    return t is None or 0 <= t._spec.nbytes <= host.INLINE_BYTES
+    return t is None or 0 <= t._spec.nbytes <= cpu.INLINE_BYTES
 
 
 def _enter(call: Call) -> Any:

@@ -1,6 +1,7 @@
-"""Seeing inside a running process: its control socket, the clients of that, and traces.
+"""Looking inside a running process.
 
-In the job, `service` opens the socket of `server`, whose `answers` come from `snapshots`, `stalls`
-and `resetting`. In the second terminal, `survey` and `remote_reset` ask through `client` and add
-what `procfs` knows. That side needs neither the runtime nor NumPy, so nothing is imported here.
+`server` answers on a Unix socket in each process, which `service` opens with the session. `client`
+is what `aioflow inspect`, `top`, `trace` and `session reset` use to ask it. `trace` records
+timelines, and `doctor` checks the installation. The client starts quickly because it needs neither
+the runtime nor NumPy, so this file imports nothing.
 """

@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import socket
 import threading
+from typing import TYPE_CHECKING
 
-from aioflow.monitor.server import ControlSocket
 from aioflow.runtime import get_options, hooks, is_shutting_down
+
+if TYPE_CHECKING:
+    from aioflow.monitor.server.control_socket import ControlSocket
 
 _lock = threading.RLock()  # guards _socket
 _socket: ControlSocket | None = None
@@ -25,6 +28,8 @@ def _follow_option() -> None:
     if not get_options().inspect:
         _close()
         return
+    from aioflow.monitor.server.control_socket import ControlSocket  # keeps `import aioflow` quick
+
     # A job that cannot be inspected still runs.
     with _lock, contextlib.suppress(OSError, ValueError, RuntimeError, MemoryError):
         if _socket is None and not is_shutting_down():

@@ -172,7 +172,7 @@ def test_bad_usage(cli):
 
 def test_looking_loads_neither_numpy_nor_asyncio(cli):
     imports = cli("inspect", "memory", env={"PYTHONPROFILEIMPORTTIME": "1"}).err.split()
-    assert "aioflow.monitor.survey" in imports and not {"numpy", "asyncio"} & set(imports)
+    assert "aioflow.monitor.client.sampler" in imports and not {"numpy", "asyncio"} & set(imports)
 
 
 def test_gpus_need_no_session_and_withheld_figures_are_unknown(cli, fake_nvml):

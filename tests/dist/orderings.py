@@ -209,7 +209,7 @@ async def waiting_behind_itself_is_refused(rank, ranks):
 async def nothing_is_left_behind(rank, ranks):
     await af.drain()
     await dist.barrier()
-    transport = sys.modules["aioflow.dist.lifetime"].transport
+    transport = sys.modules["aioflow.dist.engine.lifecycle"].transport
     with transport.mutex:
         assert not transport.orders.waiting and not transport.messages.mailbox.messages
         assert set(transport.channels) <= {""} and not transport.gpu.agreement._proposals

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import time
 
-from aioflow.monitor.survey import Survey
+from aioflow.monitor.client.sampler import Survey
 from tests.support import LIMIT, python_command
 
 # `pause()` tells the test that the job has come this far, and waits to be told to go on.

@@ -11,7 +11,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from aioflow.dist import connection, lifetime
+from aioflow.dist.engine import lifecycle
+from aioflow.dist.transports import mpi
 from aioflow.jobs import runner
 from aioflow.jobs.failure import Failure
 from aioflow.jobs.outcome import EXIT_FAILED, Outcome
@@ -51,7 +52,7 @@ class _Reporter:
 
     def report_lost_ranks(self) -> None:
         """For a supervisor that sees only this rank, and must not call the job a success."""
-        gone = lifetime.transport.roster.gone
+        gone = lifecycle.transport.roster.gone
         lost = {rank: departure.how for rank, departure in gone.items() if not departure.orderly}
         if lost and not self._exit_code:
             message = "; ".join(f"rank {rank} {how}" for rank, how in lost.items())
@@ -85,7 +86,7 @@ def _main(orders: dict[str, Any]) -> int:
         overrides=orders["overrides"],
         trace=trace and traces.part(Path(trace), here.rank),
     )
-    rank = runner.Rank(here, orders["launched_at"], connection.connect, reporter.begin)
+    rank = runner.Rank(here, orders["launched_at"], mpi.connect, reporter.begin)
     return runner.run_rank(request, rank, reporter.report)
 
 

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from aioflow.monitor import chrome
+from aioflow.monitor.trace import chrome
 
 __all__ = ["clear", "join", "part"]
 

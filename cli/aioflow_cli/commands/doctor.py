@@ -20,7 +20,7 @@ def doctor(
     """
     check_seconds("--timeout", timeout, 1, 3600)
     with without_runtime():  # so that it can report a NumPy that will not load
-        from aioflow.monitor.doctor import examine
+        from aioflow.monitor.doctor.report import examine
         from aioflow_cli.views import checkup, plain
 
     report = examine(timeout)

@@ -50,8 +50,8 @@ def _inspect(
     topic: str, pid: int | None, as_json: bool, *, stacks: bool = False, limit: int = 0
 ) -> None:
     with without_runtime():
-        from aioflow.monitor.client import NoSuchSession, folder_problem
-        from aioflow.monitor.survey import Survey
+        from aioflow.monitor.client.rpc import NoSuchSession, folder_problem
+        from aioflow.monitor.client.sampler import Survey
         from aioflow_cli.views import plain
 
         survey = Survey([topic], pid, stacks=stacks, limit=limit)

@@ -27,18 +27,20 @@ def reset(
     Exits 0, 1 (a session was not reset, or there is none with that pid) or 2 (bad usage).
     """
     with without_runtime():
-        from aioflow.monitor import client, protocol, remote_reset
+        from aioflow.monitor import protocol
+        from aioflow.monitor.client import rpc
+        from aioflow.monitor.client.reset import SeveralSessions, reset_sessions
         from aioflow_cli.views import plain, resets
 
     check_seconds("--timeout", timeout, 0, protocol.LONGEST_RESET)
     if every and pid is not None:
         raise plain.failure("give --pid or --all, not both", 2, as_json=as_json)
-    plain.warn(client.folder_problem())
+    plain.warn(rpc.folder_problem())
     try:
-        report = remote_reset.reset(pid, every=every, cancel=cancel, timeout=timeout)
-    except client.NoSuchSession as error:
+        report = reset_sessions(pid, every=every, cancel=cancel, timeout=timeout)
+    except rpc.NoSuchSession as error:
         raise plain.failure(str(error), 1, as_json=as_json) from None
-    except remote_reset.SeveralSessions as error:
+    except SeveralSessions as error:
         raise plain.failure(str(error), 2, as_json=as_json) from None
     if as_json:
         plain.print_json(report)

@@ -15,8 +15,8 @@ def top(
     """Watch running sessions; q quits. Without a terminal it prints once."""
     check_seconds("--interval", interval, 0.25, 3600)
     with without_runtime():
-        from aioflow.monitor.client import NoSuchSession, folder_problem
-        from aioflow.monitor.survey import Survey
+        from aioflow.monitor.client.rpc import NoSuchSession, folder_problem
+        from aioflow.monitor.client.sampler import Survey
         from aioflow_cli.views import plain, screen, top
 
     survey = Survey(top.TOPICS, pid, limit=top.LIMIT)

@@ -7,7 +7,7 @@ from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.table import Table
 
 from aioflow.jobs.text import printable
-from aioflow.monitor.reports import activities_of
+from aioflow.monitor.client.reports import activities_of
 from aioflow_cli.views.cells import Place, Record, count, duration, grid, literal, percent, size
 
 __all__ = ["Listing", "listings"]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 from rich.live import Live
 
-from aioflow.monitor.history import History
+from aioflow.monitor.client.history import History
 from aioflow_cli.views.cells import Record, output
 from aioflow_cli.views.top import picture
 

@@ -6,7 +6,7 @@ from rich.console import Console, ConsoleOptions
 from rich.measure import Measurement
 from rich.text import Text
 
-from aioflow.monitor.history import LENGTH
+from aioflow.monitor.client.history import LENGTH
 
 __all__ = ["Sparkline"]
 

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from aioflow.monitor.history import History
+from aioflow.monitor.client.history import History
 from aioflow_cli.views import activities, tables
 from aioflow_cli.views.cells import Record, count, duration, percent, size, title
 from aioflow_cli.views.inspection import thread_counts

@@ -1,0 +1,64 @@
+"""Getting a call ready to be announced: all that can fail on one rank alone happens here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import CodeType
+
+from aioflow.devices import CPU
+from aioflow.devices.interface import Array
+from aioflow.dist import arithmetic, errors
+from aioflow.dist.call import Call, Header
+from aioflow.dist.transports import cpu
+from aioflow.runtime import Callsite, locate, new_failure
+
+_MOST_LINES = 1024
+_lines: dict[tuple[CodeType | int, ...], str] = {}
+
+
+def header_for(call: Call, serial: int, prepare_gpu: Callable[[Call], bytes | None]) -> Header:
+    """If it tells of trouble, the call has its `failure` too."""
+    assert call.instruction is not None
+    line = _line(call.instruction.callsite)
+    signature: tuple[object, ...] = call.name, "", (), "", False
+    payload = None
+    trouble = call.refusal
+    if call.failure is not None:
+        trouble = f"its input is spoilt, as {call.failure.summary()}"
+    elif trouble is None and call.source is not None:
+        try:
+            source = call.source.array
+            detail = f"root={call.group.ranks[call.root]}" if call.name == "broadcast" else ""
+            detail = f"{call.reduction}, as bfloat16" if call.bfloat16 else call.reduction or detail
+            signature = call.name, detail, source.shape, source.dtype.str, call.device is not CPU
+            payload = _prepare(call, source, prepare_gpu)
+        except Exception as error:
+            call.failure = new_failure(call.instruction, error)
+            call.failure.report()
+            trouble = f"{type(error).__name__}: {error}"
+    return Header(serial, signature, line, trouble and errors.shortened(trouble), payload)
+
+
+def _prepare(
+    call: Call, source: Array, prepare_gpu: Callable[[Call], bytes | None]
+) -> bytes | None:
+    if call.group.size == 1:  # a message to this rank itself, which its issuer has copied
+        return source  # type: ignore[no-any-return]
+    buffer, target = call.buffer, None
+    if buffer is not None and call.target is not None:
+        result = arithmetic.result_of(call, source.shape, source.dtype)
+        if buffer.array is not None:
+            target = call.target.array
+            arithmetic.check_out(call, result, (target.shape, target.dtype))
+        elif call.device is CPU:
+            buffer.fill(target := CPU._empty(*result))
+    return cpu.prepare(call, source, target) if call.device is CPU else prepare_gpu(call)
+
+
+def _line(where: Callsite) -> str:
+    key = tuple(where[:2])
+    if key not in _lines:
+        if len(_lines) >= _MOST_LINES:
+            _lines.clear()
+        _lines[key] = errors.shortened(locate(where) or "an unrecorded line")
+    return _lines[key]

@@ -1,0 +1,1 @@
+"""What moves the data: MPI for control messages and CPU tensors, NCCL for GPU tensors."""

@@ -1,0 +1,122 @@
+"""Calls on GPU tensors: NCCL launches them, all from one thread, in the order that ranks agree.
+
+That thread is not the transport's, because any NCCL call may block until the other ranks make it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from aioflow.devices import Device
+from aioflow.dist import arithmetic
+from aioflow.dist.call import Call, Signature, Steps
+from aioflow.dist.ordering.launch_order import Agreement, Ticket
+from aioflow.runtime import (
+    COLLECTIVE,
+    RunQueue,
+    detach,
+    issue_unthrottled,
+    new_queue,
+    on_end,
+    prepare,
+    result_of,
+)
+
+if TYPE_CHECKING:
+    from aioflow.devices.cuda.nccl import Communicator
+
+
+class GpuLaunches:
+    """Used by the transport's thread, but for `_launch`."""
+
+    def __init__(self, tell: Callable[[Call, Ticket, int], None], wake: Callable[[], None]) -> None:
+        self.agreement: Agreement[Call] = Agreement()
+        self.device: Device | None = None
+        self._tell = tell
+        self._wake = wake
+        self._queue: RunQueue
+        self._ids: dict[str, bytes] = {}  # this and the next by group
+        self._communicators: dict[str, Communicator] = {}
+
+    def prepare(self, call: Call) -> bytes | None:
+        """Raises if this rank cannot take part. A group's first rank gets the communicator's id."""
+        from aioflow.devices.cuda import nccl
+
+        nccl.require()
+        if self.device is None:
+            self.device = call.device
+            self._queue = new_queue(
+                f"{self.device}-nccl", new_launcher=self.device._new_launcher, owner="transport"
+            )
+        if call.device is not self.device:
+            raise ValueError(
+                f"{call.name}: a rank communicates from one GPU, and this one has used "
+                f"{self.device}; move the tensor there from {call.device}"
+            )
+        if call.position == 0 and call.group._id not in self._ids:
+            self._ids[call.group._id] = nccl.new_id()
+        return self._ids[call.group._id] if call.position == 0 else None
+
+    def exchange(self, call: Call) -> Steps:
+        ticket = _ticket(call)
+        while call.name == "send" and not self.agreement.has_heard_of(ticket):
+            yield None  # the receiver's proposal is its arrival
+        self._tell(call, ticket, self.agreement.propose(ticket, call, call.group.size))
+        self.launch_due()
+        while call.launch is None or not call.launch.done:
+            if (communicator := self._communicators.get(call.group._id)) is not None:
+                communicator.check()
+            yield None
+        result_of(call.launch)
+
+    def launch_due(self) -> None:
+        for call in self.agreement.due():
+            arguments = call, call.source, call.buffer, call.target, call.entry
+            where = call.instruction.callsite if call.instruction else []
+            launch = prepare(
+                COLLECTIVE, call.name, self._launch, arguments, (), (), self._queue, where
+            )
+            on_end(detach(launch, launch.context), self._wake)
+            call.launch = launch
+            issue_unthrottled(launch)
+
+    def abandon(self, call: Call) -> None:
+        """Its kernel would wait for the other ranks for ever, and hold up all behind it."""
+        if hasattr(call, "headers"):
+            self.agreement.withdraw(_ticket(call))
+        if (communicator := self._communicators.get(call.group._id)) is not None:
+            communicator.abort()
+
+    def close(self, *, orderly: bool) -> None:
+        while self._communicators:
+            communicator = self._communicators.popitem()[1]
+            communicator.destroy() if orderly else communicator.abort()
+
+    def _launch(self, call: Call, source: Any, buffer: Any, target: Any, entry: Any) -> None:
+        from aioflow.devices.cuda import nccl
+
+        group, first = call.group, call.headers[0]
+        if group._id not in self._communicators and not call.ended:
+            assert first.payload is not None
+            self._communicators[group._id] = nccl.Communicator(
+                first.payload, group.size, call.position
+            )
+        if call.ended:
+            return
+        if buffer is not None and buffer.array is None:
+            shape, dtype = arithmetic.result_of(call, *Signature(*first.signature).spec())
+            buffer.fill(call.device._empty(shape, dtype))
+        self._communicators[group._id].run(
+            call.name,
+            source and source.array,
+            target and target.array,
+            reduction=call.reduction,
+            root=call.root,
+            bfloat16=call.bfloat16,
+            stream=entry and entry.value,
+        )
+
+
+def _ticket(call: Call) -> Ticket:
+    return call.group.ranks[0], call.headers[0].serial

@@ -1,0 +1,1 @@
+"""The side of the command line: `rpc` asks sessions, and the other modules make the reports."""

@@ -1,0 +1,1 @@
+"""The inspected process's side: `control_socket` takes requests, and `handlers` answers them."""
