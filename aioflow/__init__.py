@@ -289,11 +289,13 @@ if _typing.TYPE_CHECKING:
     from aioflow.checkpoints import load, save
     from aioflow.graphs import Graph, TraceError, graph
     from aioflow.serving import batched
+    from aioflow.tensor.core.dtypes import bfloat16
 else:
     _PACKAGE_OF = {
         "Graph": "graphs",
         "TraceError": "graphs",
         "batched": "serving",
+        "bfloat16": "tensor.core.dtypes",
         "data": "data",
         "dist": "dist",
         "fft": "fft",
@@ -386,6 +388,7 @@ __all__ = [
     "atleast_2d",
     "average",
     "batched",
+    "bfloat16",
     "bincount",
     "bitwise_and",
     "bitwise_invert",

@@ -1,18 +1,19 @@
-"""`af.save` and `af.load`: a file is one more thing that instructions read and write."""
+"""`af.save` and `af.load`, which run in program order with each other and with tensors' ops."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import reprlib
+import stat
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any, overload
+from typing import IO, Any, overload
 
 from aioflow import devices
-from aioflow.checkpoints import safetensors
-from aioflow.checkpoints.drafts import Draft
+from aioflow.checkpoints import safetensors, shards
+from aioflow.checkpoints.atomic_write import AtomicWrite
 from aioflow.devices import CPU, Device
 from aioflow.runtime import (
     USER,
@@ -32,6 +33,8 @@ from aioflow.tensor import Source, Tensor, adopt, from_host
 Path = str | os.PathLike[str]
 
 _queue = new_queue("files", pooled=True)  # a slow disk takes no thread from compute
+# By real path, guarded by the lock. A save writes its file's record and reads its folder's. A load
+# of a folder or an index writes the folder's, which orders it with the saves of every shard.
 _records: weakref.WeakValueDictionary[str, Resource] = weakref.WeakValueDictionary()
 _records_lock = threading.RLock()
 hold_while_forking(_records_lock)
@@ -66,80 +69,128 @@ def save(path: Any, tensors: Any, metadata: Mapping[str, str] | None = None) -> 
     named = {name: each.to_device(CPU) for name, each in _checked_tensors(tensors).items()}
     sources = {name: each._view or each._buffer for name, each in named.items()}
     buffers = tuple({each._buffer: None for each in named.values()})
-    record = _record(target)
+    file = (_record(target),)
+    folders = tuple(map(_record, {os.path.dirname(target), _folder_of(shown)}))
     # In two steps, so that later writers of the tensors do not wait for the disk's flush.
     arguments = shown, target, sources, notes
-    draft = prepare(USER, "save", _write, arguments, buffers, (record,), _queue)
-    commit = prepare(USER, "save", _commit, (draft,), (), (record,), _queue, inputs=(draft,))
-    issue(draft)
+    write = prepare(USER, "save", _write, arguments, buffers + folders, file, _queue)
+    commit = prepare(USER, "save", _commit, (write,), folders, file, _queue, inputs=(write,))
+    issue(write)
     issue(commit)
     return Instruction(commit)
 
 
-def load(path: Path, device: Device | str | None = None) -> Instruction[Checkpoint]:
-    """Read a safetensors file, after the saves of it issued so far; returns at once.
+def load(
+    path: Path, device: Device | str | None = None, *, widen: bool = True
+) -> Instruction[Checkpoint]:
+    """Read a checkpoint, after the saves of it issued so far; returns at once.
 
-    The result is a dict of new tensors on `device`, with the file's `metadata` as an attribute.
-    bfloat16 arrives as float32, which holds it exactly.
+    `path` is a safetensors file, a sharded index (`model.safetensors.index.json`), or a model's
+    folder with one of those in it. The result is a dict of new tensors on `device`, with the files'
+    `metadata` as an attribute. bfloat16 arrives as float32, which holds it exactly, unless
+    `widen=False`.
     """
     shown, target = _resolve("load", path)
-    arguments = shown, target, devices.find(device)
-    new = prepare(USER, "load", _read, arguments, (_record(target),), (), _queue)
+    is_folder = os.path.isdir(target)
+    folder = target if is_folder else _folder_of(shown)
+    writes = (_record(folder),) if is_folder or shown.endswith(".json") else ()
+    reads = () if is_folder else (_record(target),)
+    arguments = shown, target, folder, devices.find(device), widen
+    new = prepare(USER, "load", _read, arguments, reads, writes, _queue)
     issue(new)
     return Instruction(new)
 
 
 def _write(
     shown: str, target: str, sources: dict[str, Source], metadata: dict[str, str]
-) -> tuple[str, Draft]:
+) -> tuple[str, AtomicWrite]:
     with _explaining("save", shown):
-        draft = Draft(target)
+        new = AtomicWrite(target)
         try:
-            safetensors.write(draft.file, {n: each.array for n, each in sources.items()}, metadata)
-            draft.file.flush()
+            safetensors.write(new.file, {n: each.array for n, each in sources.items()}, metadata)
+            new.file.flush()
         except BaseException:
-            draft.close()
+            new.close()
             raise
-    return shown, draft
+    return shown, new
 
 
 def _commit(written: Node) -> None:
-    shown, draft = written.value
-    with _explaining("save", shown), contextlib.closing(draft):
-        draft.commit()
+    shown, new = written.value
+    with _explaining("save", shown), contextlib.closing(new):
+        new.commit()
 
 
-def _read(shown: str, target: str, device: Device) -> Checkpoint:
+def _read(shown: str, target: str, folder: str, device: Device, widen: bool) -> Checkpoint:
     entered_stream.set(None)  # the issuer's may have been closed since
+    if target == folder:
+        with _explaining("load", shown):
+            name = shards.find_in_folder(folder)
+        shown, target = os.path.join(shown, name), os.path.join(folder, name)
     loaded = Checkpoint()
-    # Without O_NONBLOCK, opening a named pipe would wait for its writer.
-    with _explaining("load", shown), open(target, "rb", opener=_open_at_once) as file:
-        try:
-            entries, loaded.metadata = safetensors.read_header(file)
-            for entry in entries:
-                array = safetensors.read_array(file, entry, CPU._empty)
-                loaded[entry.name] = adopt(array).to_device(device)
-        except safetensors.BadFile as problem:
-            raise ValueError(f"load: {shown!r} {problem}") from None
+    loaded.metadata = {}
+    with _opened(shown, target) as file:
+        if not shards.is_index(shown, file):
+            _read_into(loaded, file, device, widen)
+            return loaded
+        shard_of = shards.read_index(file)
+    paths = {
+        shard: (os.path.join(os.path.dirname(shown), shard), os.path.join(folder, shard))
+        for shard in sorted(set(shard_of.values()))
+    }
+    # Every header first, so that a bad last shard is reported before gigabytes have been read.
+    names_in = {}
+    for shard, path in paths.items():
+        with _opened(*path, f"load: a shard of {shown!r}") as file:
+            names_in[shard] = [entry.name for entry in safetensors.read_header(file)[0]]
+    with _explaining("load", shown):
+        shards.check_contents(shard_of, names_in)
+    for path in paths.values():
+        with _opened(*path) as file:
+            _read_into(loaded, file, device, widen)
     return loaded
 
 
+def _read_into(loaded: Checkpoint, file: IO[bytes], device: Device, widen: bool) -> None:
+    entries, metadata = safetensors.read_header(file)
+    loaded.metadata |= metadata
+    for entry in entries:
+        array = safetensors.read_array(file, entry, CPU._empty, widen=widen)
+        loaded[entry.name] = adopt(array).to_device(device)
+
+
+@contextlib.contextmanager
+def _opened(shown: str, target: str, caller: str = "load") -> Iterator[IO[bytes]]:
+    with _explaining(caller, shown), open(target, "rb", opener=_open_at_once) as file:
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise safetensors.BadFile("is not a regular file")
+        yield file
+
+
 def _open_at_once(path: str, flags: int) -> int:
+    """Without O_NONBLOCK, opening a named pipe would wait for its writer."""
     return os.open(path, flags | os.O_NONBLOCK)
 
 
 @contextlib.contextmanager
 def _explaining(caller: str, shown: str) -> Iterator[None]:
-    """Have the system's errors name the user's path, and not a draft's or none."""
+    """Have the system's errors name the user's path, and not a temporary file's or none."""
     try:
         yield
     except OSError as error:
         raise OSError(error.errno, f"{caller}: {error.strerror or error}", shown) from None
+    except safetensors.BadFile as problem:
+        raise ValueError(f"{caller}: {shown!r} {problem}") from None
 
 
 def _record(target: str) -> Resource:
     with _records_lock:
         return _records.setdefault(target, Resource(target))
+
+
+def _folder_of(shown: str) -> str:
+    """The folder that a file was named in, though the file may be a link into another."""
+    return os.path.realpath(os.path.dirname(shown))
 
 
 def _is_path(value: object) -> bool:
@@ -151,7 +202,7 @@ def _resolve(caller: str, path: Any) -> tuple[str, str]:
     if not _is_path(path):
         raise TypeError(f"{caller}: expected a file's path, not {type_name(path)}")
     shown = os.fsdecode(path)
-    if not os.path.basename(shown) or "\0" in shown:
+    if not (shown if caller == "load" else os.path.basename(shown)) or "\0" in shown:
         raise ValueError(f"{caller}: {shown!r} is not the name of a file")
     return shown, os.path.realpath(shown)
 

@@ -9,12 +9,12 @@ from __future__ import annotations
 import json
 import math
 import os
-import stat
 from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from aioflow.devices.dtypes import is_bfloat16, load_bfloat16
 from aioflow.devices.interface import Array, DType, Shape
 
 METADATA = "__metadata__"
@@ -54,6 +54,8 @@ class Entry(NamedTuple):
 
 
 def code_of(name: str, dtype: DType) -> str:
+    if is_bfloat16(dtype):
+        return "BF16"
     if (code := _CODES.get(dtype.newbyteorder("<"))) is None:
         raise TypeError(
             f"save: {name!r} is {dtype}, which safetensors cannot hold; "
@@ -78,15 +80,15 @@ def write(file: IO[bytes], arrays: Mapping[str, Array], metadata: Mapping[str, s
         raise ValueError(f"save: names and metadata take {len(text):,} bytes; the limit is 100 MB")
     file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
     for _, array in order:
+        if is_bfloat16(array.dtype):
+            array = array.view(np.uint16)
         file.write(_bytes_of(np.ascontiguousarray(array, array.dtype.newbyteorder("<"))))
 
 
 def read_header(file: IO[bytes]) -> tuple[list[Entry], dict[str, str]]:
     """The entries, checked against the file's size, and the metadata."""
-    status = os.fstat(file.fileno())
-    if not stat.S_ISREG(status.st_mode):
-        raise BadFile("is not a regular file")
-    header = _header(file, status.st_size)
+    size = os.fstat(file.fileno()).st_size
+    header = _header(file, size)
     metadata = header.pop(METADATA, None) or {}
     if not isinstance(metadata, dict) or not all(type(each) is str for each in metadata.values()):
         raise BadFile("is damaged: its metadata is not a mapping of strings")
@@ -96,14 +98,16 @@ def read_header(file: IO[bytes]) -> tuple[list[Entry], dict[str, str]]:
         if entry.start != reached:
             raise BadFile(f"is damaged: {entry.name!r} does not start where the one before it ends")
         reached = entry.end
-    if reached > status.st_size:
-        raise _truncated(status.st_size, reached)
-    if reached < status.st_size:
-        raise BadFile(f"is damaged: {status.st_size - reached:,} bytes follow its last tensor")
+    if reached > size:
+        raise _truncated(size, reached)
+    if reached < size:
+        raise BadFile(f"is damaged: {size - reached:,} bytes follow its last tensor")
     return entries, metadata
 
 
-def read_array(file: Any, entry: Entry, allocate: Callable[[Shape, DType], Array]) -> Array:
+def read_array(
+    file: Any, entry: Entry, allocate: Callable[[Shape, DType], Array], *, widen: bool
+) -> Array:
     stored = _STORED[entry.code]
     try:
         array = allocate(entry.shape, stored.newbyteorder("="))
@@ -116,6 +120,8 @@ def read_array(file: Any, entry: Entry, allocate: Callable[[Shape, DType], Array
         array.byteswap(inplace=True)
     if entry.code != "BF16":
         return array
+    if not widen:
+        return array.view(load_bfloat16())
     widened = allocate(entry.shape, np.dtype(np.float32))
     np.left_shift(array, 16, out=widened.view(np.uint32), dtype=np.uint32)
     return widened

@@ -44,7 +44,10 @@ class BlockCache:
         return None
 
     def lease(self, block: Any, size: int, address: int, shape: Shape, dtype: DType) -> Array:
-        return np.asarray(_Lease(self, block, size, address, shape, dtype))
+        array = np.asarray(_Lease(self, block, size, address, shape, dtype))
+        if dtype.kind == "V":  # the array interface has no name for bfloat16
+            return array.view(dtype)
+        return array
 
     def lent(self, array: Array) -> bool:
         """Whether `array` lies in one of these blocks."""

@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 import aioflow as af
-from aioflow.checkpoints import drafts
+from aioflow.checkpoints import atomic_write
 from tests.support import boom, run_python
 
 DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64"
@@ -23,10 +23,10 @@ def path(tmp_path):
     return tmp_path / "model.safetensors"
 
 
-@pytest.fixture(params=["nameless", "named"])
-def either_draft(request, monkeypatch):
+@pytest.fixture(params=["unnamed", "named"])
+def either_temporary_file(request, monkeypatch):
     if request.param == "named":
-        monkeypatch.setattr(drafts, "_open_nameless", lambda folder: None)
+        monkeypatch.setattr(atomic_write, "_open_unnamed", lambda folder: None)
 
 
 def samples():
@@ -100,6 +100,16 @@ def test_bfloat16_is_widened_exactly(path):
     assert_holds(af.load(path).result(), expected)
 
 
+@pytest.mark.parametrize("shape", [(), (3,), (300, 400)])
+def test_bfloat16_is_saved_and_can_be_kept(path, shape):
+    array = np.random.default_rng(0).normal(size=shape).astype(af.bfloat16)
+    af.save(path, {"w": af.asarray(array).T, "half": np.float16(1)}).result()
+    with safetensors.safe_open(path, "np") as file:
+        assert file.get_slice("w").get_dtype() == "BF16"
+    assert_holds(af.load(path, widen=False).result(), {"w": array.T, "half": np.float16(1)})
+    assert_holds(af.load(path).result(), {"w": array.T.astype("f4"), "half": np.float16(1)})
+
+
 def test_saves_and_loads_keep_program_order(path, gate, aioflow_device, monkeypatch):
     link = path.with_name("latest")
     link.symlink_to(path.name)
@@ -131,7 +141,7 @@ def test_updates_do_not_wait_for_the_disk(path, gate, monkeypatch):
     assert af.load(path).result()["x"].numpy()[0] == 0
 
 
-def test_a_spoilt_tensor_or_a_cancellation_leaves_the_old_file(path, gate, either_draft):
+def test_a_spoilt_tensor_or_a_cancellation_leaves_the_old_file(path, gate, either_temporary_file):
     af.save(path, {"x": 1}).result()
     spoilt, held = af.zeros(2), af.zeros(2)
     af.submit(boom, writes=[spoilt])
@@ -145,7 +155,7 @@ def test_a_spoilt_tensor_or_a_cancellation_leaves_the_old_file(path, gate, eithe
     assert os.listdir(path.parent) == [path.name]
 
 
-def test_permissions_are_kept(path, either_draft):
+def test_permissions_are_kept(path, either_temporary_file):
     plain = path.with_name("plain")
     plain.touch()
     af.save(path, {}).result()
@@ -158,10 +168,10 @@ def test_permissions_are_kept(path, either_draft):
 def test_a_full_disk_and_kills_leave_the_old_file_and_no_litter(path):
     source = """
         import resource
-        from aioflow.checkpoints import drafts
+        from aioflow.checkpoints import atomic_write
         path = sys.argv[1]
         if sys.argv[2] == "named":
-            drafts._open_nameless = lambda folder: None
+            atomic_write._open_unnamed = lambda folder: None
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
         try:
             af.save(path, {"x": af.zeros(10_000)}).result()
@@ -171,7 +181,7 @@ def test_a_full_disk_and_kills_leave_the_old_file_and_no_litter(path):
         af.save(path, {"x": 2}).result()
     """
     af.save(path, {"x": 1}).result()
-    for kind, files_left in ("named", 2), ("nameless", 1):
+    for kind, files_left in ("named", 2), ("unnamed", 1):
         killed = run_python(source, path, kind)
         assert killed.returncode == -signal.SIGKILL, killed.stderr
         assert killed.stdout == f"{errno.EFBIG} {path} 1\n"
@@ -179,12 +189,12 @@ def test_a_full_disk_and_kills_leave_the_old_file_and_no_litter(path):
         assert af.load(path).result()["x"].item() == 1
 
 
-def test_a_draft_that_is_being_written_is_not_removed(path, monkeypatch):
-    monkeypatch.setattr(drafts, "_open_nameless", lambda folder: None)
-    draft = drafts.Draft(str(path))
-    drafts._remove_abandoned(str(path.parent), -1)
-    draft.commit()
-    draft.close()
+def test_a_temporary_file_that_is_being_written_is_not_removed(path, monkeypatch):
+    monkeypatch.setattr(atomic_write, "_open_unnamed", lambda folder: None)
+    new = atomic_write.AtomicWrite(str(path))
+    atomic_write._remove_abandoned(str(path.parent), -1)
+    new.commit()
+    new.close()
     assert os.listdir(path.parent) == [path.name]
 
 

@@ -1,4 +1,4 @@
-"""The element types. They are NumPy's, on every device."""
+"""The element types, on every device: NumPy's, and bfloat16 from ml_dtypes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from aioflow.devices.interface import DType
+from aioflow.devices.dtypes import DType, is_bfloat16, load_bfloat16
 
 bool = np.dtype(np.bool_)
 int8 = np.dtype(np.int8)
@@ -32,6 +32,17 @@ def supported(caller: str, dtype: Any) -> DType:
     """`dtype` as one of the above, in this machine's byte order."""
     try:
         given = dtype if isinstance(dtype, np.dtype) else np.dtype(dtype)
+        if given.kind == "V" and is_bfloat16(given) and given.isnative:
+            return load_bfloat16()
         return _BY_LAYOUT[given.kind, given.itemsize]
     except (TypeError, KeyError):
+        if isinstance(dtype, str) and dtype == "bfloat16":  # NumPy learns the name from ml_dtypes
+            return load_bfloat16()
         raise TypeError(f"{caller}: tensors hold booleans and numbers, not {dtype!s}") from None
+
+
+def __getattr__(name: str) -> DType:
+    """`bfloat16`, which is loaded on first use and so is not in `ALL`."""
+    if name != "bfloat16":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return load_bfloat16()

@@ -1,8 +1,8 @@
-"""Replacing a file whole: write a draft beside it, flush that to the disk, then rename it.
+"""Replacing a file atomically: write a temporary file beside it, flush that, then rename it.
 
-Where the file system allows, a draft has no name until it is complete, so a kill leaves nothing.
-Elsewhere (NFS) it is a hidden file that its writer keeps locked, and the next process to save in
-that folder removes those that nobody has locked.
+Where the file system allows (O_TMPFILE), the temporary file has no name until it is complete, so a
+kill leaves nothing. Elsewhere (NFS) it is a hidden file that its writer keeps locked, and the next
+process to save in that folder removes those that nobody has locked.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ import re
 import stat
 from typing import IO
 
-_DRAFT_NAME = re.compile(r"\.aioflow-[0-9a-f]{16}\.draft")
+_TEMPORARY_NAME = re.compile(r"\.aioflow-[0-9a-f]{16}\.draft")
 
 
-class Draft:
+class AtomicWrite:
     """A `file` that takes the place of `target` on `commit`. Closing or dropping it discards it."""
 
     def __init__(self, target: str) -> None:
@@ -27,9 +27,9 @@ class Draft:
         mode = _mode_to_keep(target)
         _remove_abandoned(self._folder, os.getpid())
         self._path = os.path.join(self._folder, f".aioflow-{os.urandom(8).hex()}.draft")
-        nameless = _open_nameless(self._folder)
-        self._named = nameless is None
-        descriptor = _open_named(self._path) if nameless is None else nameless
+        unnamed = _open_unnamed(self._folder)
+        self._named = unnamed is None
+        descriptor = _open_named(self._path) if unnamed is None else unnamed
         self.file: IO[bytes] = os.fdopen(descriptor, "wb")
         self._writer = os.getpid()
         if mode is not None:
@@ -56,14 +56,14 @@ class Draft:
         if os.getpid() == self._writer:  # and not a forked child
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
-        with contextlib.suppress(OSError):  # a full disk refuses the last bytes again
+        with contextlib.suppress(OSError):  # on a full disk, the flush in close fails too
             self.file.close()
 
     __del__ = close
 
 
 def _mode_to_keep(target: str) -> int | None:
-    """A rename would replace things that a write respects: devices, and read-only files."""
+    """The target's permissions. A rename would replace even a device or a read-only file."""
     try:
         mode = os.stat(target).st_mode
     except FileNotFoundError:
@@ -77,12 +77,12 @@ def _mode_to_keep(target: str) -> int | None:
     return stat.S_IMODE(mode)
 
 
-def _open_nameless(folder: str) -> int | None:
+def _open_unnamed(folder: str) -> int | None:
     if not os.path.isdir("/proc/self/fd"):
         return None
     try:
         descriptor = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
-    except (AttributeError, OSError):  # if the folder is at fault, the named draft will say so
+    except (AttributeError, OSError):  # if the folder is at fault, _open_named will say so
         return None
     _lock(descriptor)
     return descriptor
@@ -92,21 +92,21 @@ def _open_named(path: str) -> int:
     while True:
         descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666)
         _lock(descriptor)
-        if os.path.exists(path):  # or another process took it for abandoned before the lock
+        if os.path.exists(path):  # else another process removed it before we had locked it
             return descriptor
         os.close(descriptor)
 
 
 def _lock(descriptor: int) -> None:
-    with contextlib.suppress(OSError):  # with no locks here, nobody removes drafts either
+    with contextlib.suppress(OSError):  # with no locks here, nobody removes the file either
         fcntl.flock(descriptor, fcntl.LOCK_EX)
 
 
 @functools.lru_cache(maxsize=256)  # once for each process: a folder may hold very many files
 def _remove_abandoned(folder: str, process: int) -> None:
     with contextlib.suppress(OSError):
-        for name in filter(_DRAFT_NAME.fullmatch, os.listdir(folder)):
+        for name in filter(_TEMPORARY_NAME.fullmatch, os.listdir(folder)):
             path = os.path.join(folder, name)
-            with contextlib.suppress(OSError), open(path, "r+b") as draft:
-                fcntl.flock(draft, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with contextlib.suppress(OSError), open(path, "r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 os.unlink(path)
