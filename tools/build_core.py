@@ -25,7 +25,8 @@ MODULES = """
     tensor/core/checks tensor/core/dispatch tensor/core/fetch tensor/core/kernels tensor/core/layout
     tensor/core/memory_stats tensor/core/op tensor/core/spec tensor/core/storage tensor/core/tensor
     tensor/core/view_ops tensor/interop/from_host
-    graphs/cache graphs/memory graphs/program graphs/replay graphs/steps monitor/trace/recorder
+    graphs/cache graphs/execution/program graphs/execution/replay graphs/execution/workspaces
+    graphs/passes/frame_ops monitor/trace/recorder
 """
 SOURCES = {f"aioflow.{each.replace('/', '.')}": f"aioflow/{each}.py" for each in MODULES.split()}
 SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")

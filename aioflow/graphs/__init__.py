@@ -1,15 +1,16 @@
 """`@af.graph`: a function of tensors, traced once for each signature and then replayed.
 
-`tracing` records the function's ops as `nodes`. `simplify` drops the dead and repeated ones,
-`regions` fuses the rest, and `branches` cuts them into tasks. `lowering` turns a task into plain
-calls on planned `memory`. A call of the `program` issues one instruction for each task (`replay`).
-Before that, `guards` test that the `places` which the function read still hold the same.
+`decorator` is the public object, and `cache` finds the compiled program for a call's signature.
+A program is made in stages, which share the intermediate representation in `ir`:
 
-What a region becomes is up to one of three `backends`: `cpu` calls NumPy, while `native` and `gpu`
-generate a kernel (`codegen`). On a GPU, `capturing` replays runs of kernels as CUDA graphs.
+    trace/      records the function's ops, and guards the other values that it reads
+    passes/     simplifies and fuses the ops, splits them into tasks, and plans their memory
+    backends/   turns each fused region into a call: NumPy, native CPU code or a CUDA kernel
+    codegen/    writes the LLVM IR and the CUDA C for the last two
+    execution/  issues and runs the tasks of each call
 """
 
 from aioflow.graphs.decorator import Graph, graph
-from aioflow.graphs.tracing import TraceError
+from aioflow.graphs.trace.recorder import TraceError
 
 __all__ = ["Graph", "TraceError", "graph"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from aioflow.graphs.nodes import Node
+from aioflow.graphs.ir import Node
 from aioflow.runtime import add_note, format_stack
 
 

@@ -12,9 +12,10 @@ from typing import Any, Final
 import numpy as np
 from mypy_extensions import mypyc_attr
 
-from aioflow.graphs import guards, places, tracing, trees
-from aioflow.graphs.program import Program
-from aioflow.graphs.resources import Resources
+from aioflow.graphs import pytree
+from aioflow.graphs.execution.program import Program
+from aioflow.graphs.execution.resources import Resources
+from aioflow.graphs.trace import guards, recorder, sources
 from aioflow.runtime import Callsite, ClosedError, get_options, hooks
 from aioflow.tensor import Tensor, as_tensors, awaited_array, tracer
 
@@ -63,7 +64,7 @@ class Cache:
         self.check_open()
         leaves: list[Any] = []
         given = (args, dict(sorted(keywords.items()))) if keywords else args
-        tree = trees.flatten(given, leaves, _ARGUMENT_LEAVES)
+        tree = pytree.flatten(given, leaves, _ARGUMENT_LEAVES)
         arrays = [at for at, each in enumerate(leaves) if type(each) is np.ndarray]
         if arrays:
             leaves = as_tensors(self.name, leaves)
@@ -77,11 +78,11 @@ class Cache:
         except TypeError:
             raise TypeError(self._unhashable(tree)) from None
         if program is None or _change(program, function):
-            traced = partial(tracing.call_with, self.name, function, tree, bool(keywords))
-            record = partial(tracing.record, self.name, traced, specs)
+            traced = partial(recorder.call_with, self.name, function, tree, bool(keywords))
+            record = partial(recorder.record, self.name, traced, specs)
             try:
                 program = self._compile(key, function, tree, record)
-            except tracing.TraceError:
+            except recorder.TraceError:
                 if all(spec.nbytes >= 0 for spec in specs):
                     raise
                 for each in leaves:  # the function may have asked for a shape that is pending
@@ -134,7 +135,7 @@ class Cache:
             return program
 
     def _trace(self, function: Any, tree: Any, record: Any) -> Program:
-        read = places.of(function, trees.plain_values(tree))
+        read = sources.of(function, pytree.plain_values(tree))
         recording, guard = guards.trace(self.name, read, record)
         program = Program(self.name, recording, self.resources)
         program.guard = guard
@@ -157,9 +158,9 @@ class Cache:
             self._warned.add(words)
             warnings.warn(f"graph {self.name!r} {words}", RuntimeWarning, stacklevel=1)
 
-    def _unhashable(self, tree: trees.Tree) -> str:
+    def _unhashable(self, tree: pytree.Tree) -> str:
         kind = "something"
-        for value in trees.plain_values(tree):
+        for value in pytree.plain_values(tree):
             kind = type(value).__name__
             try:
                 hash(value)

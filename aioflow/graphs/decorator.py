@@ -11,7 +11,7 @@ from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from aioflow._platform.pickling import global_name
-from aioflow.graphs import explaining
+from aioflow.graphs import explain
 from aioflow.graphs.cache import Cache
 from aioflow.runtime import capture_callsite, get_options, type_name
 from aioflow.tensor import tracer
@@ -70,7 +70,7 @@ class Graph(Generic[Params, Result]):
         if not programs:
             state = "closed" if cache.closed else "not traced yet: call it, or its warmup"
             return f"graph {cache.name!r} is {state}"
-        return "\n\n".join(map(explaining.describe, programs))
+        return "\n\n".join(map(explain.describe, programs))
 
     def close(self) -> None:
         """Take no more calls, and free the threads and buffers once those in flight have ended.

@@ -1,7 +1,7 @@
 import pytest
 
 import aioflow as af
-from aioflow.graphs import native
+from aioflow.graphs.execution import tiering
 from tests.support import REAL_GPU
 
 
@@ -16,8 +16,8 @@ def backend(request, aioflow_session, monkeypatch):
     """Each way to run a region. Native code takes over from the first call on."""
     if request.param == "native":
         pytest.importorskip("llvmlite")
-        monkeypatch.setattr(native, "_LOADING_MICROSECONDS", 0)
-        monkeypatch.setattr(native, "_MICROSECONDS_PER_NODE", 0)
+        monkeypatch.setattr(tiering, "_LOADING_MICROSECONDS", 0)
+        monkeypatch.setattr(tiering, "_MICROSECONDS_PER_NODE", 0)
     device = "cuda" if request.param == "cuda" else "cpu"
     af.configure(device=device, native=request.param == "native")
     return request.param

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import aioflow as af
-from aioflow.graphs import branches, cpu, native
+from aioflow.graphs.backends import cpu, native
 from aioflow.graphs.codegen import cuda
+from aioflow.graphs.execution import tiering
+from aioflow.graphs.passes import partition
 from aioflow.tensor.core import blockwise
 
 SHAPE = (4, 6, 6)
@@ -106,12 +108,12 @@ def outcomes(function, seed):
 )
 def test_random_graphs_equal_eager(aioflow_session, device, plan, monkeypatch):
     af.configure(device=device, native="native" in plan)
-    monkeypatch.setattr(native, "_LOADING_MICROSECONDS", 1)  # so it takes over at the second call
-    monkeypatch.setattr(native, "_MICROSECONDS_PER_NODE", 0)
+    monkeypatch.setattr(tiering, "_LOADING_MICROSECONDS", 1)  # so it takes over at the second call
+    monkeypatch.setattr(tiering, "_MICROSECONDS_PER_NODE", 0)
     if "large" in plan:
         monkeypatch.setattr(blockwise, "BLOCK_ELEMENTS", 24)
         monkeypatch.setattr(cpu, "_BLOCKED_ELEMENTS", 2)
-        monkeypatch.setattr(branches, "_WORTH_A_BRANCH", 3 if device == "cpu" else 7)
+        monkeypatch.setattr(partition, "_WORTH_A_BRANCH", 3 if device == "cpu" else 7)
         monkeypatch.setattr(native, "SPLIT_ELEMENTS", 64)
         monkeypatch.setattr(cuda, "_LONGEST_FOR_A_BLOCK", 20)
     seeds = SEEDS // (20 if device == "cuda" else 5 if "native" in plan else 1)

@@ -9,7 +9,7 @@ import os
 import numpy as np
 
 import aioflow as af
-from aioflow.graphs import cpu, native
+from aioflow.graphs.backends import cpu, native
 from aioflow.tensor import UFUNCS
 from aioflow.tensor.core import blockwise
 from tests.graphs.programs import TOLERANCE, Program

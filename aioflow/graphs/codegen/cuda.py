@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable, Sequence
 
 from aioflow.devices.cuda.kernels import C_TYPES, THREADS, Kernel, kernel
-from aioflow.graphs.codegen.nests import Access, Axis, Loops, Pass, Sweep
-from aioflow.graphs.codegen.values import Value, in_order, neutral
+from aioflow.graphs.codegen.expressions import Value, in_order, neutral
+from aioflow.graphs.codegen.loop_nest import Access, Axis, Loops, Pass, Sweep
 
 _WARP = 32
 _LONGEST_FOR_A_BLOCK = 1 << 13

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from aioflow.devices.interface import DType
-from aioflow.graphs.codegen.values import (
+from aioflow.graphs.codegen.expressions import (
     BOOL,
     FLOAT32,
     FLOAT64,
@@ -17,7 +17,7 @@ from aioflow.graphs.codegen.values import (
     Value,
     constant,
 )
-from aioflow.graphs.nodes import Node
+from aioflow.graphs.ir import Node
 from aioflow.tensor import UFUNCS, nn
 
 _LONGEST_FLOAT32_SUM = 4096  # a longer one is added up in float64

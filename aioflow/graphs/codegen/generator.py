@@ -5,10 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence, Set
 
+from aioflow.graphs.codegen.expressions import Value, in_order
 from aioflow.graphs.codegen.formulas import NoFormula
-from aioflow.graphs.codegen.nests import Loops, Nest, Sweep, sweep_of
-from aioflow.graphs.codegen.values import Value, in_order
-from aioflow.graphs.nodes import Node, Slot, dependencies, products
+from aioflow.graphs.codegen.loop_nest import Loops, Nest, Sweep, sweep_of
+from aioflow.graphs.ir import Node, Slot, dependencies, products
 from aioflow.tensor import UFUNCS
 
 _MOST_NODES = 96  # compilers slow down on more

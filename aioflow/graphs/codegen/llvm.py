@@ -9,9 +9,8 @@ from functools import partial
 import numpy as np
 
 from aioflow.devices.interface import DType
-from aioflow.graphs.codegen.nests import Access, Axis, Loops, Pass
-from aioflow.graphs.codegen.values import BOOL, INT64, Value, in_order, neutral
-from aioflow.graphs.codegen.vectors import (
+from aioflow.graphs.codegen.expressions import BOOL, INT64, Value, in_order, neutral
+from aioflow.graphs.codegen.llvm_builder import (
     Vector,
     Writer,
     listed,
@@ -19,6 +18,7 @@ from aioflow.graphs.codegen.vectors import (
     scalar_type,
     vector_type,
 )
+from aioflow.graphs.codegen.loop_nest import Access, Axis, Loops, Pass
 
 LANES = 16
 _BYTE = np.dtype(np.uint8)

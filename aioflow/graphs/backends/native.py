@@ -1,0 +1,118 @@
+"""Graphs on the CPU with the `native` extra: a region is one compiled function."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Sequence, Set
+from typing import Any
+
+import numpy as np
+
+from aioflow.devices.cpu.elementwise import SPLIT_ELEMENTS
+from aioflow.graphs.backends import cpu
+from aioflow.graphs.codegen import jit, llvm, llvm_builder
+from aioflow.graphs.codegen.expressions import Value
+from aioflow.graphs.codegen.generator import Generator
+from aioflow.graphs.codegen.loop_nest import Sweep
+from aioflow.graphs.ir import Node, Slot
+from aioflow.graphs.passes import fusion
+from aioflow.graphs.passes.backend import Call
+from aioflow.graphs.passes.lowering import Lowered
+from aioflow.graphs.passes.partition import Task
+from aioflow.runtime import get_options, parallel_for
+from aioflow.tensor import Scalar
+
+_FEW_ELEMENTS = 32
+_FEWEST_ROWS = 4
+_BRIEF_WORK = 1 << 19  # elements times ops: handing over the GIL would cost more than it frees
+_PIECES_PER_CORE = 8
+QUIET_MODES = frozenset({"ignore", "warn"})  # native code reports no floating-point error
+_PRODUCTS_WITHOUT_BLAS = 1 << 12  # calling it takes as long as this many
+
+
+def is_enabled() -> bool:
+    return get_options().native and jit.is_installed()
+
+
+def lower(task: Task, plain: Lowered) -> Lowered:
+    """The task fused anew and compiled; `plain`, with a warning, if this process cannot do that."""
+    backend = _Native(task)
+    try:
+        return Lowered(fusion.fuse(task.nodes, lambda _: backend), plain.ports, backend)
+    except jit.Unavailable as error:
+        warnings.warn(
+            f"graphs will use NumPy alone, since llvmlite failed: {error}. "
+            "Set AIOFLOW_NATIVE=0 to choose that",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return plain
+
+
+class _Native(Generator, cpu.Numpy):
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        # A large region that cannot all be compiled stays as it is: its parts would go to memory.
+        self._left = {
+            node
+            for region in task.regions
+            if len(region.nodes) > 1 and cpu.is_blocked(region.nodes)
+            if not all(map(self.sweep, region.nodes))
+            for node in region.nodes
+        }
+        self._sweeps |= dict.fromkeys(self._left)
+        self._sweeps |= {
+            node: None
+            for node in task.nodes
+            if not QUIET_MODES.issuperset((node.errors or {}).values())
+        }
+
+    def computes(self, value: Value, sweep: Sweep) -> bool:
+        few = math.prod(sweep.shape) <= _FEW_ELEMENTS
+        return llvm_builder.computes(value) and (few or value.op not in llvm_builder.LIBRARY_CALLS)
+
+    def allows(self, sweep: Sweep, passes: int) -> bool:
+        """A large reduction must walk along memory, and give every core some rows."""
+        small = math.prod(sweep.shape) < SPLIT_ELEMENTS
+        return small or not passes or (sweep.reduces_rows and sweep.outer >= _FEWEST_ROWS)
+
+    def multiplies(self, node: Node, count: int) -> bool:
+        """Only by a vector, and in floats that lie in a row, which makes it a plain sum."""
+        plain = all(ref.view is None and ref.dtype in (np.float32, np.float64) for ref in node.refs)
+        return plain and len(node.refs[1].shape or ()) == 1 and count <= _PRODUCTS_WITHOUT_BLAS
+
+    def fuses(self, earlier: Node, later: Node) -> bool:
+        if earlier in self._left and later in self._left:
+            return cpu.Numpy.fuses(self, earlier, later)
+        return super().fuses(earlier, later)
+
+    def fused(self, nodes: Sequence[Node], inner: Set[Slot]) -> Call | None:
+        loops = self.loops(nodes, inner)
+        if loops is None:
+            return super().fused(nodes, inner)
+        source, size = llvm.Source(loops), math.prod(loops.sweep.shape)
+        shifts = [Scalar(each.offset) for each in loops.shifted]
+        brief = size * len(nodes) < _BRIEF_WORK and size < SPLIT_ELEMENTS // 4
+        function = jit.function(source.text, 2 + len(shifts), len(loops.slots), keeps_gil=brief)
+        if size < SPLIT_ELEMENTS:
+            return Call(function, [Scalar(0), Scalar(source.extent), *shifts, *loops.arguments])
+        pieces = 2 * size // SPLIT_ELEMENTS
+        return Call(_Spread(function, source, pieces), [*shifts, *loops.arguments])
+
+
+class _Spread:
+    """A compiled function, in pieces over the cores."""
+
+    def __init__(self, function: Callable[..., None], source: llvm.Source, pieces: int) -> None:
+        self._function, self._pieces = function, pieces
+        self._extent, self._step = source.extent, source.step
+
+    def __call__(self, *arguments: Any) -> None:
+        pieces = min(self._pieces, _PIECES_PER_CORE * get_options().cores)
+        length = -(-self._extent // (pieces * self._step)) * self._step
+
+        def piece(index: int) -> None:
+            self._function(index * length, min((index + 1) * length, self._extent), *arguments)
+
+        parallel_for(piece, -(-self._extent // length))

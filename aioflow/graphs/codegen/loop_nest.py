@@ -1,0 +1,212 @@
+"""A nest: an outer loop over the kept axes of a shape, around passes over its reduced axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence, Set
+from typing import NamedTuple
+
+from aioflow.devices.interface import Shape
+from aioflow.graphs.codegen import formulas
+from aioflow.graphs.codegen.expressions import Value, in_order
+from aioflow.graphs.ir import Kind, Node, Ref, Slot, domain, products, reduced_axes, whole
+from aioflow.tensor import Layout, layout, shapes
+
+_NORMALISING = ("softmax", "log_softmax", "layer_norm")
+
+
+class Access(NamedTuple):
+    """The element of a slot that goes with each point of a nest."""
+
+    slot: Slot
+    offset: int
+    strides: Shape
+
+
+class Sweep(NamedTuple):
+    """The points that a node visits, and the axes along which it combines them, if any."""
+
+    shape: Shape
+    axes: Shape | None
+
+    @property
+    def inner(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.axes or ())
+
+    @property
+    def outer(self) -> int:
+        return math.prod(self.shape) // self.inner
+
+    @property
+    def reduces_rows(self) -> bool:
+        """Whether the axis that varies fastest is a reduced one."""
+        long = [axis for axis, length in enumerate(self.shape) if length > 1]
+        return bool(long) and long[-1] in (self.axes or ())
+
+
+def sweep_of(node: Node) -> Sweep | None:
+    refs = [*node.refs, *node.targets]
+    if node.op is None or node.kind is Kind.MAKE or not all(ref.known and ref.size for ref in refs):
+        return None
+    if node.kind is Kind.MAP:
+        return Sweep(domain(node), None)
+    if node.kind is Kind.REDUCE:
+        return Sweep(domain(node), reduced_axes(node))
+    shape = domain(node)
+    if node.op_name in _NORMALISING:
+        return Sweep(
+            shape, tuple(sorted(shapes.axes_of(node.params.get("axis", (-1,)), len(shape))))
+        )
+    if products(node) and (len(refs[0].shape or ()) > 1 or len(refs[1].shape or ()) == 1):
+        return Sweep((*shape, _layout(refs[0]).shape[-1]), (len(shape),))
+    return None
+
+
+class Nest:
+    """Values pass from node to node in registers, and all that is stored is stored last."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.sweep = Sweep(shape, None)
+        self.nodes: list[Node] = []
+        self.passes = 0
+        self.values: dict[Access, Value] = {}  # the latest of each
+        self.written: dict[Slot, Access] = {}
+        self._accesses: dict[Slot, set[Access]] = {}
+
+    def add(self, node: Node, own: Sweep, allowed: Callable[[Sweep, int], bool]) -> bool:
+        """False, with nothing changed, if the node does not fit or the nest is not `allowed`."""
+        sweep = self.sweep if own.axes is None else own
+        if sweep.shape != self.sweep.shape or self.sweep.axes not in (None, sweep.axes):
+            return False
+        if sweep != self.sweep and self.nodes:  # what varies along the new axes is now inner
+            nest = Nest(sweep.shape)
+            nest.sweep = sweep
+            if not all(nest.add(x, Sweep(domain(x), None), allowed) for x in self.nodes):
+                return False
+            if added := nest.add(node, own, allowed):
+                vars(self).update(vars(nest))
+            return added
+        accesses = _accesses(node, own, sweep)
+        if accesses is None:
+            return False
+        *reads, target = accesses
+        # Another point of the nest may be computed at any time, so it must not meet this one.
+        if any(self.written.get(each.slot, each) != each for each in reads):
+            return False
+        if self._accesses.get(target.slot, {target}) != {target}:
+            return False
+        values = {each: self.values.get(each) or _load(each, sweep) for each in reads}
+        loaded = map(values.__getitem__, reads)
+        operands = [next(loaded) if type(each) is Ref else each.array for each in node.operands]  # type: ignore[union-attr]
+        result = formulas.result_of(node, operands, sweep.inner)
+        passes = max(self.passes, result.depth + _is_inner(target, sweep))
+        if not allowed(sweep, passes):
+            return False
+        self.sweep, self.passes = sweep, passes
+        self.nodes.append(node)
+        self.values |= {**values, target: result}
+        self.written[target.slot] = target
+        for each in accesses:
+            self._accesses.setdefault(each.slot, set()).add(each)
+        return True
+
+
+class Axis(NamedTuple):
+    length: int
+    strides: dict[Access, int]
+
+
+class Pass(NamedTuple):
+    """One loop over the reduced axes."""
+
+    before: list[Value]  # what it needs that does not vary along them
+    reductions: list[Value]
+    stores: dict[Access, Value]
+
+
+class Loops:
+    """A finished nest in the order of its source. It stores none of the slots in `unstored`."""
+
+    def __init__(self, nest: Nest, unstored: Set[Slot]) -> None:
+        sweep = self.sweep = nest.sweep
+        stores = {at: nest.values[at] for slot, at in nest.written.items() if slot not in unstored}
+        values = in_order(stores.values())
+        loads = [each for each in values if each.op == "load"]
+        self.accesses = list(dict.fromkeys([*[each.detail for each in loads], *stores]))
+        self.slots = list(dict.fromkeys(each.slot for each in self.accesses))
+        self.arguments = [whole(slot) for slot in self.slots]
+        self.written = {each.slot for each in stores}
+        self.shifted = [each for each in self.accesses if each.offset]
+        reduced = sweep.axes or ()
+        self.outer = self._merged([at for at in range(len(sweep.shape)) if at not in reduced])
+        self.inner = self._merged(reduced)
+        inner_stores = {at: value for at, value in stores.items() if _is_inner(at, sweep)}
+        self.last_stores = {at: value for at, value in stores.items() if at not in inner_stores}
+        count = max([0, *[value.depth + (at in inner_stores) for at, value in stores.items()]])
+        # All that is read once is read first: another thread may be the one to write over it.
+        ready = [each for each in values if not each.inner and each.op != "reduce"]
+        self.passes = [
+            Pass(
+                [each for each in ready if each.depth == depth],
+                [each for each in values if each.op == "reduce" and each.depth == depth + 1],
+                inner_stores if depth == count - 1 else {},
+            )
+            for depth in range(count)
+        ]
+        self.last = [each for each in ready if each.depth == count]
+
+    def _merged(self, axes: Sequence[int]) -> list[Axis]:
+        """As few axes as will do."""
+        merged: list[Axis] = []
+        for axis in axes:
+            if (length := self.sweep.shape[axis]) > 1:
+                strides = {each: each.strides[axis] for each in self.accesses}
+                if merged and merged[-1].strides == {at: n * length for at, n in strides.items()}:
+                    length *= merged.pop().length
+                merged.append(Axis(length, strides))
+        return merged or [Axis(1, dict.fromkeys(self.accesses, 0))]
+
+
+def _accesses(node: Node, own: Sweep, sweep: Sweep) -> list[Access] | None:
+    """Of its tensors and then its target."""
+    ndim, reduced = len(sweep.shape), sweep.axes or ()
+    every = list(range(ndim))
+    kept = [axis for axis in every if axis not in reduced]
+    refs = [*node.refs, node.targets[0]]
+    if products(node) and len(refs[1].shape or ()) == 1:
+        axes = [every, every[-1:], kept]
+    elif products(node):
+        *batch, rows, columns, common = every
+        axes = [[*batch, rows, common], [*batch, common, columns], kept]
+    elif node.kind is Kind.REDUCE:
+        axes = [every, every if node.params["keepdims"] else kept]
+    elif own.shape in (sweep.shape, tuple(1 if at in reduced else sweep.shape[at] for at in every)):
+        axes = [every] * len(refs)
+    elif own.shape == tuple(sweep.shape[at] for at in kept):
+        axes = [kept] * len(refs)
+    else:
+        return None
+    return [_access(ref, along, ndim) for ref, along in zip(refs, axes, strict=True)]
+
+
+def _access(ref: Ref, axes: Sequence[int], ndim: int) -> Access:
+    """Its last axis goes with the last of `axes`, and so on."""
+    offset, shape, steps = _layout(ref)
+    strides = [0] * ndim
+    for axis, length, step in zip(axes[::-1], shape[::-1], steps[::-1], strict=False):
+        strides[axis] = step if length > 1 else 0
+    return Access(ref.slot, offset, tuple(strides))
+
+
+def _layout(ref: Ref) -> Layout:
+    return ref.view if type(ref.view) is Layout else layout.contiguous(ref.shape or ())
+
+
+def _is_inner(access: Access, sweep: Sweep) -> bool:
+    return any(access.strides[axis] for axis in sweep.axes or ())
+
+
+def _load(access: Access, sweep: Sweep) -> Value:
+    dtype = access.slot.spec.dtype
+    assert dtype is not None
+    return Value("load", dtype, detail=access, inner=_is_inner(access, sweep))

@@ -1,0 +1,167 @@
+"""Runs one task of a graph: in the caller if it is brief, or else as its instruction."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from typing import Any
+
+from aioflow.devices import CPU
+from aioflow.graphs.backends import native
+from aioflow.graphs.codegen import jit
+from aioflow.graphs.execution import failures
+from aioflow.graphs.execution.workspaces import Workspace, Workspaces
+from aioflow.graphs.ir import Kind, Slot, slots_of
+from aioflow.graphs.passes.backend import Backend
+from aioflow.graphs.passes.lowering import Lowered
+from aioflow.graphs.passes.partition import Task
+from aioflow.runtime import HANDOVER_COST, KERNEL, TINY, USER, Failure
+from aioflow.tensor import Buffer, Source, kernels
+
+
+class Replay:
+    """Any number of its calls may overlap."""
+
+    def __init__(
+        self, task: Task, shared: Set[Slot], workspaces: Workspaces, backend: Backend
+    ) -> None:
+        nodes = task.nodes
+        ports = [slot for slot in slots_of(nodes) if slot in shared]
+        self.device = task.device
+        self.lowered = Lowered(task.regions, ports, backend)
+        self.compiled: Lowered | None = None  # to native code; set under the lock of `jit`
+        self.workspaces = workspaces
+        self._task, self._backend = task, backend
+        made = {ref.slot for node in nodes for ref in node.targets[: node.made]}
+        written = {ref.slot for node in nodes for ref in node.targets}
+        lent = {ref.slot for node in nodes if node.kind is Kind.USER for ref in node.refs}
+        self.made = [at for at, slot in enumerate(ports) if slot in made]
+        self.read = [at for at, slot in enumerate(ports) if slot not in made]
+        self.written = [at for at, slot in enumerate(ports) if slot in written]
+        self.lent = [at for at, slot in enumerate(ports) if slot in lent]
+        self.updates = len(self.written) > len(self.made)
+        self.cost: int = min(sum([node.cost for node in nodes]), 2 * HANDOVER_COST)
+        has_users_code = any(node.kind is Kind.USER for node in nodes)
+        self.kind: int = USER if has_users_code else TINY if self.cost <= HANDOVER_COST else KERNEL
+
+    @property
+    def latest(self) -> Lowered:
+        return self.compiled if self.compiled and native.is_enabled() else self.lowered
+
+    def compile(self) -> None:
+        self._backend.precompile(self.lowered)
+        if self.device is CPU and native.is_enabled():
+            self.in_native_code()
+
+    def in_native_code(self) -> Lowered:
+        return self.compiled or self._compile_once()
+
+    def _compile_once(self) -> Lowered:
+        with jit.lock:
+            if self.compiled is None:
+                self.compiled = native.lower(self._task, self.lowered)
+            return self.compiled
+
+
+class Run:
+    """One call of a task, with a source and a buffer for each of its ports."""
+
+    def __init__(
+        self, replay: Replay, sources: list[Source], buffers: list[Buffer], keys: Any, native: bool
+    ) -> None:
+        self.replay = replay
+        self.sources = sources
+        self.buffers = buffers
+        self.keys = keys
+        self.native = native and replay.device is CPU
+        self.error: Any = None
+        self._lowered: Any = None
+        self._home: object = None
+        self._workspace: Workspace | None = None
+        self._frame: list[Any] = []
+        self._failed_call = 0
+
+    def __call__(self) -> None:
+        """As an instruction: do it all, or what a failure in the caller has left."""
+        try:
+            if self.error is None:
+                self.attempt()
+            if self.error is not None:
+                error, self.error = self.error, None
+                failed = self._lowered.covered[self._failed_call]
+                units = self._lowered.units[failed.start : failed.stop]
+                self._finish_apart(failed.stop, failures.spoilt_by(error, units))
+        finally:
+            self._release()
+
+    def attempt(self) -> None:
+        """Make the calls. If one raises, stop there and keep its `error`."""
+        frame = self._begin()
+        calls: list[tuple[Any, Any]] = self._lowered.fast_calls
+        at = 0
+        try:
+            for function, pick in calls:
+                function(*pick(frame))
+                at += 1
+        except Exception as error:
+            self.error, self._failed_call = error, at
+            return
+        self._fill()
+        self._release()
+
+    def with_spoilt_inputs(self) -> None:
+        """The runtime calls this instead if something that it reads is spoilt."""
+        replay, buffers, running = self.replay, self.buffers, failures.running()
+        spoilt: dict[Slot, Failure] = {}
+        passed: dict[Failure, Failure] = {}
+        for at in replay.read:
+            buffer, slot = buffers[at], replay.lowered.ports[at]
+            if (failure := buffer.failure) is None:
+                continue
+            if failure not in passed:
+                passed[failure] = failure.passed_to(running)
+            spoilt[slot] = passed[failure]
+            if buffer.array is None:
+                self.sources[at] = buffer
+                if at in replay.written and buffer.spec.nbytes == slot.spec.nbytes >= 0:
+                    buffer.fill(kernels.allocate(buffer.spec))
+        # Writing all of an argument that is part of a spoilt tensor does not heal that tensor.
+        parts = [at for at in replay.written if not isinstance(self.sources[at], Buffer)]
+        unhealed = {at: buffers[at].failure for at in parts}
+        try:
+            self._begin()
+            self._finish_apart(0, spoilt)
+        finally:
+            self._release()
+        for at, earlier in unhealed.items():
+            buffers[at].failure = buffers[at].failure or earlier
+
+    def _begin(self) -> list[Any]:
+        replay = self.replay
+        device = replay.device
+        lowered: Any = replay.in_native_code() if self.native else replay.lowered
+        self._lowered = lowered
+        self._home = device.name if device is CPU else device._xp.cuda.get_current_stream().ptr
+        workspace = self._workspace = replay.workspaces.take(self._home, device, lowered.nbytes)
+        frame = self._frame = workspace.frame_for(lowered)
+        for at, source in enumerate(self.sources):
+            frame[at] = source.array
+        if self.keys:
+            for place, position in lowered.drawn:
+                frame[place] = self.keys[position]
+        return frame
+
+    def _finish_apart(self, first: int, spoilt: dict[Slot, Failure]) -> None:
+        written = {at: self.buffers[at] for at in self.replay.written}
+        failures.finish(self._lowered, first, self._frame, written, spoilt)
+        self._fill()
+
+    def _fill(self) -> None:
+        for at in self.replay.made:
+            if self.buffers[at].failure is None:
+                self.buffers[at].fill(self._frame[at])
+
+    def _release(self) -> None:
+        self._frame.clear()  # a failure's traceback holds it
+        if self._workspace is not None:
+            self.replay.workspaces.give_back(self._home, self._workspace)
+            self._workspace = None

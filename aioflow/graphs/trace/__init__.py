@@ -1,0 +1,1 @@
+"""Records a function's ops (`recorder`), and detects when the record is out of date (`guards`)."""
