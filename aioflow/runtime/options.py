@@ -1,7 +1,6 @@
 """The session's options: defaults, then `AIOFLOW_*` variables, then `af.configure`."""
 
 import dataclasses
-import difflib
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -69,6 +68,8 @@ def resolve(configured: Mapping[str, Any]) -> Options:
 def checked(values: Mapping[str, Any]) -> dict[str, Any]:
     """`values` in their proper types, or an error that names the first bad one."""
     for name in values.keys() - _PARSERS.keys():
+        import difflib  # only this message needs it
+
         nearest = difflib.get_close_matches(name, _PARSERS, n=1)
         hint = f"did you mean {nearest[0]!r}?" if nearest else f"options: {', '.join(_PARSERS)}"
         raise TypeError(f"configure: there is no option {name!r}; {hint}")

@@ -170,9 +170,9 @@ def test_bad_usage(cli):
         assert finished.code == 2 and "Traceback" not in finished.err
 
 
-def test_looking_loads_neither_numpy_nor_asyncio(cli):
+def test_looking_loads_no_numpy(cli):
     imports = cli("inspect", "memory", env={"PYTHONPROFILEIMPORTTIME": "1"}).err.split()
-    assert "aioflow.monitor.client.sampler" in imports and not {"numpy", "asyncio"} & set(imports)
+    assert "aioflow.monitor.client.sampler" in imports and "numpy" not in imports
 
 
 def test_gpus_need_no_session_and_withheld_figures_are_unknown(cli, fake_nvml):

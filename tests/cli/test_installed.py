@@ -15,7 +15,7 @@ import pytest
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[2]
-PACKAGED = "aioflow cli plugins tools pyproject.toml README.md LICENSE .gitignore"
+PACKAGED = "aioflow cli tools pyproject.toml README.md LICENSE .gitignore"
 
 
 def run(*command, cwd):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from aioflow._platform import procfs
-from aioflow.devices import nvml
+from aioflow.monitor import nvml
 from aioflow.monitor.client.rpc import Reply, listed_pids
 from aioflow.monitor.protocol import Record
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from aioflow import devices
 from aioflow._platform import core_status, usable_memory
-from aioflow.devices import nvml
+from aioflow.monitor import nvml
 from aioflow.monitor.protocol import Record
 from aioflow.runtime import Stream, configure, session
 from aioflow.tensor import creation, reductions

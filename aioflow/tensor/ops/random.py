@@ -10,12 +10,11 @@ import itertools
 import math
 import numbers
 import operator
-import secrets
+import os
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import numpy.random  # now: a child forked while a stream imports it could never import it
 
 from aioflow import devices
 from aioflow.devices import CPU, Device
@@ -69,7 +68,8 @@ class Generator:
             if hasattr(self, "_state"):
                 return
         self._seeded = seed is not None
-        self._state = secrets.randbits(128) if seed is None else int(seed), itertools.count()
+        entropy = int.from_bytes(os.urandom(16)) if seed is None else int(seed)
+        self._state = entropy, itertools.count()
 
     def __getstate__(self) -> dict[str, Any]:
         """From Python 3.14 a counter cannot be pickled, and only its text says where it stands."""
@@ -205,6 +205,9 @@ class Generator:
     def _draw(
         self, op: Op, args: tuple[Any, ...], shape: Size, dtype: DType, device: DeviceLike
     ) -> Tensor:
+        # Not left to the stream: a child forked in the middle of an import can never finish it.
+        import numpy.random  # noqa: F401
+
         shape = () if shape is None else shape
         params: dict[str, Any] = {"shape": checks.checked(op.name, shape), "dtype": dtype}
         place = devices.find(device)

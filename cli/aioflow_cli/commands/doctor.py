@@ -3,7 +3,6 @@ from typing import Annotated
 import typer
 
 from aioflow_cli.commands.options import AsJson, check_seconds
-from aioflow_cli.quick_import import without_runtime
 
 __all__ = ["doctor"]
 
@@ -19,9 +18,8 @@ def doctor(
     Exits 1 if something is broken. Having no GPU or no MPI is not that.
     """
     check_seconds("--timeout", timeout, 1, 3600)
-    with without_runtime():  # so that it can report a NumPy that will not load
-        from aioflow.monitor.doctor.report import examine
-        from aioflow_cli.views import checkup, plain
+    from aioflow.monitor.doctor.report import examine
+    from aioflow_cli.views import checkup, plain
 
     report = examine(timeout)
     if as_json:

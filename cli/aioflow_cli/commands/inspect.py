@@ -3,7 +3,6 @@ from typing import Annotated
 import typer
 
 from aioflow_cli.commands.options import AsJson, Pid
-from aioflow_cli.quick_import import without_runtime
 
 __all__ = ["app"]
 
@@ -49,14 +48,13 @@ def memory(pid: Pid = None, limit: Limit = 10, as_json: AsJson = False) -> None:
 def _inspect(
     topic: str, pid: int | None, as_json: bool, *, stacks: bool = False, limit: int = 0
 ) -> None:
-    with without_runtime():
-        from aioflow.monitor.client.rpc import NoSuchSession, folder_problem
-        from aioflow.monitor.client.sampler import Survey
-        from aioflow_cli.views import plain
+    from aioflow.monitor.client.rpc import NoSuchSession, folder_problem
+    from aioflow.monitor.client.sampler import Survey
+    from aioflow_cli.views import plain
 
-        survey = Survey([topic], pid, stacks=stacks, limit=limit)
-        if not as_json:  # between the survey's two looks, when it would be waiting anyway
-            from aioflow_cli.views import inspection
+    survey = Survey([topic], pid, stacks=stacks, limit=limit)
+    if not as_json:  # between the survey's two looks, when it would be waiting anyway
+        from aioflow_cli.views import inspection
     plain.warn(folder_problem())
     try:
         report = survey.report()

@@ -3,7 +3,6 @@ from typing import Annotated
 import typer
 
 from aioflow_cli.commands.options import AsJson, Pid, check_seconds
-from aioflow_cli.quick_import import without_runtime
 
 __all__ = ["app"]
 
@@ -26,11 +25,10 @@ def reset(
 
     Exits 0, 1 (a session was not reset, or there is none with that pid) or 2 (bad usage).
     """
-    with without_runtime():
-        from aioflow.monitor import protocol
-        from aioflow.monitor.client import rpc
-        from aioflow.monitor.client.reset import SeveralSessions, reset_sessions
-        from aioflow_cli.views import plain, resets
+    from aioflow.monitor import protocol
+    from aioflow.monitor.client import rpc
+    from aioflow.monitor.client.reset import SeveralSessions, reset_sessions
+    from aioflow_cli.views import plain, resets
 
     check_seconds("--timeout", timeout, 0, protocol.LONGEST_RESET)
     if every and pid is not None:

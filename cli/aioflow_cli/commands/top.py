@@ -3,7 +3,6 @@ from typing import Annotated
 import typer
 
 from aioflow_cli.commands.options import Pid, check_seconds
-from aioflow_cli.quick_import import without_runtime
 
 __all__ = ["top"]
 
@@ -14,10 +13,9 @@ def top(
 ) -> None:
     """Watch running sessions; q quits. Without a terminal it prints once."""
     check_seconds("--interval", interval, 0.25, 3600)
-    with without_runtime():
-        from aioflow.monitor.client.rpc import NoSuchSession, folder_problem
-        from aioflow.monitor.client.sampler import Survey
-        from aioflow_cli.views import plain, screen, top
+    from aioflow.monitor.client.rpc import NoSuchSession, folder_problem
+    from aioflow.monitor.client.sampler import Survey
+    from aioflow_cli.views import plain, screen, top
 
     survey = Survey(top.TOPICS, pid, limit=top.LIMIT)
     plain.warn(folder_problem())
