@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from aioflow.devices.cpu import jit
 from aioflow.devices.cpu.elementwise import SPLIT_ELEMENTS
 from aioflow.graphs.backends import cpu
-from aioflow.graphs.codegen import jit, llvm, llvm_builder
+from aioflow.graphs.codegen import llvm, llvm_builder
 from aioflow.graphs.codegen.expressions import Value
 from aioflow.graphs.codegen.generator import Generator
 from aioflow.graphs.codegen.loop_nest import Sweep

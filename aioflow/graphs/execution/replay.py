@@ -6,8 +6,8 @@ from collections.abc import Set
 from typing import Any
 
 from aioflow.devices import CPU
+from aioflow.devices.cpu import jit
 from aioflow.graphs.backends import native
-from aioflow.graphs.codegen import jit
 from aioflow.graphs.execution import failures
 from aioflow.graphs.execution.workspaces import Workspace, Workspaces
 from aioflow.graphs.ir import Kind, Slot, slots_of

@@ -13,8 +13,8 @@ from contextvars import Context
 import numpy as np
 
 from aioflow.devices import CPU
+from aioflow.devices.cpu import jit
 from aioflow.graphs.backends.native import QUIET_MODES
-from aioflow.graphs.codegen import jit
 from aioflow.graphs.execution.resources import Resources
 from aioflow.graphs.ir import domain, products
 from aioflow.graphs.passes.partition import Task

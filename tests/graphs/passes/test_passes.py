@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import aioflow as af
-from aioflow.devices.cpu import memory
+from aioflow.devices.cpu import jit, memory
 from aioflow.graphs.backends import native
-from aioflow.graphs.codegen import jit
 from aioflow.tensor.core import blockwise
 from aioflow.testing import assert_close
 from tests.support import run_python
