@@ -3,6 +3,6 @@
 A spawned child imports this to unpickle the job's functions, and gets that module in its place.
 """
 
-from aioflow.jobs import entry
+from aioflow.jobs.runner import entry
 
 entry.import_in_child()

@@ -7,18 +7,19 @@ from typing import Any, Literal, Self, TypeAlias
 
 from aioflow._platform import peak_host_memory
 from aioflow.jobs.failure import Failure
-from aioflow.jobs.results import Json
 
 __all__ = [
     "EXIT_FAILED",
     "EXIT_INVALID",
     "EXIT_TIMEOUT",
+    "Json",
     "Outcome",
     "Status",
     "StopReason",
     "stopped",
 ]
 
+Json: TypeAlias = "dict[str, Json] | list[Json] | str | int | float | bool | None"
 Status: TypeAlias = Literal["ok", "failed", "invalid", "timeout", "interrupted"]
 StopReason: TypeAlias = signal.Signals | Literal["timeout"]
 

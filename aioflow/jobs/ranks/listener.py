@@ -1,4 +1,4 @@
-"""Reads the keepers' messages. Output goes straight on; what needs a decision becomes an event."""
+"""Reads the reapers' messages. Output goes straight on; what needs a decision becomes an event."""
 
 import binascii
 import json
@@ -8,15 +8,15 @@ from functools import partial
 from typing import IO, Any, NamedTuple
 
 from aioflow.jobs.outcome import Outcome
-from aioflow.jobs.ranks import keeper
-from aioflow.jobs.ranks.bars import Mirror
+from aioflow.jobs.ranks import reaper
 from aioflow.jobs.ranks.output import Lines, Logs, tag
 from aioflow.jobs.ranks.plan import Plan
+from aioflow.jobs.ranks.progress_relay import Mirror
 from aioflow.jobs.view import STDERR, STDOUT, View
 
 __all__ = ["Event", "Listener"]
 
-_MESSAGE = re.compile(re.escape(keeper.MARK) + rb"(\d+) (.) ((?:[\w+/=]{4})*)\n")
+_MESSAGE = re.compile(re.escape(reaper.MARK) + rb"(\d+) (.) ((?:[\w+/=]{4})*)\n")
 _MPIEXEC_CHATTER = re.compile(rb"Ctrl-C")  # its answer to a SIGINT that it is to pass on
 
 
@@ -29,8 +29,8 @@ class Event(NamedTuple):
 class _Rank:
     def __init__(self, prefix: str, view: View) -> None:
         self.streams = {
-            keeper.STDOUT: Lines(prefix, partial(view.write, STDOUT)),
-            keeper.STDERR: Lines(prefix, partial(view.write, STDERR)),
+            reaper.STDOUT: Lines(prefix, partial(view.write, STDOUT)),
+            reaper.STDERR: Lines(prefix, partial(view.write, STDERR)),
         }
         self.bars = Mirror(prefix)
         self.report = bytearray()
@@ -70,9 +70,9 @@ class Listener:
         if kind in rank.streams:
             self._logs.write(number, data)
             rank.streams[kind].feed(data)
-        elif kind == keeper.STARTED:
+        elif kind == reaper.STARTED:
             self._post(Event("started", number))
-        elif kind == keeper.ENDED:
+        elif kind == reaper.ENDED:
             self._post(Event("ended", number, int(data)))
             rank.flush()
         else:

@@ -9,12 +9,12 @@ import sys
 import time
 from dataclasses import dataclass
 
-from aioflow.jobs import hosts
-from aioflow.jobs.config import JobConfig
-from aioflow.jobs.environment import thread_variables
-from aioflow.jobs.errors import ConfigError, Place
-from aioflow.jobs.ranks import keeper
+from aioflow.jobs.config import hosts
+from aioflow.jobs.config.errors import ConfigError, Place
+from aioflow.jobs.config.schema import JobConfig
+from aioflow.jobs.ranks import reaper
 from aioflow.jobs.request import Request
+from aioflow.jobs.runner.environment import thread_variables
 from aioflow.runtime import GPUS_OF_ALL_RANKS, AioflowError, find_placement
 
 __all__ = ["Plan", "make_plan"]
@@ -30,7 +30,7 @@ class Plan:
     env: dict[str, str]
     ranks: range  # those that this process supervises
     world_size: int
-    direct: bool  # the command is the keeper of the one rank, with no mpiexec between
+    direct: bool  # the command is the reaper of the one rank, with no mpiexec between
 
 
 def make_plan(config: JobConfig, request: Request, *, bars: bool) -> Plan | None:
@@ -71,9 +71,9 @@ def make_plan(config: JobConfig, request: Request, *, bars: bool) -> Plan | None
         "direct": not mpiexec,
         "launched_at": time.time(),
     }
-    mode = keeper.THROUGH_MPIEXEC if mpiexec else keeper.DIRECT
-    command = [*mpiexec, sys.executable, "-I", "-S", keeper.__file__, mode]
-    command += [sys.executable, "-P", "-m", "aioflow.jobs.ranks.rank", json.dumps(orders)]
+    mode = reaper.THROUGH_MPIEXEC if mpiexec else reaper.DIRECT
+    command = [*mpiexec, sys.executable, "-I", "-S", reaper.__file__, mode]
+    command += [sys.executable, "-P", "-m", "aioflow.jobs.ranks.rank_main", json.dumps(orders)]
     return Plan(command, env, ranks, size, direct=not mpiexec)
 
 

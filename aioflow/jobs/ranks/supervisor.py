@@ -13,15 +13,15 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from aioflow.jobs.config import JobConfig
-from aioflow.jobs.errors import ConfigError, Place
+from aioflow.jobs.config.errors import ConfigError, Place
+from aioflow.jobs.config.schema import JobConfig
 from aioflow.jobs.failure import Failure
 from aioflow.jobs.outcome import EXIT_FAILED, Outcome, StopReason, stopped
-from aioflow.jobs.ranks import keeper, traces
+from aioflow.jobs.ranks import reaper, traces
 from aioflow.jobs.ranks.listener import Event, Listener
 from aioflow.jobs.ranks.output import Logs
 from aioflow.jobs.ranks.plan import Plan
-from aioflow.jobs.ranks.verdict import Verdict, name_ranks
+from aioflow.jobs.ranks.root_cause import Verdict, name_ranks
 from aioflow.jobs.view import View
 
 __all__ = ["Supervisor"]
@@ -29,7 +29,7 @@ __all__ = ["Supervisor"]
 # In seconds. After a failure the first three follow one another, and must stay under 10 in all.
 _GRACE = 2.0  # for the other ranks to meet the failure in a collective, and handle it
 _TO_STOP_AFTER_FAILURE = 4.0
-_TO_DIE = 2.0  # from telling the keepers to kill, to killing mpiexec
+_TO_DIE = 2.0  # from telling the reapers to kill, to killing mpiexec
 _TO_GIVE_UP = 2.5  # beyond a rank's own patience, for it to say where it is stuck
 _TO_START = 30.0  # beyond the job's timeout, if no rank has begun
 _TO_PRINT = 1.0
@@ -60,7 +60,7 @@ class Supervisor:
         self._reason: StopReason | None = None
         self._killed: list[int] = []
         self._over = self._hurried = False
-        for number in (*keeper.STOPS, *(keeper.USER_SIGNALS if plan.direct else ())):
+        for number in (*reaper.STOPS, *(reaper.USER_SIGNALS if plan.direct else ())):
             signal.signal(number, lambda number, _: self._events.put(Event("signal", 0, number)))
 
     def run(self) -> Outcome:
@@ -100,7 +100,7 @@ class Supervisor:
                 stderr=subprocess.STDOUT,
                 close_fds=not plan.direct,  # an outer launcher's link to MPI is a descriptor
                 start_new_session=True,  # so that a terminal's Ctrl-C comes only through here
-                preexec_fn=partial(keeper.die_with_parent, os.getpid()),
+                preexec_fn=partial(reaper.die_with_parent, os.getpid()),
             )
         except OSError as error:
             cause = f"cannot run {plan.command[0]}: {error.strerror}"
@@ -134,7 +134,7 @@ class Supervisor:
                 self._started = True
                 self._running.add(rank)
                 if self._verdict.stopping:
-                    self._process.send_signal(signal.SIGTERM)  # each keeper heeds only the first
+                    self._process.send_signal(signal.SIGTERM)  # each reaper heeds only the first
             case ("begun", _, patience) if self._began is None:
                 self._began, self._patience = time.monotonic(), patience
                 if self._time_out in self._alarms:
@@ -144,7 +144,7 @@ class Supervisor:
             case ("ended", rank, code) if rank in self._running:
                 self._running.remove(rank)
                 self._verdict.ended(rank, code)
-            case ("signal", _, number) if number in keeper.USER_SIGNALS:
+            case ("signal", _, number) if number in reaper.USER_SIGNALS:
                 self._process.send_signal(number)
             case ("signal", _, number):
                 self._interrupt(signal.Signals(number))
@@ -186,11 +186,11 @@ class Supervisor:
 
     def _kill(self) -> None:
         self._killed = sorted(self._running - self._verdict.outcomes.keys())
-        self._process.send_signal(keeper.KILL)
+        self._process.send_signal(reaper.KILL)
         self._set(self._abandon, _TO_DIE)
 
     def _abandon(self) -> None:
-        """mpiexec's proxies kill the keepers when it dies, and the keepers their ranks."""
+        """mpiexec's proxies kill the reapers when it dies, and the reapers their ranks."""
         if self._process.poll() is None:
             os.killpg(self._process.pid, signal.SIGKILL)  # with any ssh that hangs
         self._set(self._stop_listening, _TO_PRINT)

@@ -43,13 +43,13 @@ def run(
 
     Exits 0, 1 (the job failed), 2 (bad config or usage), 124 (timeout) or 128 + signal.
     """
-    from aioflow.jobs import runner
+    from aioflow.jobs.launch import launch
     from aioflow.jobs.request import Request
     from aioflow_cli.views.run import RunView
 
     options = {"ranks": ranks, "hosts": hosts, "hostfile": hostfile, "log_dir": log_dir}
     request = Request(path=file, overrides=overrides or (), options=options, trace=trace)
-    raise typer.Exit(runner.run(request, RunView(as_json=as_json)))
+    raise typer.Exit(launch(request, RunView(as_json=as_json)))
 
 
 class RunCommand(TyperCommand):

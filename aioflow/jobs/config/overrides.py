@@ -1,10 +1,10 @@
 """`--set KEY=VALUE`: edits to a config's tree, made before it is checked."""
 
-from aioflow.jobs import yaml_tree
-from aioflow.jobs.errors import ConfigError, Place
-from aioflow.jobs.nodes import Node, plain_scalar
+from aioflow.jobs.config import yaml_tree
+from aioflow.jobs.config.errors import ConfigError, Place
+from aioflow.jobs.config.nodes import Node, plain_scalar
+from aioflow.jobs.config.yaml_events import MAX_DEPTH, TOO_DEEP
 from aioflow.jobs.text import shorten
-from aioflow.jobs.yaml_events import MAX_DEPTH, TOO_DEEP
 
 __all__ = ["override"]
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from aioflow.jobs.errors import ConfigError, Place
+from aioflow.jobs.config.errors import ConfigError, Place
 from aioflow.jobs.text import shorten
 
 __all__ = ["Node", "Scalar", "plain_scalar"]

@@ -1,6 +1,6 @@
 """Stays beside one rank: passes on its output and how it ended, and leaves none of its processes.
 
-Run as a script, on the standard library alone: `keeper.py MODE COMMAND...`. It forks in two. The
+Run as a script, on the standard library alone: `reaper.py MODE COMMAND...`. It forks in two. The
 half that was started can be killed at any time, by mpiexec or with its parent. The other half, in
 a session of its own, outlives that just long enough to kill what the rank has left.
 
@@ -48,14 +48,14 @@ def main(mode: str, command: list[str]) -> None:
     if mode == THROUGH_MPIEXEC:  # which gives most ranks an input that never ends
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     orders, relay = os.pipe()
-    if (keeper := os.fork()) == 0:
+    if (reaper := os.fork()) == 0:
         os.close(relay)
         _keep(command, orders)
         return
     while True:
         number = signal.sigwait(_HEARD)
         if number == signal.SIGCHLD:
-            ended, status = os.waitpid(keeper, os.WNOHANG)
+            ended, status = os.waitpid(reaper, os.WNOHANG)
             if ended:
                 break
         elif mode == DIRECT or number not in USER_SIGNALS:  # mpiexec's word that a rank has died
@@ -93,11 +93,11 @@ def _keep(command: list[str], orders: int) -> None:
 
 
 def _start(command: list[str], stdout: int, stderr: int, report: int) -> int:
-    keeper = os.getpid()
+    reaper = os.getpid()
     if rank := os.fork():
         return rank
     try:
-        die_with_parent(keeper)
+        die_with_parent(reaper)
         os.setpgid(0, 0)
         signal.pthread_sigmask(signal.SIG_SETMASK, STOPS)  # until the rank can handle them
         os.dup2(stdout, 1)

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from aioflow.jobs import yaml_text
-from aioflow.jobs.errors import ConfigError, Place
-from aioflow.jobs.nodes import Node
+from aioflow.jobs.config import yaml_text
+from aioflow.jobs.config.errors import ConfigError, Place
+from aioflow.jobs.config.nodes import Node
 from aioflow.jobs.text import shorten
 
 __all__ = ["Host", "assign", "for_mpiexec", "from_file", "from_node"]

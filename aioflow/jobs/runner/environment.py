@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Mapping
 
-from aioflow.jobs.config import JobConfig
+from aioflow.jobs.config.schema import JobConfig
 from aioflow.runtime import Placement, core_share
 
 __all__ = ["apply_env", "thread_variables"]

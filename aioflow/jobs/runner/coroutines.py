@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
-from aioflow.jobs.watchdog import Watchdog
+from aioflow.jobs.runner.watchdog import Watchdog
 
 __all__ = ["run_coroutine"]
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import aioflow as af
-from aioflow.jobs.results import to_json
+from aioflow.jobs.runner.results import to_json
 
 
 @dataclasses.dataclass

@@ -4,9 +4,9 @@ from typing import Any, Literal, Optional
 
 import pytest
 
-from aioflow.jobs.arguments import fit_arguments
-from aioflow.jobs.errors import ConfigError, Place
-from aioflow.jobs.yaml_tree import parse
+from aioflow.jobs.config.arguments import fit_arguments
+from aioflow.jobs.config.errors import ConfigError, Place
+from aioflow.jobs.config.yaml_tree import parse
 
 
 def fit(function, text):

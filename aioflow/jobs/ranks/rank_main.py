@@ -1,4 +1,4 @@
-"""The program of one rank: the ordinary runner, reporting to its keeper instead of a terminal."""
+"""The program of one rank: the ordinary runner, reporting to its reaper instead of a terminal."""
 
 import atexit
 import contextlib
@@ -13,13 +13,13 @@ from typing import Any
 
 from aioflow.dist.engine import lifecycle
 from aioflow.dist.transports import mpi
-from aioflow.jobs import runner
 from aioflow.jobs.failure import Failure
 from aioflow.jobs.outcome import EXIT_FAILED, Outcome
 from aioflow.jobs.progress import set_display
-from aioflow.jobs.ranks import keeper, traces
-from aioflow.jobs.ranks.bars import Sender
+from aioflow.jobs.ranks import reaper, traces
+from aioflow.jobs.ranks.progress_relay import Sender
 from aioflow.jobs.request import Request
+from aioflow.jobs.runner.run import JobRun, Rank
 from aioflow.runtime import find_placement, get_options, hooks
 
 _LINE_BUFFERED = 1
@@ -29,7 +29,7 @@ class _Reporter:
     """Sends lines of JSON, from any thread of the rank's own process."""
 
     def __init__(self) -> None:
-        self._descriptor = int(os.environ[keeper.REPORT_VARIABLE])
+        self._descriptor = int(os.environ[reaper.REPORT_VARIABLE])
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._exit_code = 0
@@ -42,7 +42,7 @@ class _Reporter:
                     line = line[os.write(self._descriptor, line) :]
 
     def begin(self) -> None:
-        del os.environ[keeper.REPORT_VARIABLE]  # kept until now, as the rank may start over
+        del os.environ[reaper.REPORT_VARIABLE]  # kept until now, as the rank may start over
         os.set_inheritable(self._descriptor, False)
         self.send("begun", get_options().shutdown_timeout)
 
@@ -86,8 +86,8 @@ def _main(orders: dict[str, Any]) -> int:
         overrides=orders["overrides"],
         trace=trace and traces.part(Path(trace), here.rank),
     )
-    rank = runner.Rank(here, orders["launched_at"], mpi.connect, reporter.begin)
-    return runner.run_rank(request, rank, reporter.report)
+    rank = Rank(here, orders["launched_at"], mpi.connect, reporter.begin)
+    return JobRun(request, reporter.report, rank=rank).execute()
 
 
 if __name__ == "__main__":

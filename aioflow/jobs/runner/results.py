@@ -6,15 +6,14 @@ import enum
 import math
 import os
 from collections.abc import Mapping, Sequence, Set
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 import aioflow as af
+from aioflow.jobs.outcome import Json
 
-__all__ = ["Json", "to_json"]
-
-Json: TypeAlias = "dict[str, Json] | list[Json] | str | int | float | bool | None"
+__all__ = ["to_json"]
 
 _MAX_DEPTH = 100
 _MAX_INT_BITS = 14_000  # Python refuses to write or read over 4,300 decimal digits

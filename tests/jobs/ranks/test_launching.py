@@ -10,15 +10,15 @@ import pytest
 
 import aioflow as af
 from aioflow import devices
-from aioflow.jobs.config import load_config
-from aioflow.jobs.environment import thread_variables
-from aioflow.jobs.errors import ConfigError
+from aioflow.jobs.config.errors import ConfigError
+from aioflow.jobs.config.schema import load_config
 from aioflow.jobs.failure import Failure
 from aioflow.jobs.outcome import Outcome, stopped
 from aioflow.jobs.ranks.output import Lines
 from aioflow.jobs.ranks.plan import make_plan
-from aioflow.jobs.ranks.verdict import Verdict
+from aioflow.jobs.ranks.root_cause import Verdict
 from aioflow.jobs.request import Request
+from aioflow.jobs.runner.environment import thread_variables
 from aioflow.monitor import identity
 from aioflow.runtime import rank_env as placement
 from tests.support import REAL_GPU

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-from aioflow.jobs.arguments import fit_arguments
-from aioflow.jobs.config import JobConfig
-from aioflow.jobs.errors import ConfigError, Place, suggest
+from aioflow.jobs.config.arguments import fit_arguments
+from aioflow.jobs.config.errors import ConfigError, Place, suggest
+from aioflow.jobs.config.schema import JobConfig
 from aioflow.runtime import type_name
 
 __all__ = ["import_in_child", "load_entry"]

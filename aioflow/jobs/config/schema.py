@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from aioflow.jobs import hosts, yaml_text, yaml_tree
-from aioflow.jobs.errors import ConfigError, Place, suggest
-from aioflow.jobs.nodes import Node
-from aioflow.jobs.overrides import override
+from aioflow.jobs.config import hosts, yaml_text, yaml_tree
+from aioflow.jobs.config.errors import ConfigError, Place, suggest
+from aioflow.jobs.config.nodes import Node
+from aioflow.jobs.config.overrides import override
 
 __all__ = ["JobConfig", "load_config"]
 

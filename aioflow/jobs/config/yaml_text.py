@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from aioflow.jobs.errors import ConfigError, Place
+from aioflow.jobs.config.errors import ConfigError, Place
 
 __all__ = ["MAX_SIZE", "read_text"]
 

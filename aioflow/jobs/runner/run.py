@@ -15,23 +15,20 @@ from typing import NamedTuple
 import aioflow as af
 from aioflow._platform import frames_of_threads
 from aioflow.devices import auto_fallback_reason
-from aioflow.jobs.config import JobConfig, load_config
-from aioflow.jobs.coroutines import run_coroutine
-from aioflow.jobs.entry import load_entry
-from aioflow.jobs.environment import apply_env
-from aioflow.jobs.errors import ConfigError, Place
+from aioflow.jobs.config.errors import ConfigError, Place
+from aioflow.jobs.config.schema import JobConfig, load_config
 from aioflow.jobs.failure import Failure, user_stack
-from aioflow.jobs.outcome import EXIT_FAILED, EXIT_INVALID, Outcome, StopReason, stopped
-from aioflow.jobs.ranks.plan import make_plan
-from aioflow.jobs.ranks.supervisor import Supervisor
+from aioflow.jobs.outcome import EXIT_FAILED, EXIT_INVALID, Json, Outcome, StopReason, stopped
 from aioflow.jobs.request import Request
-from aioflow.jobs.results import Json, to_json
-from aioflow.jobs.view import View
-from aioflow.jobs.watchdog import Watchdog, interrupt
+from aioflow.jobs.runner.coroutines import run_coroutine
+from aioflow.jobs.runner.entry import load_entry
+from aioflow.jobs.runner.environment import apply_env
+from aioflow.jobs.runner.results import to_json
+from aioflow.jobs.runner.watchdog import Watchdog, interrupt
 from aioflow.monitor import gpu_peak, identity
 from aioflow.runtime import Placement, close_session, mpi_placement, note_program_end
 
-__all__ = ["Rank", "run", "run_rank"]
+__all__ = ["JobRun", "Rank"]
 
 _REPORT_SECONDS = 1.0  # what reporting may take once the process has to end
 _TRACE_SECONDS = 10.0  # and writing the trace
@@ -44,33 +41,22 @@ class Rank(NamedTuple):
     begin: Callable[[], None]  # and this just before the job is imported
 
 
-def run(request: Request, view: View) -> int:
-    """Run the job that `request` describes, and return the code that the process should exit with.
+class JobRun:
+    """One run of a job. `report` is called once, with its outcome.
 
-    This takes over the process: its main thread, signals, environment and session. `view.finish`
-    is called at most once. For a job that will not stop, that happens on another thread, and the
-    process then ends without this function returning.
+    `supervise` is offered the config first; if it returns an outcome, the job has run in other
+    processes. The main thread writes the attributes, and the watchdog's thread only reads them.
     """
-    return _Run(request, view.finish, view=view).execute()
-
-
-def run_rank(request: Request, rank: Rank, report: Callable[[Outcome], None]) -> int:
-    """`run` for one rank, whose supervisor keeps the time and shows the outcome."""
-    return _Run(request, report, rank=rank).execute()
-
-
-class _Run:
-    """The main thread writes the attributes; the watchdog's reads them when it gives up."""
 
     def __init__(
         self,
         request: Request,
         report: Callable[[Outcome], None],
         *,
-        view: View | None = None,
+        supervise: Callable[[JobConfig], Outcome | None] = lambda config: None,
         rank: Rank | None = None,
     ) -> None:
-        self._request, self._report, self._view, self._rank = request, report, view, rank
+        self._request, self._report, self._supervise, self._rank = request, report, supervise, rank
         self._trace = None if request.trace is None else af.trace_to(request.trace)
         self._report_lock = threading.RLock()  # guards _reported
         self._reported: Outcome | None = None
@@ -90,8 +76,8 @@ class _Run:
                 config = self._config = load_config(
                     request.path, request.overrides, placed=self._is_placed(), **request.options
                 )
-                if self._view and (supervisor := self._supervisor(config, self._view)):
-                    return supervisor.run().exit_code
+                if supervised := self._supervise(config):
+                    return supervised.exit_code
                 self._prepare(config)
                 result = self._work(config, pid)
         except BaseException as raised:
@@ -114,10 +100,6 @@ class _Run:
 
     def _is_placed(self) -> bool:
         return self._rank is not None or mpi_placement().world_size > 1
-
-    def _supervisor(self, config: JobConfig, view: View) -> Supervisor | None:
-        plan = make_plan(config, self._request, bars=view.draws_bars)
-        return Supervisor(plan, config, self._request.trace, view) if plan else None
 
     def _judge(
         self, reason: StopReason | None, error: BaseException | None, result: Json

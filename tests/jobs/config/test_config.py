@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from aioflow.jobs.config import load_config
-from aioflow.jobs.errors import ConfigError
+from aioflow.jobs.config.errors import ConfigError
+from aioflow.jobs.config.schema import load_config
 
 CLEAN = (
     "name: café 数\nentry: job.py:main\nargs:\n  lr: 1e-3\n  note: |\n    a\n    b\ntimeout: 10m\n"

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from ruamel.yaml import events
 from ruamel.yaml.error import YAMLWarning
 
-from aioflow.jobs.errors import ConfigError, Place
-from aioflow.jobs.nodes import Node, Scalar, plain_scalar
-from aioflow.jobs.yaml_events import MAX_DEPTH, TOO_DEEP, read_events
-from aioflow.jobs.yaml_text import MAX_SIZE
+from aioflow.jobs.config.errors import ConfigError, Place
+from aioflow.jobs.config.nodes import Node, Scalar, plain_scalar
+from aioflow.jobs.config.yaml_events import MAX_DEPTH, TOO_DEEP, read_events
+from aioflow.jobs.config.yaml_text import MAX_SIZE
 
 __all__ = ["parse"]
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from aioflow.jobs.errors import ConfigError, Place, suggest
-from aioflow.jobs.nodes import Node
+from aioflow.jobs.config.errors import ConfigError, Place, suggest
+from aioflow.jobs.config.nodes import Node
 
 __all__ = ["fit_arguments"]
 

@@ -9,7 +9,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import Reader, ReaderError
 from ruamel.yaml.scanner import Scanner
 
-from aioflow.jobs.errors import ConfigError, Place
+from aioflow.jobs.config.errors import ConfigError, Place
 
 __all__ = ["MAX_DEPTH", "TOO_DEEP", "read_events"]
 

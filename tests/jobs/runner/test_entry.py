@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from aioflow.jobs.config import load_config
-from aioflow.jobs.entry import load_entry
-from aioflow.jobs.errors import ConfigError
+from aioflow.jobs.config.errors import ConfigError
+from aioflow.jobs.config.schema import load_config
+from aioflow.jobs.runner.entry import load_entry
 
 SOURCE = "VALUE = 1\ndef main(x=2): return x\ndef steps(): yield\n"
 
