@@ -1,4 +1,4 @@
-"""One rank's side of one collective, and what it tells the others about it."""
+"""One rank's side of one collective or message, and the header that describes it to the others."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from aioflow.tensor import COLLECTIVE_SNAPSHOT, Buffer, Source
 if TYPE_CHECKING:
     from aioflow.dist.groups import Group
 
-# A call's work once all ranks have arrived. It yields the MPI requests that it is waiting for,
-# or None to be asked again later.
+# A call's transfer, as a generator that the progress engine drives. It yields the MPI requests that
+# it is waiting for, or None to be resumed at the next poll.
 Steps = Iterator[list[Any] | None]
 
 
@@ -35,49 +35,49 @@ class Signature(NamedTuple):
 
 
 class Header(NamedTuple):
-    """Says that a rank has arrived. It travels as a plain tuple."""
+    """Tells the other ranks that this one has reached a call. Sent as a plain tuple."""
 
     serial: int  # the tag of the data that this rank sends for the call
     signature: tuple[Any, ...]
-    line: str
-    trouble: str | None  # why this rank cannot take part
+    line: str  # the `file:line` that issued the call
+    problem: str | None  # why this rank cannot take part
     payload: bytes | None  # a small input whole, or on a GPU the NCCL communicator's id
 
 
 class Call:
-    """Filled in by its issuer. From `Transport.begin` on, only the transport touches it."""
+    """Filled in by its issuer. From `ProgressEngine.begin` on, the engine's mutex guards it."""
 
     name: str
     group: Group
-    traffic: int
+    traffic: int  # which MPI communicator carries its data
     label: str | None = None  # its key, as text
     order: str  # calls with the same order are announced in issue order
-    channel: str  # the nth call on a channel meets the nth of each other rank
+    channel: str  # the nth call on a channel is matched with each other rank's nth
     device: Device = CPU
     source: Source | None = None
     buffer: Buffer | None = None  # of the result
-    target: Source | None = None
+    target: Source | None = None  # the part of `buffer` that it fills
     reduction = ""
     root = 0  # a position in the group
     bfloat16 = False  # whether its 16-bit integers stand for that
     expected: tuple[Shape, DType] | None = None  # of a message that is received into a tensor
-    entry: Node | None = None  # its turn on the current stream, without overlap
-    refusal: str | None = None  # why it was rejected at issue
+    stream_marker: Node | None = None  # with overlap=False, its place on the current stream
+    rejection: str | None = None  # why it was rejected at issue
     instruction: Node | None = None
 
     ready = False
     ended = False
     failure: Failure | None = None
-    since = 0.0  # when it last got anywhere
+    since = 0.0  # when it last made progress; timeouts count from here
     header: Header
     headers: list[Header]  # by position in the group
     input: Array = None
     output: Array = None
     steps: Steps | None = None
     requests: list[Any]
-    launch: Node | None = None  # on a GPU
-    heir: Call | None = None  # of a message: the `recv` that has claimed it
-    error: BaseException | None = None  # of a message
+    launch: Node | None = None  # the instruction that calls NCCL
+    receiver: Call | None = None  # of an incoming message: the `recv` matched with it
+    error: BaseException | None = None  # of an incoming message
 
     def __init__(self, name: str, group: Group, traffic: int, order: str, channel: str) -> None:
         self.name = name
@@ -96,11 +96,11 @@ class Call:
     def title(self) -> str:
         return self.name if self.label is None else f"{self.name} with key {self.label}"
 
-    def repeated(self) -> Call:
+    def copy(self) -> Call:
         """A new call like this one, which has not been issued."""
-        twin = copy.copy(self)
-        twin.requests = []
-        return twin
+        new = copy.copy(self)
+        new.requests = []
+        return new
 
     def snapshot(self) -> Array:
         """A copy of a small result, for those who await it; otherwise None."""
@@ -109,7 +109,7 @@ class Call:
             return None
         return buffer.array.copy()
 
-    def let_go(self) -> None:
-        """Drop its arrays, as it may stay on its channel until the other ranks' headers come."""
-        self.source = self.buffer = self.target = self.input = self.output = self.heir = None
-        self.instruction = self.entry = self.launch = self.steps = self.failure = None
+    def release(self) -> None:
+        """Drop its arrays, since it may stay on its channel until the other ranks' headers come."""
+        self.source = self.buffer = self.target = self.input = self.output = self.receiver = None
+        self.instruction = self.stream_marker = self.launch = self.steps = self.failure = None

@@ -96,7 +96,7 @@ def barrier(*, key: Key | None = None, group: Group | None = None) -> Instructio
     call = _call("barrier", group, key)
     _refuse_tracing("barrier")
     if call.group.size == 1:
-        return submit(_alone, name="barrier")
+        return submit(_barrier_of_one, name="barrier")
     return Instruction(issuing.start(call, None))
 
 
@@ -141,6 +141,7 @@ def recv(
 
 
 def run(call: Call, t: Any, out: Tensor | None, overlap: bool) -> Tensor:
+    """Check and issue a collective or, inside `@af.graph`, record it for each replay."""
     tensor = t if type(t) is Tensor else as_tensor(call.name, t)
     trace = tracer.get()
     if out is not None:
@@ -156,18 +157,18 @@ def run(call: Call, t: Any, out: Tensor | None, overlap: bool) -> Tensor:
     if trace is None:
         return issuing.exchange(call, tensor, spec if out is None else out, overlap=overlap)
 
-    def again(real: Tensor, real_out: Tensor | None = None) -> list[Tensor]:
-        result = run(call.repeated(), real, real_out, overlap)
+    def replay(real: Tensor, real_out: Tensor | None = None) -> list[Tensor]:
+        result = run(call.copy(), real, real_out, overlap)
         return [result] if real_out is None else []
 
     if out is None:
-        return trace.call_out(call.name, again, [tensor], [], [spec])[0]
-    trace.call_out(call.name, again, [tensor], [out], [])
+        return trace.call_out(call.name, replay, [tensor], [], [spec])[0]
+    trace.call_out(call.name, replay, [tensor], [out], [])
     return out
 
 
 def _call(name: str, group: Group | None, key: Key | None) -> Call:
-    return issuing.collective(name, groups.joined(name, group), key)
+    return issuing.collective(name, groups.member_group(name, group), key)
 
 
 def _reduction(call: Call, op: str) -> str:
@@ -197,5 +198,5 @@ def _on_one_rank(call: Call, t: Tensor, spec: Spec, out: Tensor | None) -> Tenso
     return copy.copy(result) if spec.dtype is None else creation.astype(result, spec.dtype)
 
 
-def _alone() -> None:
+def _barrier_of_one() -> None:
     """A barrier with no other rank to wait for."""

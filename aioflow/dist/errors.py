@@ -1,4 +1,4 @@
-"""Why a collective cannot go ahead, in words that name the rank and its line."""
+"""The errors of collectives. Each names the ranks at fault and, where known, their lines."""
 
 from __future__ import annotations
 
@@ -9,26 +9,26 @@ import numpy as np
 from aioflow.dist.call import Call, Header, Signature
 from aioflow.runtime import CollectiveError, CollectiveMismatch, get_options
 
-_LONGEST_TEXT = 1000  # characters; several must fit in one note
+_MAX_TEXT = 1000  # characters; several must fit in one control message
 
 
-def shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 3]}..."
+def truncate(text: str) -> str:
+    return text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT - 3]}..."
 
 
-def named(ranks: Iterable[int]) -> str:
+def format_ranks(ranks: Iterable[int]) -> str:
     numbers = [str(rank) for rank in sorted(ranks)]
     return f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {', '.join(numbers)}"
 
 
-def trouble(call: Call, headers: Mapping[int, Header]) -> CollectiveError | None:
-    """The error for other ranks that have arrived with nothing to give, by rank."""
-    troubled = {rank: each for rank, each in headers.items() if each.trouble is not None}
-    if not troubled:
+def peer_error(call: Call, headers: Mapping[int, Header]) -> CollectiveError | None:
+    """The error to raise if a header (given by rank) says that its rank cannot take part."""
+    failed = {rank: each for rank, each in headers.items() if each.problem is not None}
+    if not failed:
         return None
-    lines = [f"  rank {rank}, at {each.line}: {each.trouble}" for rank, each in troubled.items()]
-    message = "\n".join([f"{call.title} failed because of {named(troubled)}:", *lines])
-    return CollectiveError(message, tuple(troubled))
+    lines = [f"  rank {rank}, at {each.line}: {each.problem}" for rank, each in failed.items()]
+    message = "\n".join([f"{call.title} failed because of {format_ranks(failed)}:", *lines])
+    return CollectiveError(message, tuple(failed))
 
 
 def mismatch(call: Call, headers: Mapping[int, Header]) -> CollectiveMismatch:
@@ -49,8 +49,8 @@ def describe(fields: tuple[object, ...]) -> str:
     return f"{what} of {shape} {np.dtype(dtype)} on {'a GPU' if on_gpu else 'the CPU'}"
 
 
-def overdue(call: Call, missing: Iterable[int], verb: str = "arrive") -> str:
+def timeout_reason(call: Call, missing: Iterable[int], verb: str = "arrive") -> str:
     return (
-        f"{named(missing)} did not {verb} within {get_options().collective_timeout:g} s "
+        f"{format_ranks(missing)} did not {verb} within {get_options().collective_timeout:g} s "
         f"(AIOFLOW_COLLECTIVE_TIMEOUT) at {call.title}"
     )

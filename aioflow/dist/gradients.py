@@ -40,8 +40,8 @@ def average_gradients(
 ) -> Any:
     """The mean of each tensor over the ranks, as a list or, given a dict, as a dict.
 
-    Neighbours share an all-reduce of up to `bucket_bytes`, which starts as soon as they are ready.
-    So list them in the order that they are computed.
+    Consecutive tensors share an all-reduce of up to `bucket_bytes`, which starts as soon as they
+    are ready. So list them in the order that they are computed.
     """
     if isinstance(gradients, Mapping):
         means = average_gradients(
@@ -55,7 +55,7 @@ def average_gradients(
         if not isinstance(each, Tensor) or each.dtype.kind not in "fc":
             found = each.dtype if isinstance(each, Tensor) else type_name(each)
             raise TypeError(f"average_gradients: item {index} is {found}, not a floating tensor")
-    if groups.joined("average_gradients", group).size == 1:
+    if groups.member_group("average_gradients", group).size == 1:
         return [each.__copy__() for each in tensors]
     kinds = [(each.dtype, each.device) for each in tensors]
     sizes = [each.size * each.dtype.itemsize for each in tensors]
@@ -71,7 +71,7 @@ def average_gradients(
 
 
 def buckets(kinds: Sequence[Any], sizes: Sequence[int], limit: int) -> Iterator[list[int]]:
-    """Indices in groups of one kind and, unless alone, at most `limit` in size, as they fill."""
+    """Groups the indices by kind, up to `limit` bytes a group. A larger item goes alone."""
     if not isinstance(limit, int) or limit < 1:
         raise ValueError(f"bucket_bytes must be a whole number, 1 or more, not {limit!r}")
     filling: dict[Any, tuple[list[int], int]] = {}

@@ -13,6 +13,7 @@ from typing import Any
 from aioflow.dist.transports import mpi
 from aioflow.runtime import find_placement, type_name
 
+# How many groups of each set of ranks have been made. `next` is atomic, so it needs no lock.
 _made: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(itertools.count)
 
 
@@ -40,7 +41,7 @@ class Group:
 @functools.cache
 def world() -> Group:
     place = find_placement()
-    mpi.connect()  # so that the others learn of it if this rank goes before its first call
+    mpi.connect()  # now, so that the others are told if this rank exits before its first call
     return Group(tuple(range(place.world_size)), "", place.rank)
 
 
@@ -71,7 +72,8 @@ def new_group(ranks: Iterable[int]) -> Group:
     return Group(members, identity, rank())
 
 
-def joined(caller: str, group: Group | None) -> Group:
+def member_group(caller: str, group: Group | None) -> Group:
+    """`group`, or all ranks for None. Raises unless this rank is a member."""
     if group is None:
         return world()
     if not isinstance(group, Group):
@@ -97,6 +99,6 @@ def digest(text: str) -> str:
 
 @functools.cache
 def pair(sender: int, receiver: int) -> Group:
-    """For the messages in one direction."""
+    """The group for messages from `sender` to `receiver`."""
     ranks = (sender,) if sender == receiver else (sender, receiver)
     return Group(ranks, f"{sender}>{receiver}", rank())

@@ -1,4 +1,4 @@
-"""From a call's arguments to its instruction, and its place in an order."""
+"""Turns a call's arguments into an instruction, and queues that for the progress engine."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from aioflow.devices import CPU
 from aioflow.dist import arithmetic, groups
 from aioflow.dist.call import Call
 from aioflow.dist.engine import lifecycle
-from aioflow.dist.ordering.issue_order import TRANSPORT_ORDER
+from aioflow.dist.ordering.issue_order import UNKEYED_ORDER
 from aioflow.dist.transports import cpu
 from aioflow.dist.transports.mpi import KEYED, ORDERED, POINT_TO_POINT
 from aioflow.runtime import (
@@ -25,18 +25,18 @@ from aioflow.tensor import Buffer, Spec, Tensor, queue_for, spec_of, tensor_on
 
 Key = str | int | tuple["Key", ...]
 
-_LONGEST_LABEL = 120
+_MAX_LABEL = 120
 
 
 def collective(name: str, group: groups.Group, key: Key | None) -> Call:
     if key is None:
-        return Call(name, group, ORDERED, TRANSPORT_ORDER, group._id)
+        return Call(name, group, ORDERED, UNKEYED_ORDER, group._id)
     return _keyed(name, group, KEYED, key)
 
 
 def message(name: str, sender: int, receiver: int, key: Key | None) -> Call:
     call = _keyed(name, groups.pair(sender, receiver), POINT_TO_POINT, key)
-    call.order += name  # a rank may send to itself
+    call.order += name  # a rank's sends to itself must not queue behind its own recv
     return call
 
 
@@ -66,6 +66,7 @@ def exchange(
     out = result if isinstance(result, Tensor) else tensor_on(Buffer(result))
     buffer = call.buffer = out._buffer
     call.target, call.device = out._view or buffer, out.device
+    # A call that fills only part of a buffer also reads it, so an earlier failure carries over.
     whole = out is not result or (out._view is None and buffer.spec.nbytes >= 0)
     start(call, t, () if whole else (buffer,), (buffer,), overlap=overlap)
     return out
@@ -79,41 +80,43 @@ def start(
     *,
     overlap: bool = True,
 ) -> Node:
-    transport, where = lifecycle.transport, capture_callsite()
+    engine, where = lifecycle.engine, capture_callsite()
     if t is not None:
         call.source, call.device, reads = t._view or t._buffer, t.device, (t._buffer, *reads)
     inputs: tuple[Node, ...] = ()
     if not overlap and (queue := queue_for(call.device)) is not CPU._queue:
-        call.entry = prepare(COLLECTIVE, call.name, _enter, (call,), (), (), queue, where)
-        issue(call.entry)
-        inputs = (call.entry,)
-    begin = partial(transport.begin, call)
-    new = prepare(COLLECTIVE, call.name, begin, (), reads, writes, transport.queue, where, inputs)
+        call.stream_marker = prepare(
+            COLLECTIVE, call.name, _mark_stream, (call,), (), (), queue, where
+        )
+        issue(call.stream_marker)
+        inputs = (call.stream_marker,)
+    begin = partial(engine.begin, call)
+    new = prepare(COLLECTIVE, call.name, begin, (), reads, writes, engine.queue, where, inputs)
     call.instruction = new
-    take_place = partial(transport.orders.add, call)
-    if _is_brief(call, t) and new.parent is None and transport.is_idle():
-        issue_and_poll_here(new, take_place)
+    enqueue = partial(engine.issue_order.add, call)
+    if _is_small(call, t) and new.parent is None and engine.is_idle():
+        issue_and_poll_here(new, enqueue)
     else:
-        issue(new, take_place)
+        issue(new, enqueue)
     return new
 
 
 def refuse(call: Call, error: Exception) -> None:
     """Fail `call` on the other ranks, whose tensors may have passed the check that this failed."""
     if call.group.size > 1:
-        call.refusal = f"{type(error).__name__}: {error}"
+        call.rejection = f"{type(error).__name__}: {error}"
         start(call, None)
 
 
-def _is_brief(call: Call, t: Tensor | None) -> bool:
-    """Whether it is all in its header, and likely to be awaited at once."""
-    if call.device is not CPU or call.traffic == POINT_TO_POINT or call.entry is not None:
+def _is_small(call: Call, t: Tensor | None) -> bool:
+    """Whether its input fits in its header. Such a call is usually awaited at once."""
+    if call.device is not CPU or call.traffic == POINT_TO_POINT or call.stream_marker is not None:
         return False
     return t is None or 0 <= t._spec.nbytes <= cpu.INLINE_BYTES
 
 
-def _enter(call: Call) -> Any:
-    """The call's turn on the current stream. On a GPU it gives the CUDA stream for NCCL."""
+def _mark_stream(call: Call) -> Any:
+    """Runs when the current stream reaches the call. On a GPU it returns that CUDA stream."""
     if call.device is CPU:
         return None
     from aioflow.devices.cuda import nccl
@@ -123,8 +126,8 @@ def _enter(call: Call) -> Any:
 
 def _keyed(name: str, group: groups.Group, traffic: int, key: Key | None) -> Call:
     label = None if key is None else _label(name, key)
-    if label is not None and len(label) > _LONGEST_LABEL:
-        label = f"{label[:_LONGEST_LABEL]}... ({groups.digest(label)})"
+    if label is not None and len(label) > _MAX_LABEL:
+        label = f"{label[:_MAX_LABEL]}... ({groups.digest(label)})"
     channel = f"{group._id}/{label or ''}"
     call = Call(name, group, traffic, channel, channel)
     call.label = label

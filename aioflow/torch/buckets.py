@@ -46,7 +46,7 @@ class Bucket:
 def _empty(length: int, like: torch.Tensor) -> torch.Tensor:
     if not like.is_cpu or not length:
         return like.new_empty(length)
-    # Ours is in huge pages, which another rank reads nearly twice as fast.
+    # aioflow allocates huge pages, which another rank reads nearly twice as fast.
     raw = memory.unpooled(length * like.element_size())
     return torch.from_numpy(raw).view(like.dtype)
 

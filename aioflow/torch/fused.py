@@ -50,7 +50,9 @@ def sgd_step(
     nesterov: bool = False,
 ) -> None:
     """As `af.fused.sgd_step`. Autograd does not record it."""
-    _update(optimizers.sgd(params, grads, momenta, _plain(lr), momentum, weight_decay, nesterov))
+    _update(
+        optimizers.sgd(params, grads, momenta, _host_scalar(lr), momentum, weight_decay, nesterov)
+    )
 
 
 def adamw_step(
@@ -67,7 +69,9 @@ def adamw_step(
 ) -> None:
     """As `af.fused.adamw_step`. Autograd does not record it."""
     lists = params, grads, exp_avgs, exp_avg_sqs
-    _update(optimizers.adamw(*lists, _plain(step), _plain(lr), betas, eps, weight_decay))
+    _update(
+        optimizers.adamw(*lists, _host_scalar(step), _host_scalar(lr), betas, eps, weight_decay)
+    )
 
 
 class _Ciou(torch.autograd.Function):
@@ -91,7 +95,7 @@ class _Ciou(torch.autograd.Function):
 def _apply(
     op: Op, first: Any, second: Any, options: dict[str, float], dtype: torch.dtype | None
 ) -> torch.Tensor:
-    specs = [spec_of(*_described(op.name, each), CPU) for each in (first, second)]
+    specs = [spec_of(*_shape_and_dtype(op.name, each), CPU) for each in (first, second)]
     out: torch.Tensor = first.new_empty(op.plan(CPU, specs, options).spec.shape, dtype=dtype)
     with _arrays(op.name, (out, first, second)) as (device, arrays):
         op.compute(device, *arrays, **options)
@@ -99,10 +103,10 @@ def _apply(
 
 
 def _update(update: Update) -> None:
-    updates, reads = update.take_tensors(torch.Tensor, _place)
+    updates, reads = update.take_tensors(torch.Tensor, _address)
     name = update.rule.name
     for each in updates:
-        shape, _ = _described(name, each)
+        shape, _ = _shape_and_dtype(name, each)
         if each.layout is torch.strided and Layout(0, shape, each.stride()).repeats_elements:
             raise ValueError(f"{name}: an expanded tensor cannot be updated")
     if updates:
@@ -112,17 +116,17 @@ def _update(update: Update) -> None:
         torch.autograd.graph.increment_version(updates)
 
 
-def _place(tensor: torch.Tensor) -> int:
+def _address(tensor: torch.Tensor) -> int:
     return tensor.data_ptr() if tensor.layout is torch.strided else id(tensor)
 
 
-def _plain(setting: Any) -> Any:
+def _host_scalar(setting: Any) -> Any:
     """torch keeps step counts on the CPU, wherever the parameters are."""
     on_host = isinstance(setting, torch.Tensor) and setting.is_cpu and not setting.ndim
     return setting.item() if on_host else setting
 
 
-def _described(caller: str, tensor: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
+def _shape_and_dtype(caller: str, tensor: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(
             f"{caller}: expected a torch tensor, not {type_name(tensor, qualify_ours=True)}"

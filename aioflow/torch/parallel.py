@@ -19,6 +19,7 @@ from aioflow.tensor import creation
 from aioflow.torch.buckets import Bucket, fill_buckets
 from aioflow.torch.reducer import Reducer
 
+# How many modules each group has wrapped, which gives a wrapper the same key on every rank.
 _wrapped: defaultdict[groups.Group, Iterator[int]] = defaultdict(itertools.count)
 
 
@@ -43,8 +44,8 @@ class DistributedDataParallel(torch.nn.Module):
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"DistributedDataParallel wraps a module, not {type_name(module)}")
         self.module = module
-        self._group = groups.joined("DistributedDataParallel", group)
-        # Under a key, its collectives cannot fall out of order with those that other threads issue.
+        self._group = groups.member_group("DistributedDataParallel", group)
+        # With a key, its collectives cannot be matched with those that other threads issue.
         self._key = "DistributedDataParallel", next(_wrapped[self._group])
         self._limit = bucket_bytes
         self._broadcast_buffers = broadcast_buffers
@@ -65,20 +66,20 @@ class DistributedDataParallel(torch.nn.Module):
         reducer = self._reducer
         if reducer is None:
             return self.module(*args, **keywords)
-        if torch._C._current_graph_task_id() < 0:  # else a checkpoint is computing it again
-            reducer.give_up_pass()
+        if torch._C._current_graph_task_id() < 0:  # else activation checkpointing is rerunning it
+            reducer.abort_pass()
         if not torch.is_grad_enabled():
             return self.module(*args, **keywords)
         if self._buffers_due and self.module.training:
             self._copy_buffers()
-        reducer.take_on_unfrozen()
+        reducer.add_unfrozen()
         reducer.enabled = self._syncing
         self._buffers_due = self._syncing and self._broadcast_buffers
         output = self.module(*args, **keywords)
         # A pass that reaches no parameter on this rank must still take part.
         for each in _tensors_in(output) if self._syncing else ():
             if each.grad_fn is not None:
-                each.register_hook(reducer.reach_output)  # type: ignore[no-untyped-call]
+                each.register_hook(reducer.on_output_gradient)  # type: ignore[no-untyped-call]
         return output
 
     @contextlib.contextmanager

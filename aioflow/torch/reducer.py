@@ -19,7 +19,10 @@ from aioflow.torch.buckets import Bucket, fill_buckets
 
 
 class Reducer:
-    """Every pass makes the same collectives under one key: each bucket's, then one more."""
+    """Every backward pass issues the same collectives, under one key.
+
+    They are an all-reduce for each bucket, then one that finds which parameters any rank used.
+    """
 
     def __init__(
         self, named: Mapping[str, torch.Tensor], limit: int, group: Group, key: issuing.Key
@@ -28,25 +31,26 @@ class Reducer:
         self._group, self._key, self._limit = group, key, limit
         self._frozen = dict(named)  # those that have never needed a gradient
         self._buckets: list[Bucket] = []
+        # For each parameter: itself, its view of a bucket, that bucket's index, and its name.
         self._slots: list[tuple[torch.Tensor, torch.Tensor, int, str]] = []
         self._used = np.zeros(0, bool)  # by slot, since the last average
-        self._under_way = False
-        self._arrived: set[int] = set()
-        self._missing: list[int] = []  # by bucket
+        self._in_pass = False
+        self._ready: set[int] = set()
+        self._missing: list[int] = []  # how many gradients each bucket still lacks
         self._started: list[Tensor] = []
-        self.take_on_unfrozen()
+        self.add_unfrozen()
 
-    def take_on_unfrozen(self) -> None:
+    def add_unfrozen(self) -> None:
         """Add buckets for the parameters that have come to need a gradient."""
         names = {each: name for name, each in self._frozen.items() if each.requires_grad}
-        if not names or self._under_way:
+        if not names or self._in_pass:
             return
         # Weakly, so that the module goes back to plain gradients once its wrapper is dropped.
-        arrive = partial(_if_alive, weakref.WeakMethod(self._arrive))
+        callback = partial(_call_if_alive, weakref.WeakMethod(self._on_gradient))
         # Backward tends to reach the last parameters first.
         for bucket in fill_buckets(list(names)[::-1], self._limit):
             for parameter, view in zip(bucket.members, bucket.views, strict=True):
-                on_gradient = partial(arrive, len(self._slots))
+                on_gradient = partial(callback, len(self._slots))
                 hook = parameter.register_post_accumulate_grad_hook(on_gradient)  # type: ignore[no-untyped-call]
                 weakref.finalize(self, hook.remove)
                 self._slots.append((parameter, view, len(self._buckets), names[parameter]))
@@ -54,41 +58,41 @@ class Reducer:
             self._buckets.append(bucket)
         self._used = np.pad(self._used, (0, len(names)))
 
-    def reach_output(self, _: torch.Tensor) -> None:
+    def on_output_gradient(self, _: torch.Tensor) -> None:
         # False inside `torch.autograd.grad`, which leaves no gradient to average.
         if torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
             self._begin_pass()
 
     def _begin_pass(self) -> None:
-        """Called inside backward, as early as can be."""
-        if self.enabled and not self._under_way:
-            self._under_way, self._arrived, self._started = True, set(), []
+        """Called by the first of our hooks that a backward pass reaches."""
+        if self.enabled and not self._in_pass:
+            self._in_pass, self._ready, self._started = True, set(), []
             self._missing = [len(bucket.members) for bucket in self._buckets]
             torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)
 
-    def give_up_pass(self) -> None:
-        """If a backward pass raised here, fail it on the other ranks too, and so keep in step."""
-        if self._under_way:
-            self._under_way = False
+    def abort_pass(self) -> None:
+        """If a backward pass raised here, fail it on the other ranks too, to keep calls matched."""
+        if self._in_pass:
+            self._in_pass = False
             for _ in range(len(self._started), len(self._buckets) + 1):
                 call = issuing.collective("all_reduce", self._group, self._key)
                 issuing.refuse(call, RuntimeError("its backward pass raised an exception"))
             with contextlib.suppress(CollectiveError):  # the others may have given up too
                 _wait_for_all(self._started)
 
-    def _arrive(self, index: int) -> None:
+    def _on_gradient(self, index: int) -> None:
         self._used[index] = True
         if not self.enabled:
             return
         self._begin_pass()
         parameter, view, number, name = self._slots[index]
-        if index in self._arrived:
+        if index in self._ready:
             raise AioflowError(
                 f"{name} got a gradient twice in one backward pass, as shared weights do under "
                 "reentrant checkpointing; pass use_reentrant=False to torch's checkpoint"
             )
-        self._arrived.add(index)
-        _move_in(parameter, view)
+        self._ready.add(index)
+        _move_into_bucket(parameter, view)
         self._missing[number] -= 1
         self._start_full_buckets()
 
@@ -97,23 +101,23 @@ class Reducer:
             self._started.append(self._buckets[number].average(self._group, self._key))
 
     def _end_pass(self) -> None:
-        skipped = [index for index in range(len(self._slots)) if index not in self._arrived]
+        skipped = [index for index in range(len(self._slots)) if index not in self._ready]
         for index in skipped:
             parameter, view, number, _ = self._slots[index]
-            view.zero_() if parameter.grad is None else _move_in(parameter, view)
+            view.zero_() if parameter.grad is None else _move_into_bucket(parameter, view)
             self._missing[number] -= 1
         self._start_full_buckets()
         own = creation.asarray(self._used, device="cpu")
         used = collectives.all_reduce(own, "max", key=self._key, group=self._group)
-        self._under_way, self._used[:] = False, False
+        self._in_pass, self._used[:] = False, False
         _wait_for_all([*self._started, used])
-        anywhere = used.numpy()
+        used_anywhere = used.numpy()
         for index in skipped:
-            if anywhere[index]:  # otherwise the optimizer must go on ignoring it
+            if used_anywhere[index]:  # otherwise the optimizer must go on ignoring it
                 self._slots[index][0].grad = self._slots[index][1]
 
 
-def _move_in(parameter: torch.Tensor, view: torch.Tensor) -> None:
+def _move_into_bucket(parameter: torch.Tensor, view: torch.Tensor) -> None:
     gradient = parameter.grad
     if gradient is not None and gradient is not view:
         if gradient.requires_grad:
@@ -125,7 +129,7 @@ def _move_in(parameter: torch.Tensor, view: torch.Tensor) -> None:
 def _wait_for_all(tensors: list[Tensor]) -> None:
     """Raises the first failure, but only once none is still being written."""
     errors = []
-    for tensor in reversed(tensors):  # the rest tend to be done by then, so this wakes once
+    for tensor in reversed(tensors):  # last first, so that this thread is usually woken only once
         try:
             block_until_ready(tensor)
         except AioflowError as error:
@@ -134,6 +138,6 @@ def _wait_for_all(tensors: list[Tensor]) -> None:
         raise errors[-1]
 
 
-def _if_alive(method: Callable[[], Any], index: int, _: torch.Tensor) -> None:
+def _call_if_alive(method: Callable[[], Any], index: int, _: torch.Tensor) -> None:
     if (bound := method()) is not None:
         bound(index)

@@ -40,7 +40,7 @@ def to_torch(t: Tensor) -> torch.Tensor:
 
 
 def wrapped(array: Array) -> torch.Tensor:
-    """A device's array, inside an instruction."""
+    """A torch tensor on a NumPy or CuPy array, for use inside an instruction."""
     if min(array.strides, default=0) < 0:
         array = array.copy()
     if not isinstance(array, np.ndarray):

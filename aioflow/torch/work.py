@@ -20,13 +20,13 @@ from aioflow.torch.tensors import wrapped
 
 Result = TypeVar("Result")
 
-_ALL_TORCH_WORK = Resource("torch")
-_TORCH_THINGS = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
-_resources: Any = WeakIdKeyDictionary()
+_UNDECLARED_WORK = Resource("torch")  # calls with no `reads` or `writes` all write this
+_TORCH_TYPES = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
+_resources: Any = WeakIdKeyDictionary()  # a `Resource` for each torch object that was declared
 
 
 class _Modes(NamedTuple):
-    """What torch keeps for each thread, and the caller expects to hold for the call."""
+    """torch's thread-local modes, which are copied from the caller to the stream's thread."""
 
     inference: bool
     gradients: bool
@@ -76,7 +76,7 @@ def submit(
     if isinstance(stream, Stream) and stream.device is not CPU:
         caller = torch.cuda.current_stream(torch.device(str(stream.device)))
     modes, ready = _Modes.of_this_thread(), caller and caller.record_event()
-    # With nothing to load, a list is passed on as it is, so the function can fill it.
+    # With no tensor or instruction to replace, containers are not rebuilt, so `fn` can mutate them.
     unchanged = None if any(isinstance(leaf, (Tensor, Instruction)) for leaf in leaves) else call
 
     def run(*loaded: Any) -> Result:
@@ -89,7 +89,7 @@ def submit(
             result = fn(*positional, **named)
         for leaf in _pytree.tree_leaves(result) if caller is not None else ():
             if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
-                leaf.record_stream(caller)  # or torch would reuse its memory while that reads it
+                leaf.record_stream(caller)  # so torch does not reuse memory that the caller reads
         return result
 
     undeclared = reads is None and writes is None
@@ -97,34 +97,34 @@ def submit(
         run,
         *leaves,
         reads=_declared(reads),
-        writes=[_ALL_TORCH_WORK] if undeclared else _declared(writes),
+        writes=[_UNDECLARED_WORK] if undeclared else _declared(writes),
         stream=stream,
         name=getattr(fn, "__name__", type(fn).__name__) if name is None else name,
     )
 
 
-def _declared(things: Any) -> list[Any]:
-    if things is None:
+def _declared(objects: Any) -> list[Any]:
+    if objects is None:
         return []
-    if isinstance(things, (Tensor, str, *_TORCH_THINGS)) or not isinstance(things, Iterable):
-        things = [things]
+    if isinstance(objects, (Tensor, str, *_TORCH_TYPES)) or not isinstance(objects, Iterable):
+        objects = [objects]
     return [
         _resources.setdefault(each, Resource(type(each).__name__))
-        if isinstance(each, _TORCH_THINGS)
+        if isinstance(each, _TORCH_TYPES)
         else each
-        for each in things
+        for each in objects
     ]
 
 
-def _choose_stream(things: list[Any]) -> Stream | None:
+def _choose_stream(objects: list[Any]) -> Stream | None:
     """The current one, unless the module or a tensor is on another GPU."""
     entered = entered_stream.get()
     current = entered and entered.stream
-    for thing in things:
-        if isinstance(thing, torch.nn.Module):
-            thing = next(thing.parameters(), None)
-        if isinstance(thing, (Tensor, torch.Tensor)) and str(thing.device).startswith("cuda"):
-            device = str(thing.device)
+    for each in objects:
+        if isinstance(each, torch.nn.Module):
+            each = next(each.parameters(), None)
+        if isinstance(each, (Tensor, torch.Tensor)) and str(each.device).startswith("cuda"):
+            device = str(each.device)
             return current if current and current.device == device else _default_stream(device)
     return current
 

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import random
-import sys
 import time
 
 import aioflow as af
 from aioflow import dist
+from aioflow.dist.engine import lifecycle
 from tests.support import Gate, boom
 
 
@@ -209,7 +209,7 @@ async def waiting_behind_itself_is_refused(rank, ranks):
 async def nothing_is_left_behind(rank, ranks):
     await af.drain()
     await dist.barrier()
-    transport = sys.modules["aioflow.dist.engine.lifecycle"].transport
-    with transport.mutex:
-        assert not transport.orders.waiting and not transport.messages.mailbox.messages
-        assert set(transport.channels) <= {""} and not transport.gpu.agreement._proposals
+    engine = lifecycle.engine
+    with engine.mutex:
+        assert not engine.issue_order.waiting and not engine.messages.mailbox.messages
+        assert set(engine.channels) <= {""} and not engine.nccl.order._proposals

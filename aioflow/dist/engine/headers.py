@@ -1,4 +1,8 @@
-"""Getting a call ready to be announced: all that can fail on one rank alone happens here."""
+"""Builds a call's header, and prepares its arrays.
+
+All that can fail on one rank alone, such as an allocation, happens here, before the header is sent.
+So the header can carry the failure to the other ranks.
+"""
 
 from __future__ import annotations
 
@@ -12,20 +16,20 @@ from aioflow.dist.call import Call, Header
 from aioflow.dist.transports import cpu
 from aioflow.runtime import Callsite, locate, new_failure
 
-_MOST_LINES = 1024
-_lines: dict[tuple[CodeType | int, ...], str] = {}
+_MAX_CACHED_LINES = 1024
+_lines: dict[tuple[CodeType | int, ...], str] = {}  # guarded by the engine's mutex
 
 
 def header_for(call: Call, serial: int, prepare_gpu: Callable[[Call], bytes | None]) -> Header:
-    """If it tells of trouble, the call has its `failure` too."""
+    """If preparing fails, this sets the call's `failure` and the header's `problem`."""
     assert call.instruction is not None
     line = _line(call.instruction.callsite)
     signature: tuple[object, ...] = call.name, "", (), "", False
     payload = None
-    trouble = call.refusal
+    problem = call.rejection
     if call.failure is not None:
-        trouble = f"its input is spoilt, as {call.failure.summary()}"
-    elif trouble is None and call.source is not None:
+        problem = f"its input is spoilt, as {call.failure.summary()}"
+    elif problem is None and call.source is not None:
         try:
             source = call.source.array
             detail = f"root={call.group.ranks[call.root]}" if call.name == "broadcast" else ""
@@ -35,8 +39,8 @@ def header_for(call: Call, serial: int, prepare_gpu: Callable[[Call], bytes | No
         except Exception as error:
             call.failure = new_failure(call.instruction, error)
             call.failure.report()
-            trouble = f"{type(error).__name__}: {error}"
-    return Header(serial, signature, line, trouble and errors.shortened(trouble), payload)
+            problem = f"{type(error).__name__}: {error}"
+    return Header(serial, signature, line, problem and errors.truncate(problem), payload)
 
 
 def _prepare(
@@ -58,7 +62,7 @@ def _prepare(
 def _line(where: Callsite) -> str:
     key = tuple(where[:2])
     if key not in _lines:
-        if len(_lines) >= _MOST_LINES:
+        if len(_lines) >= _MAX_CACHED_LINES:
             _lines.clear()
-        _lines[key] = errors.shortened(locate(where) or "an unrecorded line")
+        _lines[key] = errors.truncate(locate(where) or "an unrecorded line")
     return _lines[key]

@@ -1,4 +1,4 @@
-"""The process's one transport: how it shows in `aioflow inspect`, and how it ends."""
+"""The process's one progress engine: its exit, its fork, and its row in `aioflow inspect`."""
 
 from __future__ import annotations
 
@@ -8,78 +8,87 @@ from typing import Any
 
 from aioflow.dist import errors, groups
 from aioflow.dist.engine import membership
-from aioflow.dist.engine.progress import Transport
-from aioflow.dist.ordering.issue_order import TRANSPORT_ORDER
+from aioflow.dist.engine.progress import ProgressEngine
+from aioflow.dist.ordering.issue_order import UNKEYED_ORDER
 from aioflow.dist.transports import mpi
 from aioflow.runtime import get_options, hooks, is_exiting_badly, locate
 
-# After a bad end: time for the others to report what it did to them, before a launcher ends them.
+# Seconds that a failing rank waits, so that the others can report the error before the launcher
+# kills them.
 _GRACE = 1.0
-_LONGEST_SLEEP = 0.02
+_MAX_SLEEP = 0.02
 
-transport = Transport()
-_inherited: list[Transport] = []
+engine = ProgressEngine()
+_inherited: list[ProgressEngine] = []
+
+
+def lost_ranks() -> dict[int, str]:
+    """The ranks known to have failed or died, each with how it ended."""
+    departed = engine.membership.departed.copy()
+    return {rank: departure.how for rank, departure in departed.items() if not departure.orderly}
 
 
 def _close() -> None:
-    """MPI ends only together, so tell the others, and sleep until all have said the same."""
+    """MPI_Finalize spins until every rank calls it, so first sleep until all are exiting."""
     attempt, failed = mpi.attempt(), is_exiting_badly()
     if attempt is None:
         return
     try:
-        link = attempt.result(_GRACE if failed else get_options().collective_timeout)
+        connection = attempt.result(_GRACE if failed else get_options().collective_timeout)
     except (Exception, KeyboardInterrupt):
         return
-    if link.is_finalised() or not transport.mutex.acquire(timeout=_GRACE):
+    if connection.is_finalized() or not engine.mutex.acquire(timeout=_GRACE):
         return
-    together = False
+    orderly = False
     try:
-        transport.link = link
-        with contextlib.suppress(KeyboardInterrupt, RuntimeError):  # MPI's errors are the second
-            transport.leave(membership.FAILED if failed else membership.EXITED)
-            together = _await_the_others()
-        transport.gpu.close(orderly=together)
-        link.finalise() if together else link.abandon()
+        engine.connection = connection
+        with contextlib.suppress(KeyboardInterrupt, RuntimeError):  # MPI raises RuntimeError
+            engine.leave(membership.FAILED if failed else membership.EXITED)
+            orderly = _wait_for_other_ranks()
+        engine.nccl.close(orderly=orderly)
+        connection.finalize() if orderly else connection.abandon()
     finally:
-        transport.link = None
-        transport.mutex.release()
+        engine.connection = None
+        engine.mutex.release()
 
 
-def _await_the_others() -> bool:
+def _wait_for_other_ranks() -> bool:
     """Whether every rank has ended in an orderly way."""
-    began = calm_at = time.monotonic()
+    began = orderly_at = time.monotonic()
     while True:
-        sent, gone, now = transport.listen(), transport.roster.gone, time.monotonic()
-        orderly = transport.left == membership.EXITED and all(
-            each.orderly for each in gone.values()
+        sent, departed, now = engine.poll_for_exit(), engine.membership.departed, time.monotonic()
+        orderly = engine.departure == membership.EXITED and all(
+            each.orderly for each in departed.values()
         )
-        if len(gone) == groups.world_size() - 1 and (sent or not orderly):
+        if len(departed) == groups.world_size() - 1 and (sent or not orderly):
             return orderly
         if orderly:
-            calm_at = now
-        elif now - calm_at > _GRACE:
+            orderly_at = now
+        elif now - orderly_at > _GRACE:
             return False
-        time.sleep(min((now - began) / 8, _LONGEST_SLEEP))
+        time.sleep(min((now - began) / 8, _MAX_SLEEP))
 
 
-def _place_in_order() -> list[dict[str, Any]]:
+def _describe() -> list[dict[str, Any]]:
     if mpi.attempt() is None:
         return []
-    unannounced = list(transport.orders.waiting.get(TRANSPORT_ORDER, ()))
-    waits = [(call, "its data") for call in list(transport.moving)]
-    for channel in list(transport.channels.values()):
-        waits += [(call, errors.named(missing)) for call, missing in channel.unmet() if missing]
-    receivers = transport.messages.mailbox.waiting()
-    waits += [(call, errors.named(call.group.ranks[:1])) for call in receivers]
+    unannounced = list(engine.issue_order.waiting.get(UNKEYED_ORDER, ()))
+    waits = [(call, "its data") for call in list(engine.in_flight)]
+    for channel in list(engine.channels.values()):
+        waits += [
+            (call, errors.format_ranks(missing)) for call, missing in channel.unmatched() if missing
+        ]
+    receivers = engine.messages.mailbox.waiting()
+    waits += [(call, errors.format_ranks(call.group.ranks[:1])) for call in receivers]
     waits += [(call, "MPI to start" if call.ready else "its input") for call in unannounced[:1]]
     call, awaited = min(waits, key=lambda wait: bool(wait[0].order), default=(None, None))
     instruction = call and call.instruction
     return [
         {
             "name": f"rank {groups.rank()} of {groups.world_size()}",
-            "issued": transport.announced + len(unannounced),
-            "launched": transport.announced,
-            "completed": transport.completed,
+            "issued": engine.announced + len(unannounced),
+            "launched": engine.announced,
+            "completed": engine.completed,
             "next": call and call.title,
             "waiting_for": awaited,
             "issued_at": locate(instruction.callsite) if instruction else None,
@@ -87,12 +96,12 @@ def _place_in_order() -> list[dict[str, Any]]:
     ]
 
 
-def _renew() -> None:
-    global transport
-    _inherited.append(transport)  # its requests are the parent's
-    transport = Transport()
+def _after_fork() -> None:
+    global engine
+    _inherited.append(engine)  # never freed: its MPI requests are the parent's
+    engine = ProgressEngine()
 
 
 hooks.close_communicators.append(_close)
-hooks.forked.append(_renew)
-hooks.activities["collectives"] = _place_in_order
+hooks.forked.append(_after_fork)
+hooks.activities["collectives"] = _describe

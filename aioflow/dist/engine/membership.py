@@ -1,4 +1,4 @@
-"""Which ranks have gone and which groups are out of step, and the calls that this dooms."""
+"""Which ranks have left and which groups are broken, and so which calls can never complete."""
 
 from __future__ import annotations
 
@@ -19,28 +19,30 @@ FAILED = Departure("is exiting after a failure", orderly=False)
 DIED = Departure("was killed or crashed", orderly=False)
 
 
-class Roster:
+class Membership:
+    """Guarded by the engine's mutex."""
+
     def __init__(self) -> None:
-        self.gone: dict[int, Departure] = {}
-        # By group: the reason, and the ranks at fault. Some ranks have given up a call that others
-        # may still begin, so none of its later calls can be trusted to meet the right one.
+        self.departed: dict[int, Departure] = {}
+        # By group: the reason, and the ranks at fault. A group breaks when some ranks give up a
+        # call that others may still begin, since its later calls could then be matched wrongly.
         self.broken: dict[str, tuple[str, tuple[int, ...]]] = {}
         # The same, once this rank has given up on all the others.
         self.unreachable: tuple[str, tuple[int, ...]] | None = None
 
-    def doom(self, call: Call, awaited: Collection[int]) -> CollectiveError | None:
+    def error_for(self, call: Call, awaited: Collection[int]) -> CollectiveError | None:
         """The error if `call` can never end. It has yet to hear from the `awaited` ranks."""
-        if verdict := self.unreachable or self.broken.get(call.group._id):
-            reason, ranks = verdict
+        if cause := self.unreachable or self.broken.get(call.group._id):
+            reason, ranks = cause
             return CollectiveError(f"{call.title} failed: {reason}", ranks)
         lost = {
             rank: departure.how
-            for rank, departure in self.gone.items()
+            for rank, departure in self.departed.items()
             if rank in call.group._peers and (rank in awaited or not departure.orderly)
         }
         if not lost:
             return None
-        # The worst end is the likely cause of the others.
+        # Name only the worst kind of departure, which probably caused the others.
         worst = next(each.how for each in (DIED, FAILED, EXITED) if each.how in lost.values())
         causes = {rank: how for rank, how in lost.items() if how == worst}
         reasons = "; ".join(f"rank {rank} {how}" for rank, how in causes.items())

@@ -1,7 +1,7 @@
-"""Messages from one rank to another.
+"""`send` and `recv`.
 
-A message may be fetched before its `recv` is issued, so that ranks that all wait for their sends do
-not hang. That happens only while this rank is waiting anyway, so a fast sender is still held back.
+A message may be fetched before its `recv` is issued, so that ranks which all await their sends do
+not deadlock. That happens only while this rank is idle, so a fast sender still gets back-pressure.
 """
 
 from __future__ import annotations
@@ -20,88 +20,90 @@ from aioflow.runtime import CollectiveMismatch
 from aioflow.tensor import Buffer, spec_of
 
 if TYPE_CHECKING:
-    from aioflow.dist.engine.progress import Transport
+    from aioflow.dist.engine.progress import ProgressEngine
 
 
-class Messages:
-    """The transport's point-to-point half, under its mutex."""
+class PointToPoint:
+    """Part of the progress engine, and guarded by its mutex."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, engine: ProgressEngine) -> None:
         self.mailbox = Mailbox()
-        self._transport = transport
+        self._engine = engine
 
     def send(self, call: Call) -> None:
-        transport, header, peers = self._transport, call.header, call.group._peers
+        engine, header, peers = self._engine, call.header, call.group._peers
         call.headers = [header]
         steps: Steps = iter(())
-        if transport.link is None or not peers:
-            self.take_in(groups.rank(), call.channel, header)
-        elif (error := transport.roster.doom(call, peers)) is not None:
-            call.failure = call.failure or transport.failure(call, error)
+        if engine.connection is None or not peers:
+            self.on_arrival(groups.rank(), call.channel, header)
+        elif (error := engine.membership.error_for(call, peers)) is not None:
+            call.failure = call.failure or engine.failure(call, error)
         else:
-            call.requests = transport.link.post(peers, (MESSAGE, call.channel, *header))
-            if header.trouble is None and call.device is CPU:
-                steps = _send(call, transport.link.data[call.traffic])
-            elif header.trouble is None:
-                steps = transport.gpu.exchange(call)
-        transport.move(call, steps)
+            call.requests = engine.connection.send_control(peers, (MESSAGE, call.channel, *header))
+            if header.problem is None and call.device is CPU:
+                steps = _send(call, engine.connection.data[call.traffic])
+            elif header.problem is None:
+                steps = engine.nccl.exchange(call)
+        engine.start_transfer(call, steps)
 
     def receive(self, receiver: Call) -> None:
         if (message := self.mailbox.add_receiver(receiver)) is not None:
             self._claim(message, receiver)
 
-    def take_in(self, sender: int, channel: str, header: Header) -> None:
-        """A message is a call of its own, which fetches the data into a new buffer."""
+    def on_arrival(self, sender: int, channel: str, header: Header) -> None:
+        """A header has come. The message gets a `Call` that fetches it into a new buffer."""
         message = Call("recv", groups.pair(sender, groups.rank()), POINT_TO_POINT, channel, channel)
         message.header, message.headers = header, [header]
         message.buffer = message.target = Buffer(spec_of(None, None, CPU))
         if (receiver := self.mailbox.add_message(message)) is not None:
             self._claim(message, receiver)
 
-    def fetch_early(self) -> None:
+    def prefetch(self) -> None:
         for message in list(self.mailbox.unfetched()):
-            self._fetch(message, self._transport.gpu.device)
+            self._fetch(message, self._engine.nccl.device)
 
     def deliver(self, message: Call) -> None:
-        receiver = message.heir
+        receiver = message.receiver
         assert receiver is not None
         if not receiver.ended:
-            error = message.error or _misfit(message, receiver)
+            error = message.error or _mismatch(message, receiver)
             if error is None:
                 receiver.buffer.fill(message.buffer.array)  # type: ignore[union-attr]
-            self._transport.end(receiver, error)
-        message.let_go()
+            self._engine.end(receiver, error)
+        message.release()
 
     def _claim(self, message: Call, receiver: Call) -> None:
-        message.heir = receiver
+        message.receiver = receiver
         if message.ended:
             self.deliver(message)
         elif message.steps is None:
             self._fetch(message, receiver.device)
 
     def _fetch(self, message: Call, device: Device | None) -> None:
-        transport, sender, header = self._transport, message.group.ranks[0], message.header
-        if header.trouble is not None:
-            transport.end(message, errors.trouble(message, {sender: header}))
+        engine, sender, header = self._engine, message.group.ranks[0], message.header
+        if header.problem is not None:
+            engine.end(message, errors.peer_error(message, {sender: header}))
         elif not Signature(*header.signature).on_gpu or message.group.size == 1:
-            link = transport.link
-            transport.move(message, _fetch(message, link and link.data[message.traffic]))
+            connection = engine.connection
+            engine.start_transfer(
+                message, _fetch(message, connection and connection.data[message.traffic])
+            )
         elif device is not None and device is not CPU:
             message.device = device
-            transport.move(message, self._fetch_on_gpu(message))
-        elif message.heir is not None:
-            error = _misfit(message, message.heir)
-            transport.break_group(message, str(error), (groups.rank(),))
-            transport.end(message, error)
+            engine.start_transfer(message, self._fetch_on_gpu(message))
+        elif message.receiver is not None:
+            error = _mismatch(message, message.receiver)
+            engine.break_group(message, str(error), (groups.rank(),))
+            engine.end(message, error)
 
     def _fetch_on_gpu(self, message: Call) -> Steps:
-        self._transport.gpu.prepare(message)
-        yield from self._transport.gpu.exchange(message)
+        self._engine.nccl.prepare(message)
+        yield from self._engine.nccl.exchange(message)
 
 
 def _send(call: Call, communicator: Any) -> Steps:
     if call.input is not None:
-        yield cpu.Links(call, communicator).send(1, call.input)
+        yield cpu.Peers(call, communicator).send(1, call.input)
 
 
 def _fetch(message: Call, communicator: Any) -> Steps:
@@ -114,10 +116,10 @@ def _fetch(message: Call, communicator: Any) -> Steps:
         message.buffer.fill(payload)
     else:
         message.buffer.fill(CPU._empty(shape, dtype))
-        yield cpu.Links(message, communicator).receive(0, message.buffer.array.reshape(-1))
+        yield cpu.Peers(message, communicator).receive(0, message.buffer.array.reshape(-1))
 
 
-def _misfit(message: Call, receiver: Call) -> CollectiveMismatch | None:
+def _mismatch(message: Call, receiver: Call) -> CollectiveMismatch | None:
     """The error if `message` is not what `receiver` asked for."""
     sent = Signature(*message.header.signature)
     wanted = sent._replace(name="recv", on_gpu=receiver.device is not CPU)

@@ -1,4 +1,4 @@
-"""The transport's regular look for calls that would never end."""
+"""The engine's periodic check, which fails calls that are overdue or can never complete."""
 
 from __future__ import annotations
 
@@ -11,59 +11,62 @@ from aioflow.dist.engine import membership
 from aioflow.runtime import CollectiveError, get_options, is_exiting_badly, new_failure
 
 if TYPE_CHECKING:
-    from aioflow.dist.engine.progress import Transport
+    from aioflow.dist.engine.progress import ProgressEngine
 
 
 class _Wait(NamedTuple):
     call: Call
-    awaited: Sequence[int]  # the ranks that it has not heard from
-    timed: bool = True  # a call behind another on its channel is not late yet
+    awaited: Sequence[int]  # the ranks whose headers have not come
+    timed: bool = True  # a call behind another on its channel cannot time out yet
 
 
-def end_the_doomed(transport: Transport, now: float) -> None:
-    transport.note_deaths()
+def fail_stuck_calls(engine: ProgressEngine, now: float) -> None:
+    engine.detect_dead_ranks()
     if is_exiting_badly():
-        transport.leave(membership.FAILED)
-        for call in [*transport.live, *transport.moving]:
-            transport.end(call, call.failure or new_failure(call.instruction, None))
-        transport.unsent.clear()
+        engine.leave(membership.FAILED)
+        for call in [*engine.active, *engine.in_flight]:
+            engine.end(call, call.failure or new_failure(call.instruction, None))
+        engine.unsent.clear()
         return
-    stalemate = transport.stalemate.is_reached(transport, now)
-    for call, awaited, timed in _waits(transport):
-        late = timed and (stalemate or now - call.since > get_options().collective_timeout)
-        if late and transport.roster.doom(call, awaited) is None:
-            _give_up(transport, call, awaited, stalemate=stalemate)
-        if (error := transport.roster.doom(call, awaited)) is not None:
-            transport.end(call, call.failure or error)
-    transport.gpu.launch_due()
+    exit_deadlock = engine.exit_deadlock.check(engine, now)
+    for call, awaited, timed in _waits(engine):
+        late = timed and (exit_deadlock or now - call.since > get_options().collective_timeout)
+        if late and engine.membership.error_for(call, awaited) is None:
+            _give_up(engine, call, awaited, exit_deadlock=exit_deadlock)
+        if (error := engine.membership.error_for(call, awaited)) is not None:
+            engine.end(call, call.failure or error)
+    engine.nccl.launch_due()
 
 
-def _waits(transport: Transport) -> list[_Wait]:
-    if transport.link is None:
-        return [_Wait(call, call.group._peers) for call in transport.live]
+def _waits(engine: ProgressEngine) -> list[_Wait]:
+    if engine.connection is None:
+        return [_Wait(call, call.group._peers) for call in engine.active]
     waits = []
-    for channel in transport.channels.values():
-        for index, (call, missing) in enumerate(channel.unmet()):
+    for channel in engine.channels.values():
+        for index, (call, missing) in enumerate(channel.unmatched()):
             first = call.steps is None and not index
-            if first and (error := errors.trouble(call, channel.arrived_for(call))):
-                transport.fail(call, error)
+            if first and (error := errors.peer_error(call, channel.arrived_for(call))):
+                engine.fail(call, error)
             waits.append(_Wait(call, missing, timed=not index))
-    waits += [_Wait(call, call.group._peers) for call in transport.messages.mailbox.waiting()]
-    for call in transport.moving:
+    waits += [_Wait(call, call.group._peers) for call in engine.messages.mailbox.waiting()]
+    for call in engine.in_flight:
         waits.append(_Wait(call, call.group._peers if call.name == "send" else ()))
     return waits
 
 
-def _give_up(transport: Transport, call: Call, awaited: Sequence[int], *, stalemate: bool) -> None:
+def _give_up(
+    engine: ProgressEngine, call: Call, awaited: Sequence[int], *, exit_deadlock: bool
+) -> None:
     ranks = tuple(awaited or call.group._peers or call.group.ranks)
-    reason = errors.overdue(call, ranks, "arrive" if awaited else "carry on")
-    if stalemate:
-        reason = f"every rank's program has ended, and {errors.named(ranks)} never met {call.title}"
-    elif transport.link is None and len(ranks) > 1:  # MPI cannot say who has yet to start it
+    reason = errors.timeout_reason(call, ranks, "arrive" if awaited else "carry on")
+    if exit_deadlock:
+        absent = errors.format_ranks(ranks)
+        reason = f"every rank's program has ended, and {absent} never met {call.title}"
+    elif engine.connection is None and len(ranks) > 1:  # MPI cannot say who has yet to start it
         reason = f"one or more of {reason}"
-    if call.name == "recv" and call.steps is None:  # nothing is out of step
-        transport.end(call, CollectiveError(reason, ranks))
+    if call.name == "recv" and call.steps is None:  # later calls still match, so the group works
+        engine.end(call, CollectiveError(reason, ranks))
         return
-    if transport.link is None:
-        transport.roster.unreachable = reason, ranks
-    transport.break_group(call, reason, ranks)
+    if engine.connection is None:
+        engine.membership.unreachable = reason, ranks
+    engine.break_group(call, reason, ranks)

@@ -17,11 +17,11 @@ class Mailbox:
 
     def add_message(self, message: Call) -> Call | None:
         """Returns the `recv` that was waiting for it."""
-        return _meet(message, self.receivers, self.messages)
+        return _match(message, self.receivers, self.messages)
 
     def add_receiver(self, receiver: Call) -> Call | None:
         """Returns the message that was waiting for it."""
-        return _meet(receiver, self.messages, self.receivers)
+        return _match(receiver, self.messages, self.receivers)
 
     def unfetched(self) -> Iterator[Call]:
         for messages in self.messages.values():
@@ -37,7 +37,7 @@ class Mailbox:
                 del self.receivers[receiver.channel]
 
 
-def _meet(call: Call, theirs: dict[str, deque[Call]], ours: dict[str, deque[Call]]) -> Call | None:
+def _match(call: Call, theirs: dict[str, deque[Call]], ours: dict[str, deque[Call]]) -> Call | None:
     if call.channel not in theirs:
         ours.setdefault(call.channel, deque()).append(call)
         return None

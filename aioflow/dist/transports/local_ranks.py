@@ -1,4 +1,4 @@
-"""The other ranks on this machine: whether they live, and how they share its cores."""
+"""The other ranks on this machine: whether they are alive, and how they share its cores."""
 
 from __future__ import annotations
 
@@ -19,38 +19,38 @@ class _Process(NamedTuple):
     cores: list[int]
 
 
-class Neighbours:
+class LocalRanks:
     def __init__(self, rank: int, all_gather: Callable[[Any], list[Any]]) -> None:
         own = _this_process()
         everyone = dict(enumerate(_Process(*each) for each in all_gather(tuple(own))))
         local = {r: each for r, each in everyone.items() if own.machine == each.machine is not None}
-        rivals = [r for r, each in local.items() if each.cores == own.cores]
-        self._share: list[int] = []
-        if 1 < len(rivals) <= len(own.cores):
-            self._share = own.cores[rivals.index(rank) :: len(rivals)]
+        same_cores = [r for r, each in local.items() if each.cores == own.cores]
+        self._own_cores: list[int] = []
+        if 1 < len(same_cores) <= len(own.cores):
+            self._own_cores = own.cores[same_cores.index(rank) :: len(same_cores)]
         self._ranks: dict[int, int] = {}  # by descriptor
-        self._endings = select.poll()
+        self._exits = select.poll()
         for other, each in local.items():
             visible = other != rank and each.pid_namespace == own.pid_namespace
-            # One that cannot be watched is named by the timeout instead.
+            # A rank that cannot be watched is found by the timeout instead.
             if visible and (descriptor := watch_process(each.pid)) is not None:
                 self._ranks[descriptor] = other
-                self._endings.register(descriptor, select.POLLIN)
+                self._exits.register(descriptor, select.POLLIN)
 
     def dead(self) -> list[int]:
-        """Those whose process has ended. MPI itself would wait for them."""
-        return [self._ranks[descriptor] for descriptor, _ in self._endings.poll(0)]
+        """The ranks whose process has ended. MPI itself would wait for them."""
+        return [self._ranks[descriptor] for descriptor, _ in self._exits.poll(0)]
 
-    def move_apart(self) -> None:
-        """Put this thread on a core of this rank's own.
+    def migrate_to_own_core(self) -> None:
+        """Move this thread to a core that no other rank's progress thread is moved to.
 
-        Ranks transfer at the same moments, and if two do so on one core, the computation there
-        holds all ranks up. It is not left bound, as threads that it starts would inherit that.
+        Ranks transfer at the same moments, so two such threads on one core slow every rank. The
+        thread is not left pinned, since threads that it starts would inherit that.
         """
-        if self._share:
+        if self._own_cores:
             with contextlib.suppress(OSError):
                 allowed = os.sched_getaffinity(0)
-                os.sched_setaffinity(0, self._share)
+                os.sched_setaffinity(0, self._own_cores)
                 os.sched_setaffinity(0, allowed)
 
 

@@ -1,7 +1,8 @@
-"""Loading and initialising MPI without stopping the other threads.
+"""Loads and initialises MPI without blocking the other threads.
 
-`MPI_Init` waits for every rank, and mpi4py holds the GIL meanwhile. So it is called through ctypes,
-as the last step of importing `mpi4py.MPI`: a program that imports that too then waits for it.
+`MPI_Init` waits for every rank, and mpi4py holds the GIL meanwhile. So an import hook calls it
+through ctypes, which releases the GIL, as the last step of importing `mpi4py.MPI`. If the program
+imports that module too, the import lock makes it wait until MPI is ready.
 """
 
 from __future__ import annotations

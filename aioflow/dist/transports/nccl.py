@@ -1,6 +1,7 @@
-"""Calls on GPU tensors: NCCL launches them, all from one thread, in the order that ranks agree.
+"""Calls on GPU tensors. One thread launches them all, in the order that the ranks agree on.
 
-That thread is not the transport's, because any NCCL call may block until the other ranks make it.
+That is not the progress engine's thread, because any NCCL call may block until the other ranks
+make it too.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from aioflow.devices import Device
 from aioflow.dist import arithmetic
 from aioflow.dist.call import Call, Signature, Steps
-from aioflow.dist.ordering.launch_order import Agreement, Ticket
+from aioflow.dist.ordering.launch_order import CallId, LaunchOrder
 from aioflow.runtime import (
     COLLECTIVE,
     RunQueue,
@@ -27,16 +28,18 @@ if TYPE_CHECKING:
     from aioflow.devices.cuda.nccl import Communicator
 
 
-class GpuLaunches:
-    """Used by the transport's thread, but for `_launch`."""
+class NcclTransport:
+    """Guarded by the engine's mutex, except `_launch`, which runs on the launching thread."""
 
-    def __init__(self, tell: Callable[[Call, Ticket, int], None], wake: Callable[[], None]) -> None:
-        self.agreement: Agreement[Call] = Agreement()
+    def __init__(
+        self, send_proposal: Callable[[Call, CallId, int], None], wake: Callable[[], None]
+    ) -> None:
+        self.order: LaunchOrder[Call] = LaunchOrder()
         self.device: Device | None = None
-        self._tell = tell
+        self._send_proposal = send_proposal
         self._wake = wake
         self._queue: RunQueue
-        self._ids: dict[str, bytes] = {}  # this and the next by group
+        self._ids: dict[str, bytes] = {}  # of communicators; this and the next by group
         self._communicators: dict[str, Communicator] = {}
 
     def prepare(self, call: Call) -> bytes | None:
@@ -59,10 +62,10 @@ class GpuLaunches:
         return self._ids[call.group._id] if call.position == 0 else None
 
     def exchange(self, call: Call) -> Steps:
-        ticket = _ticket(call)
-        while call.name == "send" and not self.agreement.has_heard_of(ticket):
-            yield None  # the receiver's proposal is its arrival
-        self._tell(call, ticket, self.agreement.propose(ticket, call, call.group.size))
+        call_id = _call_id(call)
+        while call.name == "send" and not self.order.has_proposal(call_id):
+            yield None  # until the receiver proposes, which shows that it is ready
+        self._send_proposal(call, call_id, self.order.propose(call_id, call, call.group.size))
         self.launch_due()
         while call.launch is None or not call.launch.done:
             if (communicator := self._communicators.get(call.group._id)) is not None:
@@ -71,8 +74,8 @@ class GpuLaunches:
         result_of(call.launch)
 
     def launch_due(self) -> None:
-        for call in self.agreement.due():
-            arguments = call, call.source, call.buffer, call.target, call.entry
+        for call in self.order.due():
+            arguments = call, call.source, call.buffer, call.target, call.stream_marker
             where = call.instruction.callsite if call.instruction else []
             launch = prepare(
                 COLLECTIVE, call.name, self._launch, arguments, (), (), self._queue, where
@@ -82,9 +85,9 @@ class GpuLaunches:
             issue_unthrottled(launch)
 
     def abandon(self, call: Call) -> None:
-        """Its kernel would wait for the other ranks for ever, and hold up all behind it."""
+        """Abort a failed call, whose kernel would otherwise wait for ever and block the stream."""
         if hasattr(call, "headers"):
-            self.agreement.withdraw(_ticket(call))
+            self.order.withdraw(_call_id(call))
         if (communicator := self._communicators.get(call.group._id)) is not None:
             communicator.abort()
 
@@ -93,7 +96,9 @@ class GpuLaunches:
             communicator = self._communicators.popitem()[1]
             communicator.destroy() if orderly else communicator.abort()
 
-    def _launch(self, call: Call, source: Any, buffer: Any, target: Any, entry: Any) -> None:
+    def _launch(
+        self, call: Call, source: Any, buffer: Any, target: Any, stream_marker: Any
+    ) -> None:
         from aioflow.devices.cuda import nccl
 
         group, first = call.group, call.headers[0]
@@ -114,9 +119,9 @@ class GpuLaunches:
             reduction=call.reduction,
             root=call.root,
             bfloat16=call.bfloat16,
-            stream=entry and entry.value,
+            stream=stream_marker and stream_marker.value,
         )
 
 
-def _ticket(call: Call) -> Ticket:
+def _call_id(call: Call) -> CallId:
     return call.group.ranks[0], call.headers[0].serial

@@ -52,8 +52,7 @@ class _Reporter:
 
     def report_lost_ranks(self) -> None:
         """For a supervisor that sees only this rank, and must not call the job a success."""
-        gone = lifecycle.transport.roster.gone
-        lost = {rank: departure.how for rank, departure in gone.items() if not departure.orderly}
+        lost = lifecycle.lost_ranks()
         if lost and not self._exit_code:
             message = "; ".join(f"rank {rank} {how}" for rank, how in lost.items())
             failure = Failure("CollectiveError", message, blames=tuple(lost))

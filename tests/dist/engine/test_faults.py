@@ -105,7 +105,7 @@ def test_exit_waits_for_a_thread_that_has_yet_to_make_its_call():
         """
         import threading
         from aioflow.dist.engine import exit_deadlock
-        exit_deadlock._SETTLED = 0.02
+        exit_deadlock._STALLED_AFTER = 0.02
         af.dist.barrier().result()
         message = af.dist.recv(1 - rank)
         if rank == 0:
@@ -121,7 +121,7 @@ def test_a_sender_whose_inbox_was_full_gets_its_receipts_from_an_idle_rank():
         2,
         """
         import asyncio, contextlib
-        from aioflow.dist.engine.lifecycle import transport
+        from aioflow.dist.engine.lifecycle import engine
 
         def meet(name):  # without MPI, whose progress would hide the fault
             open(os.path.join(os.environ["TMPDIR"], name), "rw"[rank]).close()
@@ -133,13 +133,13 @@ def test_a_sender_whose_inbox_was_full_gets_its_receipts_from_an_idle_rank():
             for _ in range(200):
                 af.dist.send(af.ones(5000), 1)
             meet("announced")
-            with transport.mutex:
+            with engine.mutex:
                 meet("stopped"), meet("fetched")
             af.synchronize()
         else:
-            while len(list(transport.messages.mailbox.unfetched())) < 200:
-                with transport.mutex:
-                    transport.listen()
+            while len(list(engine.messages.mailbox.unfetched())) < 200:
+                with engine.mutex:
+                    engine.poll_for_exit()
             meet("announced"), meet("stopped")
             messages = [af.dist.recv(0) for _ in range(200)]
             # Without single-copy transfers, the data moves only once the sender polls again.
@@ -192,7 +192,7 @@ def test_an_interrupt_inside_a_brief_call_comes_after_it(where):
                 assert rank == 0
         try:
             asyncio.run(main())
-        except KeyboardInterrupt:  # the transport's thread was first, and the loop got the signal
+        except KeyboardInterrupt:  # the engine's thread was first, and the loop got the signal
             assert rank == 0
         print(rank, af.dist.all_reduce(1).item(), flush=True)
         """,
@@ -207,7 +207,8 @@ def test_an_error_from_mpi_fails_the_call():
         from aioflow.dist.engine import lifecycle
         af.dist.barrier().result()
         if rank == 0:
-            lifecycle.transport.link.next_note = sys.modules["mpi4py.MPI"].COMM_NULL.Barrier
+            from mpi4py import MPI
+            lifecycle.engine.connection.receive_control = MPI.COMM_NULL.Barrier
             report(lambda: af.dist.recv(1))
         else:
             report(lambda: af.dist.all_reduce(1))

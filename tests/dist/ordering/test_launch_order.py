@@ -6,7 +6,7 @@ from collections import deque
 
 import pytest
 
-from aioflow.dist.ordering.launch_order import Agreement
+from aioflow.dist.ordering.launch_order import LaunchOrder
 from tests.dist.ranks import assert_all_pass
 from tests.support import REAL_GPU
 
@@ -17,7 +17,7 @@ simulated = pytest.mark.skipif(REAL_GPU, reason="needs the simulator")
 def test_ranks_agree_whatever_the_groups_and_delays(seed):
     draw = random.Random(seed)
     members = {(0, n): draw.sample(range(4), draw.randint(2, 4)) for n in range(25)}
-    ranks = [Agreement() for _ in range(4)]
+    ranks = [LaunchOrder() for _ in range(4)]
     launched = [[] for _ in ranks]
     unproposed = [(rank, ticket) for ticket, group in members.items() for rank in group]
     wires = {pair: deque() for pair in itertools.permutations(range(4), 2)}
@@ -30,7 +30,7 @@ def test_ranks_agree_whatever_the_groups_and_delays(seed):
                 wires[rank, other].append((ticket, rank, time))
         else:
             _, rank = pair = draw.choice(busy)
-            ranks[rank].hear(*wires[pair].popleft())
+            ranks[rank].add_proposal(*wires[pair].popleft())
         launched[rank] += ranks[rank].due()
     assert sum(map(len, launched)) == sum(map(len, members.values()))
     # As NCCL would: a call runs only when it is first on all of its ranks.
