@@ -15,11 +15,12 @@ def load_bfloat16() -> DType:
     """The dtype. It is imported on first use, since ml_dtypes 0.7 takes 0.7 s to import."""
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def is_bfloat16(dtype: DType | None) -> bool:
-    return dtype is not None and dtype.char == "E" and dtype.type.__name__ == "bfloat16"
+    return dtype is not None and dtype.kind == "V" and dtype.type.__name__ == "bfloat16"
 
 
 def is_half(dtype: DType | None) -> bool:

@@ -15,6 +15,7 @@ from aioflow._platform import never_free
 from aioflow.runtime import hold_while_forking, hooks
 
 _DATA_FIELD = object.__basicsize__  # where NumPy's ABI keeps an array's address
+_FAILURES = AttributeError, ImportError, OSError, RuntimeError
 _FAST_CALL = 0x80  # METH_FASTCALL
 _PYTHON_API = {
     "PyEval_RestoreThread": "void @{}(ptr)",
@@ -72,12 +73,22 @@ def function(text: str, numbers: int, arrays: int, *, keeps_gil: bool) -> Callab
             builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
             _import_python_api(builder)
             library = builder.export_symbol("entry").link(engine, next(_library_names))
-        except (AttributeError, ImportError, OSError, RuntimeError) as error:
+        except _FAILURES as error:
             raise Unavailable(str(error)) from error
     method = _Method(b"region", library["entry"], _FAST_CALL)
     weakref.finalize(method, _unused_libraries.append, library).atexit = False
     built_in: Callable[..., Any] = _new_built_in(ctypes.addressof(method), method, None)
     return built_in
+
+
+def vector_bytes() -> int:
+    """The width to write vectors in. Where registers are narrower, LLVM uses two for each."""
+    with lock:
+        try:
+            features = _engine()[0].get_host_cpu_features()
+        except _FAILURES as error:
+            raise Unavailable(str(error)) from error
+    return 64 if features.get("avx512f") else 32
 
 
 def _import_python_api(builder: Any) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aioflow.devices.cpu.elementwise import SPLIT_ELEMENTS
-from aioflow.devices.cpu.matmul import SERIAL_PRODUCTS
+from aioflow.devices.cpu.matmul import is_one_call
 from aioflow.devices.interface import Array, Shape
 from aioflow.graphs import blame
 from aioflow.graphs.ir import (
@@ -86,8 +86,11 @@ class Numpy:
 
     def single(self, node: Node) -> Call:
         out = node.targets[0] if node.targets else None
-        count = products(node)
-        if out is not None and count is not None and count <= SERIAL_PRODUCTS:
+        if (
+            out is not None
+            and products(node) is not None
+            and is_one_call(node.refs[0], node.refs[1], out)
+        ):
             return Call(np.matmul, [*node.operands, out])
         if node.kind in (Kind.MAP, Kind.REDUCE) and math.prod(domain(node)) < SPLIT_ELEMENTS:
             function, operands = _direct(node)

@@ -21,7 +21,7 @@ NEVER_IN_CALLER: Final[int] = sys.maxsize >> 2
 PLAN: Final = object()  # the last key on the way to a plan
 _MOST_PLANS: Final = 1024
 _ELEMENTS_PER_OPERAND: Final = 16  # what merely passing one costs
-_SLOW_DTYPES: Final = "eFD"  # NumPy has no vector instructions for float16 or complex
+_SLOW_DTYPES: Final = "eEFD"  # NumPy has no vector instructions for 16-bit floats or complex
 
 
 class Plan:
@@ -44,6 +44,7 @@ class Op:
       If it is `elementwise`, `out` may be one of the inputs.
     - `cost` gets the result's spec and the operands'. It gives the elements to work through, where
       their sizes understate that. Each takes about `pace` nanoseconds in float32.
+    - `time` gets the operands' specs. It may give nanoseconds, in place of that estimate.
     - `direct` gets the result's spec and the operands. It may give the quickest NumPy call that
       makes the result from row-major arrays alone, with the parameters built in.
     """
@@ -59,6 +60,7 @@ class Op:
         cost: Callable[..., int] | None = None,
         pace: float | None = None,
         direct: Callable[..., Any] | None = None,
+        time: Callable[..., int | None] | None = None,
     ) -> None:
         self.name = name
         self.shape = shape
@@ -69,6 +71,7 @@ class Op:
         self.cost = cost
         self.pace = pace
         self.direct = direct
+        self.time = time
         # A tree, by each operand, each parameter, the device's name if no operand has one, and
         # `PLAN`. Threads share it without a lock: at worst a plan is made twice.
         self.plans: dict[Any, Any] = {}
@@ -76,7 +79,7 @@ class Op:
 
     def plan(self, device: Device, operands: Sequence[Operand], params: dict[str, Any]) -> Plan:
         if self._planned >= _MOST_PLANS:
-            self.plans, self._planned = {}, 0
+            self.forget_plans()
         keys: list[Any] = [*operands, *params.values()]
         if not any(isinstance(each, Spec) for each in operands):
             keys.append(device.name)
@@ -90,6 +93,9 @@ class Op:
                 plan = self._new_plan(device, operands, params)
             branch[PLAN] = plan
         return plan
+
+    def forget_plans(self) -> None:
+        self.plans, self._planned = {}, 0
 
     def result(self, device: Device, operands: Sequence[Operand], params: dict[str, Any]) -> Spec:
         specs = [each for each in operands if isinstance(each, Spec)]
@@ -117,6 +123,8 @@ class Op:
         return Plan(self, result, cost, kernel, exact)
 
     def _cost(self, result: Spec, specs: list[Spec]) -> int:
+        if self.time is not None and (nanoseconds := self.time(*specs)) is not None:
+            return min(nanoseconds, NEVER_IN_CALLER)
         every = [result, *specs]
         elements = max(max([spec.size for spec in every]), _ELEMENTS_PER_OPERAND * len(specs))
         if self.cost is not None:

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from aioflow.devices import Device
-from aioflow.devices.cpu import passes, reductions, selection
+from aioflow.devices.cpu import matmul, passes, reductions, selection
+from aioflow.devices.dtypes import is_bfloat16
 from aioflow.devices.interface import Array, DType, Shape, assign, reduce
 from aioflow.tensor.core import shapes
 from aioflow.tensor.core.op import Op, Operand
@@ -209,9 +210,9 @@ def _spreader(
 
 def _matmul_cost(result: Spec, left: Spec, right: Spec) -> int:
     assert left.shape and left.dtype and right.dtype
-    uses_blas = left.dtype == right.dtype and left.dtype.char in "fdFD"
     products = result.size * left.shape[-1]
     matrices = math.prod((result.shape or ())[:-2])
+    uses_blas = left.dtype == right.dtype and left.dtype.char in "fdFD"
     if not uses_blas:
         return 8 * products
     return (
@@ -219,10 +220,19 @@ def _matmul_cost(result: Spec, left: Spec, right: Spec) -> int:
     )
 
 
-def _multiplier(result: Spec, left: Spec, right: Spec) -> Callable[[Array, Array], Array]:
+def _matmul_dtype(left: Array, right: Array) -> DType:
+    found: DType = np.matmul(left, right).dtype
+    if found == np.float32 and max(left.itemsize, right.itemsize) == 2:
+        return np.result_type(left, right) if left.dtype == right.dtype else found
+    return found
+
+
+def _multiplier(result: Spec, left: Spec, right: Spec) -> Callable[[Array, Array], Array] | None:
     """`dot` starts in half the time. It may round differently, so it serves only products so
     brief that a stream uses this kernel too."""
     assert left.shape and right.shape and result.dtype
+    if matmul.is_special(left, right, result) or is_bfloat16(result.dtype):
+        return None
     brief = 0 < max(left.size, right.size) <= _DOT_ELEMENTS and result.size <= _DOT_ELEMENTS // 4
     plain = max(len(left.shape), len(right.shape)) <= 2 and left.dtype == right.dtype
     return np.ndarray.dot if brief and plain and result.dtype.char in "fd" else np.matmul
@@ -413,11 +423,12 @@ _ROWS = [
     Op(
         "matmul",
         shapes.matmul,
-        lambda left, right: np.matmul(left, right).dtype,
+        _matmul_dtype,
         lambda device, out, left, right: device._matmul(left, right, out),
         cost=_matmul_cost,
         pace=_ARITHMETIC,
         direct=_multiplier,
+        time=matmul.few_rows_nanoseconds,
     ),
     _copying("astype", _given_dtype, lambda _, x, dtype: operator.methodcaller("astype", dtype)),
     _copying("copy", promoted, lambda _, x: np.ndarray.copy),
@@ -455,3 +466,5 @@ _ROWS = [
     generated("linspace", _linspace, fills=False),
 ]
 OPS = {op.name: op for op in _ROWS}
+# Plans made before a kernel was compiled keep its products off the caller.
+matmul.native.on_compiled.append(OPS["matmul"].forget_plans)
