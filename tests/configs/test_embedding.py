@@ -34,7 +34,7 @@ AWKWARD = [
 
 @pytest.fixture(scope="module")
 def job():
-    names = ["embed", "bert", "pretrained", "text_lines"]
+    names = ["embed", "bert", "model_folder", "pretrained", "text_lines"]
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(JOBS)
         modules = {name: importlib.import_module(name) for name in names}
