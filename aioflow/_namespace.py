@@ -268,6 +268,7 @@ from aioflow.tensor.ops.views import (
     swapaxes,
     unstack,
 )
+from aioflow.tensor.persistence import persistent
 
 newaxis = None
 # NumPy's names.
@@ -474,6 +475,7 @@ __all__ = [
     "pad",
     "percentile",
     "permute_dims",
+    "persistent",
     "pi",
     "positive",
     "pow",

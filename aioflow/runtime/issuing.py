@@ -55,6 +55,8 @@ def prepare(
     new.parent = None if worker is None else worker.current
     if new.parent is None:
         new.parent = _running()
+    if new.parent is not None:
+        new.priority = new.parent.priority
     return new
 
 
@@ -64,6 +66,7 @@ def detach(new: Node, context: Any, root: int = 0) -> Node:
     With a `root`, a drain waits for it if it waits for the instruction of that number.
     """
     new.context, new.owner, new.root = context, None, root
+    new.priority = 0.0
     if not state.closed:  # once it is, only nested work is admitted
         new.parent = None
     return new

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import math
 from functools import partial
+from numbers import Real
 from types import FunctionType
 from typing import Any, Final
 
@@ -20,13 +22,14 @@ from aioflow.runtime.stream import Stream
 
 _CO_COROUTINE: Final[int] = inspect.CO_COROUTINE
 _NOTHING: Final[Any] = ()
+_USUAL: Final[Any] = 0
 _Function: Final[Any] = FunctionType
 _Partial: Final[Any] = partial
 _entered_stream: Final[Any] = entered_stream.get
 
 
 def issue_call(
-    fn: Any, args: tuple[Any, ...], reads: Any, writes: Any, stream: Any, name: Any
+    fn: Any, args: tuple[Any, ...], reads: Any, writes: Any, stream: Any, name: Any, priority: Any
 ) -> Node:
     if not state.started:
         get_options()
@@ -37,6 +40,7 @@ def issue_call(
         name = name if isinstance(name, str) else type(function).__name__
     elif not isinstance(name, str):
         raise TypeError(f"submit: name must be a string, not {type_name(name)}")
+    rank = 0.0 if priority is _USUAL else _checked_priority(priority)
     bound = Binding()
     if writes is not _NOTHING:
         bound.declare(writes, True)
@@ -60,6 +64,8 @@ def issue_call(
         tuple(bound.inputs),
     )
     new.is_coroutine = is_coroutine
+    if rank != 0.0:
+        new.priority = rank
     issue(new)
     if is_coroutine and new.state == WAITING:
         create_task_early(new)
@@ -87,6 +93,15 @@ def choose_queue(stream: Any, operands: list[Any], is_coroutine: bool) -> RunQue
         queue: RunQueue = gpu._queue
         return queue
     return coroutine_queue if is_coroutine else cpu_queue
+
+
+def _checked_priority(priority: Any) -> float:
+    number: Any = priority
+    if not isinstance(priority, Real):
+        raise TypeError(f"submit: priority must be a number, not {type_name(priority)}")
+    if not math.isfinite(number):
+        raise ValueError(f"submit: priority must be finite, not {number}")
+    return float(number)
 
 
 def _underlying(fn: Any) -> Any:

@@ -26,6 +26,7 @@ def submit(
     writes: Writes = (),
     stream: Stream | None = None,
     name: str | None = None,
+    priority: float = 0,
 ) -> Instruction[Result]: ...
 @overload
 def submit(
@@ -35,6 +36,7 @@ def submit(
     writes: Writes = (),
     stream: Stream | None = None,
     name: str | None = None,
+    priority: float = 0,
 ) -> Instruction[Result]: ...
 def submit(
     fn: Callable[..., Any],
@@ -43,6 +45,7 @@ def submit(
     writes: Writes = (),
     stream: Stream | None = None,
     name: str | None = None,
+    priority: float = 0,
 ) -> Instruction[Any]:
     """Run `fn(*args)` on a stream's thread once what it touches is ready; returns at once.
 
@@ -51,5 +54,8 @@ def submit(
     arrives as its result. Both are also found inside lists, tuples, dicts and a
     `functools.partial`, which is the way to pass keywords. `reads` may also list instructions, and
     asyncio or concurrent futures, to wait for.
+
+    Among ready work, a lower `priority` goes first. What the call waits for becomes as urgent, and
+    what `fn` issues starts with its priority. It interrupts nothing and never changes a result.
     """
-    return Instruction(issue_call(fn, args, reads, writes, stream, name))
+    return Instruction(issue_call(fn, args, reads, writes, stream, name, priority))

@@ -154,6 +154,9 @@ def subscribe(target: Node, wakeup: Callable[[], object], blocks: bool | None) -
     """Have `wakeup` called once `target` is done. `blocks` says whether a thread is going to block
     for it, or is None if nothing waits."""
     done, launcher, on_wait = locked(_add_waiter, target, wakeup)
+    waiter = None if blocks is None else current_node()
+    if waiter is not None and waiter.priority < target.priority:
+        change(scheduler.promote, target, waiter.priority)
     if scheduler.pool.held.nodes:
         change(scheduler.want, target)
     if done:

@@ -170,7 +170,16 @@ class RandomProgram:
             writes, inputs = [each for each in writes if each in declared_writes], []
         queue = chance.choice([machine.pool, machine.pool, machine.stream, *machine.gpus])
         owner = chance.choice([None, self.owner])
-        new = machine.issue("op", reads, writes, queue, inputs, parent=parent, owner=owner)
+        new = machine.issue(
+            "op",
+            reads,
+            writes,
+            queue,
+            inputs,
+            parent=parent,
+            owner=owner,
+            priority=chance.choice([0.0, 0.0, -1.0, 1.0, 2.0]),
+        )
         self.place[new] = (*self.place.get(parent, ()), len(self.issued))
         self.touches[new] = set(reads), set(writes)
         self.on_device[new] = queue.follows_launches or self.on_device.get(parent)
@@ -230,6 +239,8 @@ def test_random_steps_keep_the_invariants_and_program_order(seeds):
                 program.issue()
             elif roll < 0.42 and program.issued:
                 machine.step("cancel", chance.choice(program.issued))
+            elif roll < 0.47 and program.issued:
+                machine.step("promote", chance.choice(program.issued), -chance.random())
             else:
                 program.advance()
         while program.advance():

@@ -30,6 +30,7 @@ class Failure:
         self.callsite: list[Any] = [] if node is None else node.callsite
         self.root: int = scheduler.issued if node is None else node.root
         self.owner: Owner | None = None if node is None else node.owner
+        self._issued_in: object = None if self.owner is None else self.owner.token
         if error is not None and isinstance(error, _CANNOT_CROSS_AWAIT):
             cause, error = error, InstructionError(f"{self.name} raised {error!r}")
             error.__cause__ = cause
@@ -68,12 +69,23 @@ class Failure:
 
         One report covers all that was issued before anyone knew. A user's function that was issued
         afterwards, such as a later checkpoint, must not vanish silently, so it is reported anew.
+        So is a write to something persistent, also if it is another scope's that went wrong.
         """
-        if skipped.kind != USER or skipped.number <= self._known_since or skipped.cancelling:
+        covered = self.was_unknown_to(skipped)
+        if any(record.is_persistent() for record in skipped.writes):
+            scope = None if skipped.owner is None else skipped.owner.token
+            covered = covered and scope is self._issued_in
+        elif skipped.kind != USER:
+            covered = True
+        if covered or skipped.cancelling:
             return self
         anew = Failure(self._scheduler, skipped, self.error)
         anew._inherit(self.name, self.callsite, self._traceback)
         return anew.report()
+
+    def was_unknown_to(self, later: Node) -> bool:
+        """Whether `later` was issued before anyone had seen this."""
+        return later.number <= self._known_since
 
     def see(self) -> BaseException:
         """The exception, with its issuing stack as a note. It now counts as reported."""

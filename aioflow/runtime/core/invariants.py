@@ -60,7 +60,7 @@ def _check_node(node: Node, pending: dict[Node, None]) -> None:
 def _check_queue(queue: RunQueue, nodes: list[Node]) -> None:
     assert queue.workers or not nodes or queue.new_worker is None, f"{queue.name} has a worker"
     assert queue.pooled or len(queue.workers) <= 1, f"{queue.name} has one worker"
-    held = [*queue.in_order, *(node for _, node in queue.out_of_order)]
+    held = [*queue.in_order, *(node for _, _, node in queue.out_of_order)]
     assert queue.ready == len(held), f"{queue.name} counts what it holds"
     queued = {*held, *(worker.successor for worker in queue.workers)}
     if ready := [node for node in nodes if node.state == READY]:

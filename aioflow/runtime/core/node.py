@@ -58,6 +58,7 @@ class Node:
         "owner",
         "parent",
         "predecessors",
+        "priority",
         "queue",
         "reads",
         "result",
@@ -92,6 +93,7 @@ class Node:
         self.writes = writes  # one that is not also read is overwritten whole, which heals it
         self.inputs: tuple[Node, ...] = ()  # whose results it needs
         self.queue = queue
+        self.priority = 0.0  # among ready nodes, lower goes first
         self.callsite = callsite
         self.owner: Owner | None = None
         self.parent: Node | None = None  # the node whose code issued it

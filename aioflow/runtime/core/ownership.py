@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 class Owner:
     def __init__(self, shield: bool, deadline: Any) -> None:
+        self.token = object()  # stands for it without keeping its task alive
         self.shield = shield
         self.deadline = deadline  # an `asyncio.Timeout`, or None
         self.boundary: Any = None  # of a scope in an async generator: tells it from its consumer

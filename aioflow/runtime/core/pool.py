@@ -43,6 +43,16 @@ class WorkerPool:
             elif ready.kind != TINY or not _about_to_look(queue, finisher):
                 self.wake_one(queue, 0)
 
+    def promote(self, node: Node, priority: float) -> bool:
+        """Make `node` that urgent; False if it is already. Its old entry is skipped later."""
+        if priority >= node.priority:
+            return False
+        node.priority = priority
+        if node.state == READY and node.queue.new_worker is not None:
+            self.held.discard(node)
+            self.push(node, None)
+        return True
+
     def wake_one(self, queue: RunQueue, beyond_cores: int) -> None:
         """Put one more worker to work, if that keeps within the cores."""
         if queue.pooled and queue.active() >= self.cores + beyond_cores:
@@ -56,18 +66,24 @@ class WorkerPool:
         """The next node for `worker`. With None it is idle, or has been woken again."""
         queue, chosen = worker.queue, worker.successor
         worker.successor = None
+        if chosen is not None and not self._is_queued(chosen, queue):
+            chosen = None
         surplus = queue.pooled and queue.active() > self.cores
-        if chosen is not None and chosen.state == READY and queue.ready and chosen.kind != FETCH:
-            first = queue.first_rank()
-            if first < 0 or chosen.number > first + (_CHAIN_LEAD if queue.pooled else 0):
-                self.push(chosen, None)
-                chosen = None
+        lead = _CHAIN_LEAD if queue.pooled else 0
+        if (
+            chosen is not None
+            and chosen.kind != FETCH
+            and queue.ready
+            and queue.goes_first(chosen, lead)
+        ):
+            self.push(chosen, None)
+            chosen = None
         while True:
             if chosen is None:
-                if not queue.ready or worker.dismissed or (surplus and queue.first_rank() >= 0):
+                if not queue.ready or worker.dismissed or (surplus and queue.first().kind != FETCH):
                     break
                 chosen = queue.dequeue()
-            if chosen.state == READY and not (short_of_memory and self._put_off(chosen)):
+            if self._is_queued(chosen, queue) and not (short_of_memory and self._put_off(chosen)):
                 chosen.state = RUNNING
                 worker.current = chosen
                 if queue.ready and chosen.kind != TINY and queue.pooled:
@@ -148,6 +164,11 @@ class WorkerPool:
             f"stream {queue.name!r} needs a thread, but all {self.max_threads} are taken "
             f"(max_threads); close or drop some streams, or raise the limit. Held by:\n{owners}"
         )
+
+    def _is_queued(self, node: Node, queue: RunQueue) -> bool:
+        """False for an entry whose node has since been cancelled, taken, moved or held."""
+        held = self.held.nodes
+        return node.state == READY and node.queue is queue and not (held and node in held)
 
     def _put_off(self, ready: Node) -> bool:
         return temporaries.postpone(ready) or self.held.hold(ready)

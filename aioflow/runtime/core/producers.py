@@ -109,7 +109,7 @@ def _is_producer(node: Node) -> bool:
 def _backlog_before(consumer: Node, producer: Node) -> Node | None:
     """Work that has yet to start, goes before `consumer` and cannot depend on `producer`."""
     queue = consumer.queue
-    if not queue.pooled and queue.ready and queue.first_rank() < consumer.number:
+    if not queue.pooled and queue.ready and queue.goes_first(consumer, 0):
         return queue.first()
     before = consumer.predecessors
     if before is not None and len(before) <= _SEARCH_STEPS:

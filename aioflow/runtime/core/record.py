@@ -10,6 +10,7 @@ from mypy_extensions import mypyc_attr
 if TYPE_CHECKING:
     from aioflow.runtime.core.failure import Failure
     from aioflow.runtime.core.node import Node
+    from aioflow.runtime.core.ownership import Owner
 
 # Less than this is not worth counting: the bound on the number of instructions covers it.
 HEAVY_BYTES: Final = 65536
@@ -34,18 +35,38 @@ class Weight:
 class Record:
     """Holds unfinished nodes only, so a finished chain keeps nothing alive."""
 
-    __slots__ = ("failure", "readers", "traced_writer", "weight", "writer")
+    __slots__ = ("failed_writes", "failure", "readers", "traced_writer", "weight", "writer")
 
     def __init__(self) -> None:
         self.writer: Node | None = None
         self.readers: set[Node] | None = None
         self.failure: Failure | None = None
+        # Of a persistent record, in place of `failure`: each fails its own scope's readers alone.
+        self.failed_writes: list[tuple[Owner, Failure]] | None = None
         self.weight: Weight | None = None
         self.traced_writer = 0  # the number of its last writer, once a trace has seen one
 
     def is_spoilable(self) -> bool:
         """Whether a writer that fails makes its readers fail."""
         return False
+
+    def is_persistent(self) -> bool:
+        """Whether it stays usable, for other scopes, after a write has failed."""
+        return self.failed_writes is not None
+
+    def is_ready(self) -> bool:
+        """Whether anyone may read it at once: no write is pending, and none has failed."""
+        return self.writer is None and self.failure is None and not self.failed_writes
+
+    def spoil(self, writer: Node, failure: Failure) -> None:
+        """`writer` has not done its write."""
+        if not self.is_persistent():
+            if self.is_spoilable():
+                self.failure = failure
+        elif writer.owner is not None and self.failed_writes is not None:
+            entry = writer.owner, failure
+            if entry not in self.failed_writes:
+                self.failed_writes = [*self.failed_writes, entry]  # readers hold the old list
 
     def discard(self) -> None:
         """Let go of the memory behind it, which nothing will ask for again."""

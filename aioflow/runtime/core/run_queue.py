@@ -10,6 +10,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable
 from heapq import heappop, heappush
+from math import inf
 from typing import Any, Final
 
 from aioflow.runtime.callsite import format_line
@@ -68,9 +69,9 @@ class RunQueue:
         self.pending = 0
         self.completed = 0  # this and the next are only reported, so they go without the lock
         self.busy_seconds = 0.0
-        self.ready = 0  # nodes in the two below, which may hold some that were cancelled since
+        self.ready = 0  # entries in the two below; some may be for nodes that have moved on
         self.in_order: deque[Node] = deque()  # most become ready in the order of issue
-        self.out_of_order: list[Any] = []  # a heap of (rank, node)
+        self.out_of_order: list[Any] = []  # a heap of (priority, number, node)
         self._last_in_order = 0
         self.subtasks: deque[Callable[[], None]] = deque()  # to run before the next node
         self.workers: list[Worker] = []
@@ -84,29 +85,30 @@ class RunQueue:
         return workers[0].launcher if workers else None
 
     def enqueue(self, ready: Node) -> None:
-        """Oldest first, but fetches before all else."""
+        """Fetches first, then by priority, then the oldest."""
         self.ready += 1
-        if ready.kind != FETCH and ready.number > self._last_in_order:
+        if ready.kind == FETCH:
+            heappush(self.out_of_order, (-inf, -ready.number, ready))
+        elif ready.priority == 0.0 and ready.number > self._last_in_order:
             self._last_in_order = ready.number
             self.in_order.append(ready)
         else:
-            rank = -ready.number if ready.kind == FETCH else ready.number
-            heappush(self.out_of_order, (rank, ready))
+            heappush(self.out_of_order, (ready.priority, ready.number, ready))
 
-    def first_rank(self) -> int:
-        """The number of the node that is next, or for a fetch less than zero."""
-        if self._heap_is_first():
-            rank: int = self.out_of_order[0][0]
-            return rank
-        return self.in_order[0].number
+    def goes_first(self, other: Node, lead: int) -> bool:
+        """Whether a queued node goes before `other`, even if that may be `lead` numbers ahead."""
+        first = self.first()
+        if first.kind == FETCH or first.priority < other.priority:
+            return True
+        return first.priority == other.priority and first.number + lead < other.number
 
     def first(self) -> Node:
-        node: Node = self.out_of_order[0][1] if self._heap_is_first() else self.in_order[0]
+        node: Node = self.out_of_order[0][2] if self._heap_is_first() else self.in_order[0]
         return node
 
     def dequeue(self) -> Node:
         node: Node = (
-            heappop(self.out_of_order)[1] if self._heap_is_first() else self.in_order.popleft()
+            heappop(self.out_of_order)[2] if self._heap_is_first() else self.in_order.popleft()
         )
         self.ready -= 1
         return node
@@ -131,4 +133,7 @@ class RunQueue:
 
     def _heap_is_first(self) -> bool:
         heap = self.out_of_order
-        return len(heap) > 0 and (len(heap) == self.ready or heap[0][0] < self.in_order[0].number)
+        if len(heap) == 0 or len(heap) == self.ready:
+            return len(heap) > 0
+        priority: float = heap[0][0]
+        return priority < 0.0 or (priority == 0.0 and heap[0][1] < self.in_order[0].number)

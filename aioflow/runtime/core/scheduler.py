@@ -40,6 +40,7 @@ class Scheduler:
         self.low_water = 0
         self.low_water_bytes = 0
         self.relief_waiters: dict[Callable[[], object], None] = {}  # told at the low-water marks
+        self._has_priorities = False  # until some node has one, none needs passing on
         self._retiring: list[Node] = []  # a stack, not recursion: cancelled chains are long
 
     def link(self, new: Node, claim: bool) -> None:
@@ -81,8 +82,17 @@ class Scheduler:
                 self.pool.push(new, None)
         elif self.pool.drives_devices or new.kind == FETCH:
             self._look_at_predecessors(new, new.predecessors)
+        if new.priority != 0.0 or self._has_priorities:
+            self._has_priorities = True
+            if new.kind != FETCH or new.parent is not None:  # a mere `await` has no priority
+                self._pass_on_priority(new)
         if self.pool.held.nodes:
             self.want(new)
+
+    def promote(self, wanted: Node, priority: float) -> None:
+        """Work of that `priority` has begun to wait for `wanted`."""
+        if self.pool.promote(wanted, priority):
+            self._pass_on_priority(wanted)
 
     def want(self, wanted: Node) -> None:
         """Reconsider the held producers that `wanted`, which is new or awaited, depends on."""
@@ -225,6 +235,20 @@ class Scheduler:
         """Raise `AssertionError` if an invariant is broken. It looks at every node."""
         invariants.validate(self)
 
+    def _pass_on_priority(self, urgent: Node) -> None:
+        """All that `urgent` waits for becomes as urgent."""
+        stack = [urgent]
+        while stack:
+            node = stack.pop()
+            before = list(node.predecessors or ())
+            if node.nest is not None:
+                before.extend(node.nest.children)
+            if node.awaits is not None:
+                before.append(node.awaits)
+            for earlier in before:
+                if self.pool.promote(earlier, urgent.priority):
+                    stack.append(earlier)
+
     def _enter_records(
         self, new: Node, reads: tuple[Record, ...], writes: tuple[Record, ...]
     ) -> None:
@@ -365,7 +389,7 @@ class Scheduler:
     def _fail_fetches(self, writer: Node, failure: Failure) -> None:
         """Whoever awaits what `writer` should have written need not wait for its predecessors."""
         for later in writer.successors or ():
-            if later.kind == FETCH and later.state == WAITING and later.reads[0] in writer.writes:
+            if later.kind == FETCH and later.state == WAITING and _is_spoilt_by(writer, later):
                 later.state = FINISHED
                 self.settle(later, failure)
                 later.drop_call()
@@ -400,6 +424,10 @@ def _only_keeps_place_for(earlier: Node, later: Node) -> bool:
     return alone and set(earlier.writes).issubset(later.writes)
 
 
+def _is_spoilt_by(writer: Node, fetch: Node) -> bool:
+    return fetch.reads[0] in writer.writes and not fetch.reads[0].is_persistent()
+
+
 def _is_download(node: Node) -> bool:
     """The first step of a fetch from a device, which writes a buffer of its own."""
     return node.kind == FETCH and len(node.writes) == 1 and node.writes[0] not in node.reads
@@ -407,5 +435,4 @@ def _is_download(node: Node) -> bool:
 
 def _spoil(failed: Node, failure: Failure) -> None:
     for record in failed.writes:
-        if record.is_spoilable():
-            record.failure = failure
+        record.spoil(failed, failure)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from aioflow.runtime.context import entered_scope
 from aioflow.runtime.core.failure import Failure
 from aioflow.runtime.core.node import Node
+from aioflow.runtime.core.ownership import surrounding
 from aioflow.runtime.session_state import scheduler
 
 
@@ -18,7 +20,7 @@ def call(node: Node) -> Any:
     if (spoilt := spoilt_input(node)) is not None:
         # A function that stands for many ops spoils only the writes that are affected.
         function = getattr(function, "with_spoilt_inputs", None)
-        if function is None:
+        if function is None or _failed_write_before(node) is not None:
             return spoilt.passed_to(node)
     elif function is None:  # a neighbour did its work
         return None
@@ -33,11 +35,35 @@ def spoilt_input(node: Node) -> Failure | None:
     for record in node.reads:
         if record.failure is not None:
             return record.failure
+        if record.failed_writes and (failure := _failed_write_before(node)) is not None:
+            return failure
     for source in node.inputs:
         if source.failure is not None:
             return source.failure
     for record in node.writes:
         record.failure = None
+    return None
+
+
+def _failed_write_before(node: Node) -> Failure | None:
+    """A write to something persistent that `node` counted on: one that was issued in a scope
+    around it, and not yet known to have failed."""
+    innermost = node.owner
+    if innermost is None and node.context is not None:  # a fetch belongs to no scope
+        innermost = node.context.get(entered_scope)
+    scopes = surrounding(innermost)
+    for record in node.reads:
+        if record.failed_writes:
+            # Nothing that was issued earlier can still be waiting behind a writer.
+            last = record in node.writes and node.nest is None
+            entries = record.failed_writes = [
+                (owner, failure)
+                for owner, failure in record.failed_writes
+                if not owner.closed and (failure.was_unknown_to(node) or not last)
+            ]
+            for owner, failure in entries:
+                if owner in scopes and failure.was_unknown_to(node):
+                    return failure
     return None
 
 

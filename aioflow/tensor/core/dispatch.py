@@ -190,7 +190,7 @@ def _make_here(plan: Plan, values: Values, params: dict[str, Any]) -> object:
                 arrays.append(value)
                 continue
             buffer, view = value._buffer, value._view
-            if buffer.writer is not None or buffer.failure is not None:
+            if buffer.writer is not None or buffer.failure is not None or buffer.failed_writes:
                 return None
             if view is None:
                 arrays.append(buffer.array)
@@ -218,7 +218,7 @@ def _update_here(plan: Plan, values: Values, params: dict[str, Any]) -> object:
                 arrays.append(value)
                 continue
             buffer, view = value._buffer, value._view
-            if buffer.writer is not None or buffer.failure is not None:
+            if buffer.writer is not None or buffer.failure is not None or buffer.failed_writes:
                 return None
             arrays.append(buffer.array if view is None else view.array)
         kernels.write(plan, arrays, params, True)

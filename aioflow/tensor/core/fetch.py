@@ -39,7 +39,7 @@ _tracer: Final[Any] = tracer.get
 
 def is_settled(buffer: Buffer) -> bool:
     """Whether all writes issued so far have ended. Raises the failure if it is spoilt."""
-    if buffer.writer is not None or has_backlog():
+    if buffer.writer is not None or buffer.failed_writes or has_backlog():
         return False
     if (failure := buffer.failure) is not None:
         raise failure.see()

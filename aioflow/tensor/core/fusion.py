@@ -106,7 +106,7 @@ def _with_producers(
         or last.function is not kernel
         or last.state not in (WAITING, READY)
         or last.queue is not first.node.queue
-        or any(record.failure for record in last.reads)
+        or any(record.failure or record.failed_writes for record in last.reads)
     ):
         return None
     step, steps = Step(last, last.context, *last.args), []

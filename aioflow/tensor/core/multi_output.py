@@ -46,7 +46,7 @@ def issue_step(
 
 
 def _run_here(arguments: Any, read: Sequence[Buffer], _: None) -> bool:
-    if any(buffer.writer or buffer.failure for buffer in read):
+    if not all(buffer.is_ready() for buffer in read):
         return False
     try:
         _run(*arguments)

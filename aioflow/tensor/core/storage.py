@@ -32,6 +32,7 @@ class Buffer(Record):
         self.writer = None  # calling `Record.__init__` would add a tenth to an interpreted op
         self.readers = None
         self.failure = None
+        self.failed_writes = None
         self.weight = None
         self.traced_writer = 0
         self.spec = spec
@@ -40,6 +41,9 @@ class Buffer(Record):
 
     def is_spoilable(self) -> bool:
         return True
+
+    def is_persistent(self) -> bool:
+        return self.failed_writes is not None and self.array is not None
 
     def fill(self, array: Array) -> None:
         self.array = array

@@ -165,7 +165,7 @@ def _lend_out(tensor: Tensor) -> tuple[Array, Any]:
 
     view = tensor._view
     arguments = view or buffer, view is None or view.writable
-    if buffer.writer is None and not buffer.readers and buffer.failure is None and device is CPU:
+    if buffer.is_ready() and not buffer.readers and device is CPU:
         hand_over(*arguments)
         return lent[0]
     # Cancelling a writer would spoil the tensor, so this one belongs to no scope.
