@@ -76,7 +76,7 @@ def test_ten_thousand_streams_hit_no_limit(aioflow_session):
 
 
 def test_issuers_that_compete_for_slots_all_get_one(aioflow_session):
-    af.configure(max_threads=3)
+    af.configure(max_threads=4)  # each issuer holds one stream at a time
 
     def issue(_):
         return sum(

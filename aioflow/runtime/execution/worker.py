@@ -28,7 +28,7 @@ from aioflow.runtime.execution import coroutines
 from aioflow.runtime.execution.call import call
 from aioflow.runtime.execution.wakeups import Latch
 from aioflow.runtime.lifecycle.hooks import hooks
-from aioflow.runtime.session_state import change, change_core, enter, leave, scheduler
+from aioflow.runtime.session_state import change, change_core, enter, leave, locked, scheduler
 
 # Python hands the GIL over only after 5 ms. A draining stream offers it this often instead.
 _SLICE: Final = 0.001
@@ -323,12 +323,18 @@ def reclaim_threads() -> bool:
     for collect in (False, True):
         if collect:
             gc.collect()
-        leaving = [each for each in threads_of() if each.dismissed or each.queue.closing]
+        leaving = locked(_leaving_if_full)
+        if leaving is None:
+            return True
         deadline = time.monotonic() + _RECLAIM_TIMEOUT
-        while True:
+        while leaving and time.monotonic() < deadline:
             if scheduler.pool.has_room() or any(each.join(0.0) for each in leaving):
                 return True
-            if not leaving or time.monotonic() > deadline:
-                break
             time.sleep(0.001)
     return False
+
+
+def _leaving_if_full() -> list[ThreadWorker] | None:
+    if scheduler.pool.has_room():
+        return None
+    return [each for each in threads_of() if each.dismissed or each.queue.closing]
