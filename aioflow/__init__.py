@@ -20,6 +20,7 @@ if _typing.TYPE_CHECKING:
     from aioflow import fft as fft
     from aioflow import fused as fused
     from aioflow import linalg as linalg
+    from aioflow import serving as serving
     from aioflow._namespace import *  # noqa: F403
     from aioflow.checkpoints import load as load
     from aioflow.checkpoints import save as save
@@ -29,18 +30,22 @@ if _typing.TYPE_CHECKING:
     from aioflow.jobs.progress import progress as progress
     from aioflow.monitor.trace.tracing import trace_to as trace_to
     from aioflow.serving import batched as batched
+    from aioflow.serving import iterate as iterate
+    from aioflow.serving import streaming as streaming
     from aioflow.tensor.core.dtypes import bfloat16 as bfloat16
 else:
-    _MODULES = "cuda", "data", "dist", "fft", "fused", "linalg"
+    _MODULES = "cuda", "data", "dist", "fft", "fused", "linalg", "serving"
     _MODULE_OF = {
         "Graph": "graphs",
         "TraceError": "graphs",
         "batched": "serving",
         "bfloat16": "tensor.core.dtypes",
         "graph": "graphs",
+        "iterate": "serving",
         "load": "checkpoints",
         "progress": "jobs.progress",
         "save": "checkpoints",
+        "streaming": "serving",
         "trace_to": "monitor.trace.tracing",
     }
 

@@ -118,7 +118,7 @@ from aioflow.runtime.rank_env import (
     has_gpus_to_itself,
     mpi_placement,
 )
-from aioflow.runtime.scope import WorkGroup, scope
+from aioflow.runtime.scope import WorkGroup, scope, shield
 from aioflow.runtime.session_state import (
     after_unlock,
     capture_callsite,
@@ -283,6 +283,7 @@ __all__ = [
     "scheduler",
     "scope",
     "session",
+    "shield",
     "state",
     "submit",
     "synchronize",

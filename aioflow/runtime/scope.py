@@ -19,6 +19,8 @@ from aioflow.runtime.core.node import FETCH, Node
 from aioflow.runtime.core.ownership import Owner, for_caller, not_needed_by, still_open, surrounding
 from aioflow.runtime.session_state import change, change_core, locked, scheduler, state
 
+_shielded = Owner(True, None)  # of the nodes given to `shield`; guarded by the session's lock
+
 
 class Scope:
     """Made by `af.scope`."""
@@ -125,6 +127,11 @@ class WorkGroup:
         change_core(self._owner.close)
 
 
+def shield(new: Node) -> None:
+    """Before its issue: have a reset or an exit that cancels wait for `new`, as for clean-up."""
+    new.owner = _shielded
+
+
 def cancel_unshielded(nodes: list[Node]) -> None:
     """Cancel as the session, the scope around all others, does. Called under the lock."""
     exposed, shielded = [], []
@@ -139,7 +146,7 @@ def cancel_unshielded(nodes: list[Node]) -> None:
 
 def unclaimed_failures() -> list[Failure]:
     """The unseen failures, less those that another task's open scope is going to raise."""
-    ours = {None, *surrounding(for_caller(entered_scope.get()))}
+    ours = {None, _shielded, *surrounding(for_caller(entered_scope.get()))}
     return [
         failure
         for failure in list(scheduler.unseen)

@@ -4,16 +4,12 @@ import asyncio
 import contextlib
 import socket
 import sys
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 import uvicorn
-from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp
 
 import aioflow as af
-
-Result = TypeVar("Result")
 
 
 def listen(port: int) -> socket.socket:
@@ -56,17 +52,3 @@ class _Server(uvicorn.Server):
         await super().startup(sockets)
         host, port = sockets[0].getsockname()
         print(f"listening on http://{host}:{port}", flush=True)
-
-
-async def while_connected(request: Request, work: Coroutine[Any, Any, Result]) -> Result:
-    """Await `work`, but cancel it if the client goes. The request's body must have been read."""
-    working = asyncio.create_task(work)
-    leaving = asyncio.create_task(request.receive())  # only a disconnection is left to receive
-    try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if working.done():
-            return working.result()
-        raise ClientDisconnect
-    finally:
-        working.cancel()
-        leaving.cancel()

@@ -12,6 +12,7 @@ import numpy as np
 from digit_model import DARKEST, PIXELS
 
 import aioflow as af
+from aioflow.serving import ClientDisconnected, while_connected
 
 try:
     import http_server
@@ -56,12 +57,12 @@ def make_app(classify: Callable[[np.ndarray], Awaitable[Answer]]) -> Starlette:
     async def predict(request: Request) -> Response:
         try:
             image = parse_image(await read_body(request))
-            return JSONResponse(await http_server.while_connected(request, classify(image)))
+            return JSONResponse(await while_connected(request, classify(image)))
         except (af.Overloaded, af.InstructionCancelled) as refusal:  # the second, after a reset
             raise HTTPException(503, str(refusal), {"Retry-After": "1"}) from None
         except asyncio.CancelledError:  # uvicorn's way to say that it can wait no longer
             raise HTTPException(503, "the server is stopping") from None
-        except ClientDisconnect:
+        except (ClientDisconnect, ClientDisconnected):  # during its body, or after
             return Response(status_code=499)  # nobody reads it
 
     async def example(request: Request) -> Response:

@@ -6,25 +6,10 @@ import time
 import pytest
 
 import aioflow as af
-from tests.serving.models import KINDS, NEVER, Model, newest_record, outcomes, until
+from tests.serving.models import NEVER, Model, fixture_of, newest_record, outcomes, until
 
 Cancelled = asyncio.CancelledError
-
-
-@pytest.fixture(params=KINDS)
-def model(request):
-    made = []
-
-    def make(**options):
-        made.append(Model(request.param, **options))
-        return made[-1]
-
-    make.kind = request.param
-    yield make
-    for each in made:
-        each.release()
-        if each.stream:
-            each.stream.close()
+model = fixture_of(Model)
 
 
 async def test_a_full_batch_goes_at_once_and_each_caller_gets_its_own(model):

@@ -2,8 +2,8 @@
 
 import gc
 
-from aioflow.serving.requests import Request
-from aioflow.serving.turn import Turn
+from aioflow.serving.core.calls import Call
+from aioflow.serving.core.dispatcher import Task
 from tests.serving.soak import soak
 
 
@@ -12,4 +12,4 @@ async def test_no_answer_is_wrong_lost_or_crossed_and_nothing_is_left():
     assert (counts["wrong"], counts["lost"], counts.total()) == (0, 0, 6000)
     assert counts["answered"] > 3000 and counts["cancelled"] > 300 and counts["bad"]
     gc.collect()
-    assert not [each for each in gc.get_objects() if type(each) in (Request, Turn)]
+    assert not [each for each in gc.get_objects() if issubclass(type(each), (Call, Task))]

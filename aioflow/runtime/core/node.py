@@ -40,6 +40,7 @@ class Node:
         "absorbed",
         "args",
         "awaits",
+        "batch_size",
         "callsite",
         "cancelling",
         "claimed",
@@ -95,6 +96,7 @@ class Node:
         self.queue = queue
         self.priority = 0.0  # among ready nodes, lower goes first
         self.callsite = callsite
+        self.batch_size = 0  # for traces: the requests that it serves, if it is a batch or a step
         self.owner: Owner | None = None
         self.parent: Node | None = None  # the node whose code issued it
 

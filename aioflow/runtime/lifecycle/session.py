@@ -134,6 +134,8 @@ def pending_work(*, cancel: bool) -> waiting.Batch:
         doomed = unfinished()
         background.pause()  # first, so that it takes the loss of what it issued for no failure
         change(cancel_unshielded, doomed)
+        for hook in hooks.cancelled:
+            hook()
     return unfinished
 
 

@@ -2,25 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Set
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from aioflow.runtime import PLAIN, AioflowError, Instruction, Stream, submit, type_name
+from aioflow.runtime import (
+    AioflowError,
+    Callsite,
+    Instruction,
+    Stream,
+    locate,
+    submit,
+    type_name,
+)
+from aioflow.serving.core.calls import tensors_in
 from aioflow.tensor import Tensor
 
-_DEEPEST = 3  # containers that are searched for tensors, as in a list of dicts of tuples
 _COPIED_ON_LOOP = 1 << 20  # bytes
-_CONTAINERS = (list, tuple, dict)
+_USE_STREAMING = "To give each caller a value at every step, use @af.streaming"
 
 
 class BatchError(AioflowError, ValueError):
     """A batched function did not return one result for each item."""
 
 
-async def finished(returned: Any, stream: Stream | None) -> Any:
+class Yielded(list[Any]):
+    """All that a generator gave."""
+
+
+def listed(returned: Any) -> Any:
+    """A generator does its work as it is read, which must be on the stream and in the attempt."""
+    return Yielded(returned) if isinstance(returned, Iterator) else returned
+
+
+def looks_like_steps(returned: Any, size: int) -> bool:
+    """Whether a generator gave lists with a value for each item, as the steps of a stream would."""
+    if not isinstance(returned, Yielded) or not returned:
+        return False
+    return all(isinstance(each, list) and len(each) == size for each in returned)
+
+
+def warn_of_steps(name: str, origin: Callsite) -> None:
+    file, _, line = (locate(origin) or "<unknown>:0").rpartition(":")
+    message = f"{name} yields lists as long as its batch, and each goes whole to one caller"
+    warnings.warn_explicit(f"{message}. {_USE_STREAMING}", RuntimeWarning, file, int(line))
+
+
+async def finished(stream: Stream | None, returned: Any) -> Any:
     """Wait for the work that `returned` stands for, so that its failure is the batch's own."""
     if isinstance(returned, Instruction):
         returned = await returned
@@ -35,17 +66,6 @@ async def finished(returned: Any, stream: Stream | None) -> Any:
     return returned
 
 
-def tensors_in(value: Any, depth: int = _DEEPEST) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if not depth or not isinstance(value, _CONTAINERS):
-        return []
-    parts = value.values() if isinstance(value, dict) else value
-    if PLAIN.issuperset(map(type, parts)):
-        return []
-    return [tensor for part in parts for tensor in tensors_in(part, depth - 1)]
-
-
 def split(name: str, returned: Any, size: int) -> list[Any]:
     wanted = f"it must return a list or an array with one for each of its {size} item(s), in order"
     unordered = isinstance(returned, (str, bytes, Mapping, Set))
@@ -54,7 +74,8 @@ def split(name: str, returned: Any, size: int) -> list[Any]:
         raise BatchError(f"{name} returned {kind} instead of results; {wanted}")
     results = list(returned)
     if len(results) != size:
-        raise BatchError(f"{name} returned {len(results)} result(s); {wanted}")
+        hint = f". {_USE_STREAMING}" if looks_like_steps(returned, size) else ""
+        raise BatchError(f"{name} returned {len(results)} result(s); {wanted}{hint}")
     return results
 
 

@@ -1,0 +1,1 @@
+"""`@af.batched`: one answer for each call."""

@@ -1,0 +1,332 @@
+"""`@af.batched` at run time: forming a batch, running it, and dealing out its results."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable, Hashable
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from aioflow._platform import drop_our_frames
+from aioflow.runtime import (
+    IndirectWait,
+    Node,
+    add_note,
+    after_unlock,
+    change,
+    current_node,
+    locked,
+)
+from aioflow.serving.batching import results
+from aioflow.serving.batching.retry import Bisection
+from aioflow.serving.core.calls import Call, fail, tensors_in, twin, wake, wake_threadsafe
+from aioflow.serving.core.dispatcher import Dispatcher, Task, is_interruption
+from aioflow.serving.core.invoke import attempt
+from aioflow.serving.core.service import Address, Service
+
+_LONGEST_TIMER = 3600.0
+
+
+class BatchCall(Call):
+    __slots__ = ("value",)
+
+    value: Any
+    waiter: asyncio.Future[None]  # done early only if the caller has left
+
+
+class Batcher(Service):
+    """The service of a batched function."""
+
+    dispatchers: dict[Address, BatchDispatcher]  # type: ignore[assignment]
+    may_yield_steps = True  # until it has been warned of that, or has shown otherwise
+
+    def wrapper(self, *, is_method: bool) -> Callable[..., Any]:
+        request = self._request
+
+        async def function(item: Any, /) -> Any:
+            return await request((), item)
+
+        async def method(self: Any, item: Any, /) -> Any:
+            return await request((self,), item)
+
+        return method if is_method else function
+
+    async def _request(self, owner: tuple[Any, ...], item: Any) -> Any:
+        # Waited for here, a slow, spoilt or cancelled tensor is its own caller's trouble alone.
+        for tensor in tensors_in(item):
+            await tensor.ready()
+        call = BatchCall(owner, item)
+        address = self.classify(call)
+        waiter = call.waiter = asyncio.get_running_loop().create_future()
+        try:
+            if (dispatcher := locked(self._join, address, call)) is not None:
+                dispatcher.start_tasks()
+            if current_node() is None:
+                await waiter
+            else:
+                with IndirectWait(partial(self._serving, address, call), partial(wake, [waiter])):
+                    await waiter
+        except BaseException as error:
+            self._leave(address, call, error)
+            raise
+        if call.error is not None:
+            call.raise_if_failed()
+        return call.value
+
+    def _join(self, address: Address, call: BatchCall) -> BatchDispatcher | None:
+        """Returns the dispatcher if it has a task to start."""
+        dispatcher = self.dispatchers.get(address) or BatchDispatcher(self, address)
+        return dispatcher if dispatcher.join(call) else None
+
+    def _serving(self, address: Address, call: BatchCall) -> list[Node]:
+        dispatcher = self.dispatchers.get(address)
+        return [] if dispatcher is None else dispatcher.serving(call)
+
+    def _leave(self, address: Address, call: BatchCall, why: BaseException) -> None:
+        def leave() -> None:
+            if (dispatcher := self.dispatchers.get(address)) is not None:
+                dispatcher.leave(call)
+            self.counters.cancelled += isinstance(why, asyncio.CancelledError)
+
+        change(leave)
+        if (dispatcher := self.dispatchers.get(address)) is None:
+            return
+        if isinstance(why, asyncio.CancelledError):
+            for task in tuple(dispatcher.tasks):
+                if call in task.calls:
+                    dispatcher.stop_if_unwanted(task)
+        elif not isinstance(why, GeneratorExit):
+            change(dispatcher.schedule)  # Ctrl-C may have come in the middle of joining
+            dispatcher.start_tasks()
+
+
+class BatchDispatcher(Dispatcher[BatchCall]):
+    """Has up to `concurrency` tasks, of which at most one is still waiting for its batch."""
+
+    unit = "batch"
+    service: Batcher
+
+    def __init__(self, service: Batcher, address: Address) -> None:
+        super().__init__(service, address)
+        self._forming: Task | None = None
+        self._wakeup: asyncio.Future[None] | None = None  # what that task sleeps on
+        self._unpriced: dict[Hashable, None] = {}  # keys whose calls may have reached `max_cost`
+        self._parts: dict[Task, list[BatchCall]] = {}  # what each is running; needs no lock
+
+    def join(self, call: BatchCall) -> bool:
+        """Whether a task has been added."""
+        self.admit(call)
+        if self.service.settings.cost is not None:
+            self._unpriced[call.key] = None
+        if self._forming is None:
+            self.schedule()
+            return self._forming is not None
+        if self._wakeup is not None and (self.queue.has_full_batch or self._unpriced):
+            self._wake()
+        return False
+
+    def leave(self, call: BatchCall) -> None:
+        self.queue.discard(call)
+        if not self.queue:
+            self._wake()
+
+    def serving(self, call: BatchCall) -> list[Node]:
+        """The task that `call` is waiting for."""
+        holding = [task for task in self.tasks if call in task.calls]
+        tasks = holding or ([self._forming] if self._forming else self.tasks[:1])
+        return [task.node for task in tasks]
+
+    def schedule(self, after: Task | None = None) -> None:
+        if after is self._forming:
+            self._forming = None
+        has_room = len(self.tasks) < self.service.settings.concurrency
+        if self._forming is None and has_room and self.queue:
+            earlier = after or (self.tasks[-1] if self.tasks else None)
+            root = 0 if earlier is None else max(self.queue.oldest.root, earlier.node.root)
+            task = Task(self, root)
+            self.tasks, self._forming = [*self.tasks, task], task
+
+    def cancel(self, error: BaseException | None = None) -> None:
+        self.refuse(self.queue.take_all(), error)
+
+    def clean_up(self, task: Task) -> None:
+        fail(list(task.calls), self.cancellation())
+        locked(_note_answered, task, list(task.calls))
+
+    def load(self) -> tuple[int, int, int]:
+        return len(self.queue), sum(len(task.calls) for task in tuple(self.tasks)), 0
+
+    def stop_if_unwanted(self, task: Task) -> None:
+        stop, part = task.stop, self._parts.get(task)
+        if stop is not None and part and all(call.waiter.done() for call in reversed(part)):
+            stop()
+
+    def hurry(self, task: Task) -> None:
+        self._wake()
+
+    def settings_changed(self) -> None:
+        if self.service.settings.cost is not None:
+            self._unpriced = dict.fromkeys(self.queue.keys)
+        super().settings_changed()
+        self._wake()
+
+    async def serve(self, task: Task) -> None:
+        if batch := await self._form(task):
+            self.start_tasks()
+            try:
+                await self._answer(task, batch)
+            except BaseException as error:  # such as SystemExit, which no item is to blame for
+                if is_interruption(error, self):
+                    raise
+                fail(list(task.calls), error)
+            else:
+                if task.calls:  # those that it skipped, since they left or it was cancelled
+                    fail(list(task.calls), self.cancellation())
+            finally:
+                self._parts.pop(task, None)
+            if task.calls:
+                locked(_note_answered, task, list(task.calls))
+
+    def _wake(self) -> None:
+        if self._wakeup is not None:
+            after_unlock(partial(wake_threadsafe, [self._wakeup]))
+            self._wakeup = None
+
+    async def _form(self, task: Task) -> list[BatchCall]:
+        """The next batch, once it is due; empty if all its callers have left."""
+        loop = asyncio.get_running_loop()
+        while True:
+            wakeup = loop.create_future()
+            calls, seconds = locked(self._look, task, wakeup)
+            if task.calls or not (calls or seconds):
+                return calls
+            if calls:
+                if batch := self._take_affordable(task, calls, is_due=not seconds):
+                    return batch
+                continue
+            # uvloop rounds to the nearest millisecond, so a shorter timer would spin.
+            delay = math.ceil(min(seconds, _LONGEST_TIMER) * 1000) / 1000
+            timer = loop.call_later(delay, wake, [wakeup])
+            try:
+                await wakeup
+            finally:
+                timer.cancel()
+
+    def _look(self, task: Task, wakeup: asyncio.Future[None]) -> tuple[list[BatchCall], float]:
+        """Calls that may make a batch, and the seconds until one is due whatever its cost."""
+        self._wakeup, queue, settings = None, self.queue, self.service.settings
+        if not queue or task.is_cancelled:
+            return [], 0
+        left = queue.oldest.arrived + settings.max_wait - monotonic()
+        overdue = left <= 0 or task.hurried
+        if overdue or queue.has_full_batch:
+            calls = queue.next_batch(self.aged_before(), full_only=not overdue)
+            return calls if settings.cost is not None else self._take(task, calls), 0
+        while self._unpriced:
+            del self._unpriced[key := next(iter(self._unpriced))]
+            if calls := queue.group(key):
+                return calls, left
+        self._wakeup = wakeup
+        return [], left
+
+    def _take_affordable(
+        self, task: Task, calls: list[BatchCall], *, is_due: bool
+    ) -> list[BatchCall]:
+        """As many of `calls` as `max_cost` allows, if they are due or it allows no more."""
+        try:
+            count, is_spent = self.affordable([], [call.item for call in calls])
+        except Exception as error:
+            locked(self._unpriced.setdefault, calls[0].key)
+            locked(self.reject, calls[0], error)
+            return []
+        if not (is_due or is_spent):
+            return []
+
+        def take() -> list[BatchCall]:
+            self._unpriced[calls[0].key] = None
+            unchanged = all(call in self.queue for call in calls[:count])
+            return self._take(task, calls[:count]) if unchanged else []
+
+        return locked(take)
+
+    def _take(self, task: Task, batch: list[BatchCall]) -> list[BatchCall]:
+        task.calls = dict.fromkeys(batch)
+        task.node.batch_size = len(batch)
+        self.queue.take(batch)
+        self.service.counters.note_dequeued(batch)
+        self.service.counters.note_batch(len(batch))
+        self._forming = None
+        if not self.queue:
+            self._unpriced.clear()
+        self.schedule()
+        return batch
+
+    async def _answer(self, task: Task, batch: list[BatchCall]) -> None:
+        """Give each call a value or an error. The task delivers the last of them as it ends."""
+        service, settings, began = self.service, self.service.settings, monotonic()
+        finish = partial(results.finished, settings.stream)
+        search, attempts, failed = Bisection(batch), 0, 0
+        while search and not task.is_cancelled:
+            part = self._parts[task] = [call for call in search.pop() if not call.waiter.done()]
+            if not part:
+                continue
+            task.tell_callers()
+            attempts += 1
+            items = settings.padded([call.item for call in part])
+            size = len(items)  # the function may change its list
+            run = _run if self.loop is None else _run_async
+            try:
+                function = partial(run, service.function, *part[0].owner, items)
+                returned = await attempt(task, function, finish, len(part))
+            except Exception as error:
+                drop_our_frames(error)
+                if settings.retry and not search.failed(part):
+                    continue
+                if search.is_outage:
+                    part = [*part, *_give_up(search, error)]
+                fail(part[:1] if search.is_outage else part, error)
+            else:
+                search.succeeded()
+                self._deal_out(returned, size, part)
+            failed += sum(call.error is not None and not call.waiter.done() for call in part)
+            locked(_note_answered, task, part)
+        locked(service.counters.note_run, monotonic() - began, max(attempts - 1, 0), failed, 0)
+
+    def _deal_out(self, returned: Any, size: int, part: list[BatchCall]) -> None:
+        service = self.service
+        try:
+            values = results.split(service.name, returned, size)
+            if service.may_yield_steps and size > 1:
+                service.may_yield_steps = False
+                if results.looks_like_steps(returned, size):
+                    results.warn_of_steps(service.name, service.origin)
+        except Exception as error:
+            fail(part, error)  # not retried: single items might hide that the function is wrong
+        else:
+            for call, value in zip(part, values, strict=False):  # the rest answer the padding
+                call.value = value
+
+
+def _run(function: Callable[..., Any], *args: Any) -> Any:
+    return results.listed(function(*args))
+
+
+async def _run_async(function: Callable[..., Any], *args: Any) -> Any:
+    return results.listed(await function(*args))
+
+
+def _note_answered(task: Task, calls: list[BatchCall]) -> None:
+    task.finished += calls
+    for call in calls:
+        task.calls.pop(call, None)
+
+
+def _give_up(search: Bisection[BatchCall], error: Exception) -> list[BatchCall]:
+    untried, shared = search.pop_all(), twin(error)
+    BaseException.with_traceback(shared, error.__traceback__)
+    tried = f"{search.failures_in_a_row} others of its batch each failed alone"
+    add_note(shared, f"This item was not run alone: {tried}, so the function seems to be down.")
+    fail(untried, shared)
+    return untried

@@ -1,0 +1,1 @@
+"""What both decorators share: settings, the queue, admission, tasks and statistics."""

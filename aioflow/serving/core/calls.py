@@ -1,0 +1,120 @@
+"""One call of a served function, and how its outcome gets back to the caller's loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+from collections.abc import Hashable, Iterable, Sequence
+from contextvars import Context
+from types import TracebackType
+from typing import Any
+
+from aioflow._platform import drop_our_frames
+from aioflow.runtime import PLAIN
+from aioflow.tensor import Tensor
+
+_DEEPEST = 3  # containers that are searched for tensors, as in a list of dicts of tuples
+_CONTAINERS = (list, tuple, dict)
+
+
+class Call:
+    """Written by its caller until it is queued, and then by the task that takes it."""
+
+    __slots__ = ("arrived", "ended", "error", "item", "key", "owner", "priority", "root", "waiter")
+
+    def __init__(self, owner: tuple[Any, ...], item: Any) -> None:
+        self.owner = owner  # the instance of a method; empty for a function
+        self.item = item
+        self.key: Hashable = None
+        self.priority = 0.0
+        self.arrived = 0.0
+        self.root = 0  # a drain that waits for the instruction of this number waits for this too
+        self.waiter: asyncio.Future[None] | None = None  # what the caller is awaiting
+        self.ended = False
+        self.error: tuple[BaseException, TracebackType | None] | None = None
+
+    def raise_if_failed(self) -> None:
+        if self.error is not None:
+            try:
+                raise BaseException.with_traceback(*self.error)
+            finally:
+                self.error = None  # the traceback leads here, which would make a cycle
+
+
+def tensors_in(value: Any, depth: int = _DEEPEST) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if not depth or not isinstance(value, _CONTAINERS):
+        return []
+    parts = value.values() if isinstance(value, dict) else value
+    if PLAIN.issuperset(map(type, parts)):
+        return []
+    return [tensor for part in parts for tensor in tensors_in(part, depth - 1)]
+
+
+def fail(calls: Sequence[Call], error: BaseException) -> None:
+    """Raising an exception changes it, so callers that fail together get one each."""
+    drop_our_frames(error)
+    traceback = error.__traceback__
+    for call in calls:
+        call.error = error if len(calls) == 1 else twin(error), traceback
+
+
+def end(calls: Sequence[Call]) -> None:
+    """Tell the callers that nothing more will come. From any thread."""
+    for call in calls:
+        call.owner, call.item, call.key, call.ended = (), None, None, True
+    notify(calls)
+
+
+def notify(calls: Iterable[Call]) -> None:
+    """Resume the callers, with one wake-up for each loop. From any thread."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+    for call in calls:
+        if (waiter := call.waiter) is not None:
+            by_loop.setdefault(waiter.get_loop(), []).append(waiter)
+    for waiters in by_loop.values():
+        wake_threadsafe(waiters)
+
+
+def wake_threadsafe(waiters: Sequence[asyncio.Future[None]]) -> None:
+    """`wake` from any thread, for futures of one loop."""
+    with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+        waiters[0].get_loop().call_soon_threadsafe(wake, waiters, context=Context())
+
+
+def wake(waiters: Iterable[asyncio.Future[None]]) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(None)
+
+
+def twin(error: BaseException) -> BaseException:
+    """An exception that looks the same, or `error` itself if none can be made."""
+    for make in (copy.copy, _without_init):
+        with contextlib.suppress(Exception):
+            new = make(error)
+            if type(new) is type(error) and str(new) == str(error) and new is not error:
+                vars(new).update(vars(error))
+                if isinstance(notes := vars(error).get("__notes__"), list):
+                    vars(new)["__notes__"] = notes.copy()
+                for field in ("__cause__", "__context__", "__suppress_context__", *_slots(error)):
+                    if hasattr(error, field):
+                        object.__setattr__(new, field, getattr(error, field))
+                return new
+    return error
+
+
+def _without_init(error: BaseException) -> BaseException:
+    """For a class whose `__init__` does not take the `args` that it stores."""
+    new = type(error).__new__(type(error), *error.args)
+    object.__setattr__(new, "args", error.args)
+    vars(new).update(vars(error))
+    return new
+
+
+def _slots(error: BaseException) -> list[str]:
+    """A copy leaves these out."""
+    state = object.__getstate__(error)
+    return list(state[1]) if isinstance(state, tuple) else []

@@ -1,0 +1,94 @@
+"""Calling the user's function once, where it belongs, and collecting what that issues."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from aioflow.runtime import (
+    USER,
+    Instruction,
+    InstructionError,
+    WorkGroup,
+    add_note,
+    change,
+    choose_queue,
+    describe_failures,
+    issue,
+    prepare,
+)
+from aioflow.serving.core.dispatcher import Task
+
+
+async def attempt(
+    task: Task, function: Callable[[], Any], finish: Callable[[Any], Awaitable[Any]], size: int
+) -> Any:
+    """`await finish(function())`, for `size` items. `task.stop` cancels the function meanwhile.
+
+    If it fails, so may all that it issued, and none of that is to be reported as unseen. Unlike
+    `af.scope`, its group cancels nothing, as that could spoil a model that all callers share, and
+    after a success does not hold the answers back for work that they do not need.
+    """
+    issued = WorkGroup()
+    try:
+        return await _call(task, function, finish, size)
+    except Exception as error:
+        if others := [each for each in await issued.failures() if each.see() is not error]:
+            where = f"the same {task.dispatcher.unit}"
+            add_note(error, f"{len(others)} more failed in {where}:\n{describe_failures(others)}")
+        raise
+    finally:
+        issued.close()
+
+
+async def _call(
+    task: Task, function: Callable[[], Any], finish: Callable[[Any], Awaitable[Any]], size: int
+) -> Any:
+    try:
+        if task.dispatcher.loop is not None:
+            return await finish(await _here(task, function))
+        return await finish(await _on_stream(task, function, size))
+    except asyncio.CancelledError as error:
+        if (current := asyncio.current_task()) is not None and current.cancelling():
+            raise
+        # Something that it awaited was cancelled, which must not end its callers in silence.
+        raise InstructionError(f"{task.dispatcher.service.name} raised {error!r}") from error
+
+
+async def _here(task: Task, function: Callable[[], Any]) -> Any:
+    async with asyncio.timeout(None) as deadline:
+        task.stop = partial(_expire, deadline)
+        try:
+            returned = function()
+            return None if returned is None else await returned
+        finally:
+            task.stop = None
+
+
+def _expire(deadline: asyncio.Timeout) -> None:
+    if not deadline.expired():
+        deadline.reschedule(0)
+
+
+async def _on_stream(task: Task, function: Callable[[], Any], size: int) -> Any:
+    """Not by `submit`, which would swap the tensors among the items for their arrays."""
+    service = task.dispatcher.service
+    queue = choose_queue(service.settings.stream, [], False)
+    new = prepare(USER, service.name, function, (), (), (), queue, service.origin)
+    new.batch_size = size
+    issue(new)
+    running: Instruction[Any] = Instruction(new)
+    task.stop = running.cancel
+    try:
+        task.dispatcher.stop_if_unwanted(task)
+        while True:
+            try:
+                return await running
+            except asyncio.CancelledError:
+                # Those that wait hear of it now. A function that has started still answers.
+                change(task.cancel_calls)
+                running.cancel()
+    finally:
+        task.stop = None
