@@ -1,4 +1,8 @@
-"""The session's options: defaults, then `AIOFLOW_*` variables, then `af.configure`."""
+"""The session's options: defaults, then `AIOFLOW_*` variables, then `af.configure`.
+
+Parsed by hand, as this runs before a program's first op. pydantic would add 80% to the time of
+importing NumPy and asyncio. msgspec adds 6%, but reads neither `on`, `.5` nor `2GiB`.
+"""
 
 import dataclasses
 import os

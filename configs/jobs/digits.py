@@ -36,6 +36,8 @@ async def main(
             table = await af.submit(read_table, data, label, ignore or [], decimal)
     except BadTable as error:
         sys.exit(str(error))
+    except ModuleNotFoundError as error:
+        sys.exit(f"reading a table needs {error.name}: install the `examples` extra")
     for note in table.notes:
         print(f"note: {note}", file=sys.stderr)
 

@@ -1,21 +1,24 @@
 """Reads a table of numeric features and one label column, as people and spreadsheets save it."""
 
-import codecs
+import contextlib
 import csv
 import io
-import itertools
 import math
 import re
+import sys
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-DELIMITERS = "\t;|, "  # on a tie, the one least likely to be part of a value
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+DOS_EOF = b"\x1a"
+SAMPLE_SIZE = 1 << 14  # characters from which the delimiter is told
+WORDS = re.compile(r'"[^"]*"|[^-\t\n;|,. 0-9"]+')
 LABEL_NAMES = ("label", "target", "class", "digit", "species", "y")
 ROW_NUMBER_NAMES = ("", "id", "index", "unnamed: 0")
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?", "-")
@@ -89,50 +92,43 @@ def read_table(
 
 
 def read_text(path: Path) -> str:
+    import chardet
+
     try:
         data = path.read_bytes()
     except OSError as error:
         raise BadTable(f"{path}: {error.strerror}") from None
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise BadTable(f"{path}: this is a workbook or an archive; save the table as CSV")
-    encodings = ["utf-8", "cp1252"]
-    if data.startswith(codecs.BOM_UTF16_LE) or data[1:2] == b"\0":
-        encodings = ["utf-16-le"]
-    elif data.startswith((codecs.BOM_UTF16_BE, b"\0")):
-        encodings = ["utf-16-be"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\ufeff", "").replace("\u200b", "").removesuffix("\x1a")
+    # Not charset-normalizer, which takes some short UTF-8 tables for Windows-1252.
+    found = chardet.detect(data.rstrip(DOS_EOF), include_encodings=ENCODINGS, max_bytes=sys.maxsize)
+    with contextlib.suppress(UnicodeDecodeError):
+        if found["encoding"] and "\0" not in (text := data.decode(found["encoding"])):
+            return text.replace("\ufeff", "").replace("\u200b", "").removesuffix(DOS_EOF.decode())
     raise BadTable(f"{path}: this is not text in a known encoding; save it as CSV in UTF-8")
 
 
 def split_rows(path: Path, text: str) -> list[Row]:
-    """The rows that hold anything, split at the delimiter that gives the most regular table."""
+    """The rows that are not blank."""
+    import clevercsv  # here, as it takes 0.15 s and the built-in digits do not need it
 
-    def rows_with(delimiter: str) -> Iterator[Row]:
-        reader = csv.reader(io.StringIO(text, None), delimiter=delimiter, skipinitialspace=True)
-        try:
-            for cells in reader:
-                cells = [cell.strip() for cell in cells]
-                if any(cells):
-                    yield Row(reader.line_num, cells)
-        except csv.Error as error:
-            raise BadTable(f"{path}:{reader.line_num}: {error}; is a quote left open?") from None
-
-    def regularity(delimiter: str) -> int:
-        widths = Counter(len(row.cells) for row in itertools.islice(rows_with(delimiter), 200))
-        count = max((count for width, count in widths.items() if width > 1), default=0)
-        return min(count, 1) if delimiter == " " else count  # spaces only when nothing else fits
-
-    return list(rows_with(max(DELIMITERS, key=regularity)))
+    text = io.StringIO(text, None).read()  # with every line ending as a newline
+    # Words are masked: their symbols, and delimiters within quotes, mislead the sniffer.
+    dialect = clevercsv.Sniffer().sniff(WORDS.sub("x", text[:SAMPLE_SIZE]), list("\t;|,"))
+    delimiter = (dialect and dialect.delimiter) or " "
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        rows = [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except csv.Error as error:
+        raise BadTable(f"{path}:{reader.line_num}: {error}; is a quote left open?") from None
+    return [row for row in rows if any(row.cells)]
 
 
 def split_header(path: Path, rows: list[Row]) -> tuple[list[str] | None, list[Row]]:
-    """Drops titles above the table and notes below it, and evens out trailing delimiters."""
+    """Drops titles above the table and notes below it, and evens out trailing delimiters.
+
+    Not left to `pandas.read_csv`, which fails on a `sep=` line or on metadata above the table.
+    """
 
     def filled(row: Row) -> list[str]:
         return [cell for cell in row.cells if cell]
@@ -214,16 +210,18 @@ def read_labels(
 
 def find_decimal_mark(path: Path, rows: list[Row], columns: list[int]) -> str:
     """The mark of the first number that can be read in only one way."""
-    doubt = None
+    ambiguity = None
     for row in rows:
         for cell in (tidy_number(row.cells[column]) for column in columns):
             marks = [mark for mark, form in NUMBER_WITH_MARK.items() if form.fullmatch(cell)]
             if len(marks) == 1:
                 return marks[0]
             if marks and "," in cell:
-                doubt = doubt or f"{path}:{row.line}: is the comma in {cell} a decimal mark?"
-    if doubt:
-        raise BadTable(f"{doubt} Say which mark the file uses: --set args.decimal=, or =.")
+                ambiguity = (
+                    ambiguity or f"{path}:{row.line}: is the comma in {cell} a decimal mark?"
+                )
+    if ambiguity:
+        raise BadTable(f"{ambiguity} Say which mark the file uses: --set args.decimal=, or =.")
     return "."
 
 
@@ -247,6 +245,7 @@ def read_number(path: Path, row: Row, column: int, name: str, mark: str) -> floa
 
 
 def tidy_number(cell: str) -> str:
+    """In ASCII, with any minus sign first, and with no spaces or apostrophes between digits."""
     cell = DIGIT_GROUP_GAP.sub("", cell.translate(PLAIN_CHARACTERS))
     if cell.endswith(("-", ")")):
         return re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", cell)  # accountants' (5) and 5-
@@ -258,4 +257,5 @@ def is_number(cell: str) -> bool:
 
 
 def fold(text: str) -> str:
+    """For comparing names and labels, whatever their case and spacing."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())

@@ -1,17 +1,10 @@
 """Reads the lines of a text file, however it was saved."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 
-# UTF-32 first: its little-endian mark starts with that of UTF-16.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
 LINE_END = re.compile(r"\r\n?|\n")  # not `splitlines`, which also splits where no editor does
 
 
@@ -25,16 +18,17 @@ def read_lines(path: Path, encoding: str = "utf-8") -> list[str]:
         data = path.read_bytes()
     except OSError as error:
         raise BadText(f"{path}: {error.strerror}") from None
-    if mark := next(filter(data.startswith, MARKS), None):
-        data, encoding = data[len(mark) :], MARKS[mark]
+    detected = json.detect_encoding(data)
+    has_bom = detected in WITH_BOM
+    encoding = detected if has_bom else encoding
     try:
         text = data.decode(encoding)
     except LookupError:
         raise BadText(f"{encoding!r} is not a text encoding; try utf-8 or cp1252") from None
     except UnicodeDecodeError as error:
         # A guess would give vectors of garbled text, and nobody could tell from them.
-        line = line_number(data[: error.start].decode(encoding, "replace"))
-        advice = "the file is damaged" if mark else "name its own, as in --set args.encoding=cp1252"
+        line = line_number(error.object[: error.start].decode(encoding, "replace"))
+        advice = "the file is damaged" if has_bom else "name its own: --set args.encoding=cp1252"
         raise BadText(f"{path}:{line}: not in the encoding {encoding}; {advice}") from None
     if "\0" in text:
         raise BadText(

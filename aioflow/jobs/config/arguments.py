@@ -1,4 +1,8 @@
-"""Fits `args` to a job's function, so that a typo stops the run before the work and not after."""
+"""Checks `args` against the job function's signature, so that a typo stops the run at once.
+
+Not done by a library: msgspec refuses annotations such as `Path | str` and `list[int] | list[str]`,
+pydantic adds 130 ms to every start, and neither can pass `1.10` to a `str` parameter as written.
+"""
 
 import contextlib
 import inspect
@@ -9,15 +13,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from aioflow.jobs.config.errors import ConfigError, Place, suggest
+from aioflow.jobs.config.errors import ConfigError, Location, suggest
 from aioflow.jobs.config.nodes import Node
 
-__all__ = ["fit_arguments"]
+__all__ = ["bind_arguments"]
 
 _Parameter = inspect.Parameter
 
 # Other annotations are not checked: the value arrives as it was read.
-_KINDS: dict[object, str] = {
+_TYPE_NAMES: dict[object, str] = {
     bool: "true or false",
     int: "a whole number",
     float: "a number",
@@ -29,34 +33,37 @@ _KINDS: dict[object, str] = {
 }
 
 
-def fit_arguments(
-    function: Callable[..., object], title: str, args: Mapping[str, Node], place: Place
+def bind_arguments(
+    function: Callable[..., object],
+    label: str,
+    args: Mapping[str, Node],
+    location: Location,
 ) -> dict[str, object]:
-    """The keyword arguments for `function`. Missing ones are reported at `place`."""
+    """Keywords for `function`, which errors call `label`. `location` is that of `args` itself."""
     parameters = _parameters(function)
     if parameters is None:
         return {name: node.unwrap() for name, node in args.items()}
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     for parameter in parameters:
         if parameter.kind is parameter.POSITIONAL_ONLY and parameter.default is parameter.empty:
-            cause = f"{title} takes {parameter.name!r} by position only, but args are keywords"
-            raise ConfigError(place, cause)
+            cause = f"{label} takes {parameter.name!r} by position only, but args are keywords"
+            raise ConfigError(location, cause)
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         for name, node in args.items():
             if name not in named:
-                cause = f"{title} takes no argument {name!r}{suggest(name, named)}"
-                raise ConfigError(node.place, cause)
+                cause = f"{label} takes no argument {name!r}{suggest(name, named)}"
+                raise ConfigError(node.location, cause)
     if missing := [name for name, p in named.items() if p.default is p.empty and name not in args]:
-        raise ConfigError(place, f"{title} needs {', '.join(map(repr, missing))} under args")
+        raise ConfigError(location, f"{label} needs {', '.join(map(repr, missing))} under args")
 
     return {
-        name: _fit(f"args.{name}", node, _annotation(function, named.get(name)))
+        name: _convert(f"args.{name}", node, _annotation(function, named.get(name)))
         for name, node in args.items()
     }
 
 
 def _parameters(function: Callable[..., object]) -> list[_Parameter] | None:
-    # A decorator may supply or rename arguments, so its own signature counts unless it is *args.
+    # A decorator may supply or rename arguments, so its signature counts, unless it takes **kwargs.
     with contextlib.suppress(TypeError, ValueError):
         own = list(inspect.signature(function, follow_wrapped=False).parameters.values())
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in own):
@@ -69,7 +76,7 @@ def _parameters(function: Callable[..., object]) -> list[_Parameter] | None:
 def _annotation(function: Callable[..., object], parameter: _Parameter | None) -> Any:
     if parameter is None or parameter.annotation is parameter.empty:
         return Any
-    # Resolved one at a time: a name imported only for type checkers spoils just its own.
+    # Resolved one at a time: a name imported only for type checkers must not disable other checks.
     holder = types.SimpleNamespace(__annotations__={"hint": parameter.annotation})
     try:
         namespace = getattr(inspect.unwrap(function), "__globals__", {})
@@ -79,7 +86,7 @@ def _annotation(function: Callable[..., object], parameter: _Parameter | None) -
         return Any
 
 
-def _fit(key: str, node: Node, annotation: Any) -> object:
+def _convert(key: str, node: Node, annotation: Any) -> object:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     options = typing.get_args(annotation) if is_union else (annotation,)
     literals = [
@@ -90,16 +97,16 @@ def _fit(key: str, node: Node, annotation: Any) -> object:
     ]
     kinds = {typing.get_origin(option) or option: option for option in options}
     kinds.pop(typing.Literal, None)
-    if not kinds.keys() <= _KINDS.keys():
+    if not kinds.keys() <= _TYPE_NAMES.keys():
         return node.unwrap()
 
     value = node.value
     if type(value) in kinds:
         item_types = typing.get_args(kinds[type(value)]) or (Any,)
         if isinstance(value, list):
-            return [_fit(f"{key}[{i}]", item, item_types[-1]) for i, item in enumerate(value)]
+            return [_convert(f"{key}[{i}]", item, item_types[-1]) for i, item in enumerate(value)]
         if isinstance(value, dict):
-            return {k: _fit(f"{key}.{k}", item, item_types[-1]) for k, item in value.items()}
+            return {k: _convert(f"{key}.{k}", item, item_types[-1]) for k, item in value.items()}
         return value
     if any(type(value) is type(literal) and value == literal for literal in literals):
         return value
@@ -112,5 +119,5 @@ def _fit(key: str, node: Node, annotation: Any) -> object:
             return node.text
         if Path in kinds and node.text:
             return Path(os.path.expanduser(node.text))
-    expected = " or ".join([*map(repr, literals), *(_KINDS[kind] for kind in kinds)])
-    raise ConfigError(node.place, f"{key} must be {expected}, not {node.describe()}")
+    expected = " or ".join([*map(repr, literals), *(_TYPE_NAMES[kind] for kind in kinds)])
+    raise ConfigError(node.location, f"{key} must be {expected}, not {node.describe()}")

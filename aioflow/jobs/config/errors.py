@@ -1,14 +1,14 @@
-"""A mistake in a job's description, and the place where it was made."""
+"""A mistake in a job's description, and where it was made."""
 
 import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-__all__ = ["ConfigError", "Place", "suggest"]
+__all__ = ["ConfigError", "Location", "suggest"]
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """A file and perhaps a line in it, or a command-line option."""
 
     source: str
@@ -21,13 +21,13 @@ class Place:
 class ConfigError(Exception):
     """The job cannot start as described."""
 
-    def __init__(self, place: Place, cause: str) -> None:
-        super().__init__(place, cause)
-        self.place = place
+    def __init__(self, location: Location, cause: str) -> None:
+        super().__init__(location, cause)
+        self.location = location
         self.cause = cause
 
     def __str__(self) -> str:
-        return f"{self.place}: {self.cause}"
+        return f"{self.location}: {self.cause}"
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from aioflow.jobs.config import yaml_text
-from aioflow.jobs.config.errors import ConfigError, Place
+from aioflow.jobs.config.errors import ConfigError, Location
+from aioflow.jobs.config.files import read_text
 from aioflow.jobs.config.nodes import Node
 from aioflow.jobs.text import shorten
 
@@ -37,25 +37,25 @@ def from_node(key: str, node: Node) -> list[Host]:
     elif isinstance(node.value, list):
         entries = [each for item in node.value for each in from_node(key, item)]
     elif node.value is None or node.text is None:
-        raise ConfigError(node.place, f"{key} has an empty entry")
+        raise ConfigError(node.location, f"{key} has an empty entry")
     else:
-        entries = _from_line(node.text, node.place)
+        entries = _from_line(node.text, node.location)
     return entries
 
 
 def from_file(path: Path) -> list[Host]:
-    lines = yaml_text.read_text(path, "hostfile").split("\n")
+    lines = read_text(path, "hostfile").split("\n")
     hosts = [
         host
         for number, line in enumerate(lines, 1)
-        for host in _from_line(line.partition("#")[0], Place(str(path), number))
+        for host in _from_line(line.partition("#")[0], Location(str(path), number))
     ]
     if not hosts:
-        raise ConfigError(Place(str(path)), "the hostfile names no host")
+        raise ConfigError(Location(str(path)), "the hostfile names no host")
     return hosts
 
 
-def assign(hosts: Iterable[Host], ranks: int | None, place: Place) -> dict[str, int]:
+def assign(hosts: Iterable[Host], ranks: int | None, location: Location) -> dict[str, int]:
     """The number of ranks on each host that gets any. By default, one for each slot."""
     slots: dict[str, int] = {}
     limited = False
@@ -66,7 +66,7 @@ def assign(hosts: Iterable[Host], ranks: int | None, place: Place) -> dict[str, 
     if ranks is None:
         return slots
     if limited and ranks > total:
-        raise ConfigError(place, f"ranks is {ranks}, but the hosts have slots for {total}")
+        raise ConfigError(location, f"ranks is {ranks}, but the hosts have slots for {total}")
     counts, left = {}, ranks
     for index, name in enumerate(slots):
         counts[name] = min(slots[name], left) if limited else -(-left // (len(slots) - index))
@@ -81,16 +81,18 @@ def for_mpiexec(counts: Mapping[str, int]) -> str:
 def _from_pair(key: str, name: object, slots: Node) -> Host:
     if slots.value is not None and type(slots.value) is not int:
         cause = f"{key}.{name} must be a number of ranks, not {slots.describe()}"
-        raise ConfigError(slots.place, cause)
-    return _from_entry(str(name) if slots.value is None else f"{name}:{slots.value}", slots.place)
+        raise ConfigError(slots.location, cause)
+    return _from_entry(
+        str(name) if slots.value is None else f"{name}:{slots.value}", slots.location
+    )
 
 
-def _from_line(line: str, place: Place) -> list[Host]:
+def _from_line(line: str, location: Location) -> list[Host]:
     entries = (" ".join(entry.split()) for entry in line.split(","))
-    return [_from_entry(entry, place) for entry in entries if entry]
+    return [_from_entry(entry, location) for entry in entries if entry]
 
 
-def _from_entry(entry: str, place: Place) -> Host:
+def _from_entry(entry: str, location: Location) -> Host:
     match = _ENTRY.fullmatch(entry)
     # A bare number is the count of `name,4`, or a row number, and never a machine.
     if match is None or match["name"].isdecimal():
@@ -98,7 +100,7 @@ def _from_entry(entry: str, place: Place) -> Host:
         hint = (
             hints[0] if hints else "write NAME, NAME:4 or NAME slots=4, with commas between hosts"
         )
-        raise ConfigError(place, f"{shorten(entry)!r} is not a host; {hint}")
+        raise ConfigError(location, f"{shorten(entry)!r} is not a host; {hint}")
     if match["slots"] and not int(match["slots"]):
-        raise ConfigError(place, f"{match['name']} has 0 slots; leave it out instead")
+        raise ConfigError(location, f"{match['name']} has 0 slots; leave it out instead")
     return Host(match["name"], int(match["slots"]) if match["slots"] else None)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from aioflow.jobs.config.errors import ConfigError, Place
+from aioflow.jobs.config.errors import ConfigError, Location
 from aioflow.jobs.text import shorten
 
 __all__ = ["Node", "Scalar", "plain_scalar"]
@@ -17,7 +17,7 @@ class Node:
     """One value. Aliases share containers, so these are never changed once built."""
 
     value: "Scalar | list[Node] | dict[Scalar, Node]"
-    place: Place  # inside a mapping, the line of the key
+    location: Location  # inside a mapping, the line of the key
     text: str | None = None  # a scalar as it was written: "1.10", where the value is 1.1
 
     def unwrap(self) -> object:
@@ -51,7 +51,7 @@ _NOT_FINITE = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
 _MAX_DIGITS = 1000
 
 
-def plain_scalar(text: str, place: Place) -> Node:
+def plain_scalar(text: str, location: Location) -> Node:
     """What `text` means when it is written without quotes."""
     value: Scalar = text
     if _NULL.fullmatch(text):
@@ -60,10 +60,10 @@ def plain_scalar(text: str, place: Place) -> Node:
         value = text.lower() == "true"
     elif (decimal := _DECIMAL.fullmatch(text)) or _OCTAL_OR_HEX.fullmatch(text):
         if len(text) > _MAX_DIGITS:
-            raise ConfigError(place, f"a number has over {_MAX_DIGITS} digits; quote it as text")
+            raise ConfigError(location, f"a number has over {_MAX_DIGITS} digits; quote it as text")
         value = int(text, 10 if decimal else 0)
     elif _FLOAT.fullmatch(text):
         value = float(text)
     elif _NOT_FINITE.fullmatch(text):
         value = float(text.replace(".", ""))
-    return Node(value, place, text)
+    return Node(value, location, text)

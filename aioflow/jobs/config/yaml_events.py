@@ -1,76 +1,84 @@
-"""ruamel.yaml's parser, with two adjustments, and its errors as `ConfigError`s."""
+"""The events of ruamel.yaml's parser, with its errors turned into `ConfigError`s."""
 
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ruamel.yaml import YAML
+from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
-from ruamel.yaml.reader import Reader, ReaderError
-from ruamel.yaml.scanner import Scanner
+from ruamel.yaml.reader import ReaderError
 
-from aioflow.jobs.config.errors import ConfigError, Place
+from aioflow.jobs.config.errors import ConfigError, Location
 
-__all__ = ["MAX_DEPTH", "TOO_DEEP", "read_events"]
+__all__ = ["check_depth", "read_events"]
 
-MAX_DEPTH = 64
-TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep"
-
+_MAX_DEPTH = 64
 _INDENTATION_OR_TAB = re.compile(r"(^[ \t]+(?=[^\s#]))|\t", re.MULTILINE)
+_BEFORE_CONTENT = re.compile(r"(?:[&!]\S*\s*|#.*\s+)*(?:[|>].*)?")  # anchor, tag, block header
+_MID_LINE = re.compile(r"(?<=[^\n\t])\t+")
+_BETWEEN_WORDS = re.compile(r"(?<=\S)[ \t]+(?=\S)")
+_TAB_PLACEHOLDER = "\ufdd0"  # a noncharacter: Unicode reserves it for such internal use
 
 
-class _Reader(Reader):
-    """YAML 1.2 allows tabs wherever they do not indent, but the scanner knows only spaces.
+def check_depth(depth: int, location: Location) -> None:
+    if depth > _MAX_DEPTH:
+        raise ConfigError(location, f"values are nested more than {_MAX_DEPTH} deep")
 
-    It decides by `peek` and copies by `prefix`, so tabs inside values are kept.
+
+def read_events(text: str, locate: Callable[[int], Location]) -> Iterator[Any]:
+    """`locate` turns a line's index, from 0, into a location."""
+    for event in _parse(_replace_tabs(text, locate) if "\t" in text else text, locate):
+        if isinstance(event, events.ScalarEvent) and not event.style:
+            event.value = event.value.replace(_TAB_PLACEHOLDER, "\t")
+        yield event
+
+
+def _replace_tabs(text: str, locate: Callable[[int], Location]) -> str:
+    """YAML allows a tab wherever it does not indent, but ruamel only in quoted and block scalars.
+
+    So tabs between tokens become spaces, and those inside a plain scalar a placeholder. A first
+    parse, with spaces for all of them, finds the scalars.
     """
-
-    spaced_text = ""
-
-    def peek(self, index: int = 0) -> str:
-        return self.spaced_text[self.pointer + index]
-
-
-class _Scanner(Scanner):
-    """Looking ahead through a long run of brackets takes a second, so the limit applies here."""
-
-    def fetch_flow_collection_start(self, *args: Any, **kwargs: Any) -> None:
-        if self.flow_level >= MAX_DEPTH:
-            raise MarkedYAMLError(problem=TOO_DEEP, problem_mark=self.reader.get_mark())
-        super().fetch_flow_collection_start(*args, **kwargs)
+    spaced = _INDENTATION_OR_TAB.sub(lambda match: match[1] or " ", text)
+    characters = list(spaced)
+    for event in _parse(spaced, locate):
+        if isinstance(event, events.ScalarEvent):
+            end = event.end_mark.index
+            start = next(_BEFORE_CONTENT.finditer(text, event.start_mark.index, end)).end()
+            gaps, tab = (_MID_LINE, "\t") if event.style else (_BETWEEN_WORDS, _TAB_PLACEHOLDER)
+            for gap in gaps.finditer(text, start, end):
+                characters[gap.start() : gap.end()] = gap[0].replace("\t", tab)
+    return "".join(characters)
 
 
-def read_events(text: str, place_of: Callable[[int], Place]) -> Iterator[Any]:
-    """`place_of` turns a line's index, from 0, into a place."""
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Reader, yaml.Scanner = _Reader, _Scanner
-    yaml.reader.spaced_text = _INDENTATION_OR_TAB.sub(lambda match: match[1] or " ", text) + "\0"
-    line = 0
+def _parse(text: str, locate: Callable[[int], Location]) -> Iterator[Any]:
+    line = depth = 0
     try:
-        for event in yaml.parse(text):
+        for event in YAML(typ="safe", pure=True).parse(text):
             line = event.end_mark.line
+            depth += isinstance(event, events.CollectionStartEvent)
+            depth -= isinstance(event, events.CollectionEndEvent)
+            check_depth(depth, locate(event.start_mark.line))
             yield event
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        raise ConfigError(place_of(mark.line), _explain(error, text, place_of)) from None
+        raise ConfigError(locate(mark.line), _explain(error, text, locate)) from None
     except ReaderError as error:
-        place = place_of(text.count("\n", 0, error.position))
-        raise ConfigError(place, f"YAML forbids the character U+{error.character:04X}") from None
+        location = locate(text.count("\n", 0, error.position))
+        raise ConfigError(location, f"YAML forbids the character U+{error.character:04X}") from None
     except (AssertionError, ValueError, OverflowError) as error:
         # These come out for an unknown %YAML version and for an escape beyond Unicode.
-        raise ConfigError(place_of(line), f"broken YAML: {error}") from None
+        raise ConfigError(locate(line), f"broken YAML: {error}") from None
 
 
-def _explain(error: MarkedYAMLError, text: str, place_of: Callable[[int], Place]) -> str:
+def _explain(error: MarkedYAMLError, text: str, locate: Callable[[int], Location]) -> str:
     mark = error.problem_mark or error.context_mark
-    if error.problem == TOO_DEEP:
-        return TOO_DEEP
     if text.startswith("\t", mark.index):
         return "broken YAML: a tab cannot indent; use spaces"
     if text.startswith("```", mark.index):
         return "broken YAML: remove the Markdown fence (```)"
     cause = f"broken YAML: {error.problem}"
-    if error.context_mark and (start := place_of(error.context_mark.line).line):
+    if error.context_mark and (start := locate(error.context_mark.line).line):
         cause += f" ({error.context} that starts on line {start})"
     if "escape" in cause:
         cause += "; put text with backslashes in single quotes"

@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass
 
 from aioflow.jobs.config import hosts
-from aioflow.jobs.config.errors import ConfigError, Place
+from aioflow.jobs.config.errors import ConfigError, Location
 from aioflow.jobs.config.schema import JobConfig
 from aioflow.jobs.ranks import reaper
 from aioflow.jobs.request import Request
@@ -38,8 +38,8 @@ def make_plan(config: JobConfig, request: Request, *, bars: bool) -> Plan | None
     try:
         here = find_placement()
     except AioflowError as error:
-        raise ConfigError(Place("environment"), str(error)) from None
-    place = config.places.get("ranks", Place(str(config.path)))
+        raise ConfigError(Location("environment"), str(error)) from None
+    location = config.locations.get("ranks", Location(str(config.path)))
     env = {"PYTHONUNBUFFERED": "1", **os.environ, **config.env}
     if here.world_size > 1:
         _check_fits_world(config, here.world_size)
@@ -48,7 +48,7 @@ def make_plan(config: JobConfig, request: Request, *, bars: bool) -> Plan | None
     elif config.ranks > 1 or config.hosts:
         env = {name: env[name] for name in env if not name.startswith(_OF_OTHER_LAUNCHERS)}
         env[GPUS_OF_ALL_RANKS] = env.get("CUDA_VISIBLE_DEVICES", "")
-        mpiexec = [_find_mpiexec(place), "-disable-auto-cleanup", "-n", str(config.ranks)]
+        mpiexec = [_find_mpiexec(location), "-disable-auto-cleanup", "-n", str(config.ranks)]
         if config.hosts:
             mpiexec += ["-hosts", hosts.for_mpiexec(config.hosts)]
         else:  # named, or a batch system's whole allocation would be used
@@ -60,7 +60,7 @@ def make_plan(config: JobConfig, request: Request, *, bars: bool) -> Plan | None
     else:
         return None
     if size > 1 and importlib.util.find_spec("mpi4py") is None:
-        raise ConfigError(place, f"{size} ranks need mpi4py; {_INSTALL}")
+        raise ConfigError(location, f"{size} ranks need mpi4py; {_INSTALL}")
     _check_files(request)
 
     orders = {
@@ -79,36 +79,40 @@ def make_plan(config: JobConfig, request: Request, *, bars: bool) -> Plan | None
 
 def _check_fits_world(config: JobConfig, size: int) -> None:
     """The outer launcher has placed the ranks, so `hosts` and a file's `ranks: 1` give way."""
-    place = config.places.get("ranks")
-    if place is None or config.ranks == size or (config.ranks == 1 and place.line is not None):
+    location = config.locations.get("ranks")
+    if (
+        location is None
+        or config.ranks == size
+        or (config.ranks == 1 and location.line is not None)
+    ):
         return
     raise ConfigError(
-        place,
+        location,
         f"ranks is {config.ranks}, but mpiexec or srun has started {size}; pass --ranks {size}",
     )
 
 
-def _find_mpiexec(place: Place) -> str:
+def _find_mpiexec(location: Location) -> str:
     beside_python = os.path.dirname(sys.executable)
     found = shutil.which("mpiexec", path=os.pathsep.join([beside_python, *os.get_exec_path()]))
     if found is None:
-        raise ConfigError(place, f"ranks are started by mpiexec, and there is none; {_INSTALL}")
+        raise ConfigError(location, f"ranks are started by mpiexec, and there is none; {_INSTALL}")
     try:
         version = subprocess.run([found, "--version"], capture_output=True, check=False).stdout
     except OSError as error:
-        raise ConfigError(place, f"cannot run {found}: {error.strerror}") from None
+        raise ConfigError(location, f"cannot run {found}: {error.strerror}") from None
     if b"HYDRA" not in version:
         cause = f"{found} is not MPICH's; use it as `mpiexec -n N aioflow run ...`, or {_INSTALL}"
-        raise ConfigError(place, cause)
+        raise ConfigError(location, cause)
     return found
 
 
 def _check_files(request: Request) -> None:
     if not _can_be_reopened(request.path):
         cause = "each rank reads the config itself, so it must be a file and not a pipe"
-        raise ConfigError(Place(str(request.path)), cause)
+        raise ConfigError(Location(str(request.path)), cause)
     if request.trace is not None and request.trace.exists() and not _can_be_reopened(request.trace):
-        raise ConfigError(Place("--trace"), f"for ranks, {request.trace} must be a regular file")
+        raise ConfigError(Location("--trace"), f"for ranks, {request.trace} must be a regular file")
 
 
 def _can_be_reopened(path: os.PathLike[str]) -> bool:

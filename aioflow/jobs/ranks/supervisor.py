@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from aioflow.jobs.config.errors import ConfigError, Place
+from aioflow.jobs.config.errors import ConfigError, Location
 from aioflow.jobs.config.schema import JobConfig
 from aioflow.jobs.failure import Failure
 from aioflow.jobs.outcome import EXIT_FAILED, Outcome, StopReason, stopped
@@ -47,7 +47,7 @@ class Supervisor:
             self._logs = Logs(config.log_dir, plan.ranks)
         except OSError as error:
             cause = f"cannot write {error.filename}: {error.strerror}"
-            raise ConfigError(config.places["log_dir"], cause) from None
+            raise ConfigError(config.locations["log_dir"], cause) from None
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._reports: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._alarms: dict[Callable[[], None], float] = {}
@@ -104,7 +104,7 @@ class Supervisor:
             )
         except OSError as error:
             cause = f"cannot run {plan.command[0]}: {error.strerror}"
-            raise ConfigError(Place("environment"), cause) from None
+            raise ConfigError(Location("environment"), cause) from None
 
     def _post(self, event: Event) -> None:
         """On the listener's thread: output waits, so that the first failure is shown first."""

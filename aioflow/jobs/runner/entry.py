@@ -11,8 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-from aioflow.jobs.config.arguments import fit_arguments
-from aioflow.jobs.config.errors import ConfigError, Place, suggest
+from aioflow.jobs.config.arguments import bind_arguments
+from aioflow.jobs.config.errors import ConfigError, Location, suggest
 from aioflow.jobs.config.schema import JobConfig
 from aioflow.runtime import type_name
 
@@ -28,27 +28,27 @@ def load_entry(config: JobConfig) -> Callable[[], object]:
 
     A wrong entry raises `ConfigError`. What the module itself raises passes through.
     """
-    place = config.places["entry"]
+    location = config.locations["entry"]
     folder = config.path.absolute().parent
     target, colon, attribute = (part.strip() for part in config.entry.rpartition(":"))
     if not colon or attribute.endswith(".py"):
-        script = _find_file(folder, config.entry, place)
+        script = _find_file(folder, config.entry, location)
         if config.args:
             cause = f"a script takes no args; name a function, as in {config.entry}:main"
-            raise ConfigError(config.places["args"], cause)
+            raise ConfigError(config.locations["args"], cause)
         return functools.partial(_run_script, script)
 
     is_file = target.endswith(".py") or "/" in target or "\\" in target
     if not _is_dotted_name(attribute) or not (is_file or _is_dotted_name(target)):
-        raise ConfigError(place, f"entry must be {_FORMS}, not {config.entry!r}")
+        raise ConfigError(location, f"entry must be {_FORMS}, not {config.entry!r}")
     sys.argv = [target]  # aioflow's own options would confuse a job that parses them
     if is_file:
-        module = _import_file(_find_file(folder, target, place))
+        module = _import_file(_find_file(folder, target, location))
     else:
-        module = _import_module(folder, target, place)
-    function = _find_function(module, target, attribute, place)
-    args_place = config.places.get("args", place)
-    keywords = fit_arguments(function, f"{attribute}()", config.args, args_place)
+        module = _import_module(folder, target, location)
+    function = _find_function(module, target, attribute, location)
+    args_location = config.locations.get("args", location)
+    keywords = bind_arguments(function, f"{attribute}()", config.args, args_location)
     return functools.partial(function, **keywords)
 
 
@@ -62,7 +62,7 @@ def _is_dotted_name(text: str) -> bool:
     return all(part.isidentifier() for part in text.split("."))
 
 
-def _find_file(folder: Path, name: str, place: Place) -> Path:
+def _find_file(folder: Path, name: str, location: Location) -> Path:
     path = folder / os.path.expanduser(name.replace("\\", "/"))
     if os.path.isfile(path):
         return path
@@ -73,7 +73,7 @@ def _find_file(folder: Path, name: str, place: Place) -> Path:
     else:
         siblings = sorted(path.parent.glob("*.py")) if os.path.isdir(path.parent) else []
         hint = suggest(path.name, [sibling.name for sibling in siblings])
-    raise ConfigError(place, f"no such file: {path}{hint}")
+    raise ConfigError(location, f"no such file: {path}{hint}")
 
 
 def _execute(path: Path, name: str, *, importable: bool, alias: str | None = None) -> ModuleType:
@@ -116,16 +116,16 @@ def _is_taken(name: str) -> bool:
 
 def _add_folder(path: Path) -> None:
     """Put its folder first on `sys.path`, unless `random.py` would then hide the real `random`."""
-    folder, place = str(path.parent), 0
+    folder, position = str(path.parent), 0
     if _is_taken(path.stem):
         for index, other in enumerate(sys.path):
             if other != folder and importlib.machinery.PathFinder.find_spec(path.stem, [other]):
-                place = index + 1
+                position = index + 1
                 break
-    sys.path.insert(place, folder)
+    sys.path.insert(position, folder)
 
 
-def _import_module(folder: Path, name: str, place: Place) -> ModuleType:
+def _import_module(folder: Path, name: str, location: Location) -> ModuleType:
     sys.path.insert(0, str(folder))
     try:
         return importlib.import_module(name)
@@ -133,11 +133,11 @@ def _import_module(folder: Path, name: str, place: Place) -> ModuleType:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # the module is there, and one of its own imports is not
         cause = f"no module named {error.name!r} is installed or lies in {folder}"
-        raise ConfigError(place, cause) from None
+        raise ConfigError(location, cause) from None
 
 
 def _find_function(
-    module: ModuleType, target: str, attribute: str, place: Place
+    module: ModuleType, target: str, attribute: str, location: Location
 ) -> Callable[..., object]:
     found: object = module
     for name in attribute.split("."):
@@ -148,10 +148,10 @@ def _find_function(
                 if inspect.isfunction(value) and value.__module__ == module.__name__
             ]
             cause = f"{target} has no function {attribute!r}{suggest(name, functions)}"
-            raise ConfigError(place, cause)
+            raise ConfigError(location, cause)
         found = getattr(found, name)
     if not callable(found):
-        raise ConfigError(place, f"{attribute} is not a function but {type_name(found)}")
+        raise ConfigError(location, f"{attribute} is not a function but {type_name(found)}")
     if inspect.isgeneratorfunction(found) or inspect.isasyncgenfunction(found):
-        raise ConfigError(place, f"{attribute}() yields, so a call runs nothing; make it return")
+        raise ConfigError(location, f"{attribute}() yields, so a call runs nothing; make it return")
     return found

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import aioflow as af
 from aioflow._platform import frames_of_threads
 from aioflow.devices import auto_fallback_reason
-from aioflow.jobs.config.errors import ConfigError, Place
+from aioflow.jobs.config.errors import ConfigError, Location
 from aioflow.jobs.config.schema import JobConfig, load_config
 from aioflow.jobs.failure import Failure, user_stack
 from aioflow.jobs.outcome import EXIT_FAILED, EXIT_INVALID, Json, Outcome, StopReason, stopped
@@ -74,7 +74,7 @@ class JobRun:
         try:
             with self._watchdog.cancelling(interrupt):
                 config = self._config = load_config(
-                    request.path, request.overrides, placed=self._is_placed(), **request.options
+                    request.path, request.overrides, is_rank=self._is_rank(), **request.options
                 )
                 if supervised := self._supervise(config):
                     return supervised.exit_code
@@ -98,7 +98,7 @@ class JobRun:
         self._save_trace()
         return self._report_once(outcome)
 
-    def _is_placed(self) -> bool:
+    def _is_rank(self) -> bool:
         return self._rank is not None or mpi_placement().world_size > 1
 
     def _judge(
@@ -122,17 +122,17 @@ class JobRun:
 
     def _prepare(self, config: JobConfig) -> None:
         # Unasked for, LOCAL_RANK would make other libraries look for a distributed job.
-        alone = Placement() if "ranks" in config.places else None
+        alone = Placement() if "ranks" in config.locations else None
         apply_env(config, self._rank.placement if self._rank else alone)
         identity.set_name(config.name)
         gpu_peak.watch()
-        environment = Place("environment")
+        environment = Location("environment")
         try:
             session = af.session()
         except ValueError as error:
             in_config = any(name in str(error) for name in config.env)
             raise ConfigError(
-                config.places["env"] if in_config else environment, str(error)
+                config.locations["env"] if in_config else environment, str(error)
             ) from None
         self._watchdog.patience = lambda: session.options.shutdown_timeout
         if self._rank is not None:
@@ -143,14 +143,14 @@ class JobRun:
             self._device = str(af.default_device())
         except (ValueError, af.DeviceUnavailable) as error:
             cause = str(error).removeprefix("configure: ")
-            raise ConfigError(config.places.get("device", environment), cause) from None
+            raise ConfigError(config.locations.get("device", environment), cause) from None
         self._device_fallback = auto_fallback_reason()
         if self._trace is not None:
             try:
                 self._trace.start()
             except OSError as error:
                 cause = f"cannot write {self._trace.path}: {error.strerror}"
-                raise ConfigError(Place("--trace"), cause) from None
+                raise ConfigError(Location("--trace"), cause) from None
             if self._rank is not None:  # so that the ranks' times line up
                 self._trace._since -= max(time.time() - self._rank.launched_at, 0)  # noqa: SLF001
 

@@ -4,13 +4,13 @@ from typing import Any, Literal, Optional
 
 import pytest
 
-from aioflow.jobs.config.arguments import fit_arguments
-from aioflow.jobs.config.errors import ConfigError, Place
+from aioflow.jobs.config.arguments import bind_arguments
+from aioflow.jobs.config.errors import ConfigError, Location
 from aioflow.jobs.config.yaml_tree import parse
 
 
 def fit(function, text):
-    return fit_arguments(function, "main()", parse(text, "c.yaml").value, Place("c.yaml", 99))
+    return bind_arguments(function, "main()", parse(text, "c.yaml").value, Location("c.yaml", 99))
 
 
 def taking(annotation):
