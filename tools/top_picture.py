@@ -12,7 +12,7 @@ from pathlib import Path
 from rich.console import Console
 
 from aioflow.monitor.client.history import LENGTH, History
-from aioflow.monitor.client.sampler import Survey
+from aioflow.monitor.client.sampler import Sampler
 from aioflow_cli.views import top
 
 PICTURE = Path(__file__).resolve().parents[1] / "docs" / "top.svg"
@@ -73,10 +73,10 @@ def main() -> None:
 
 
 def _watch(pid: int) -> Console:
-    survey, history = Survey(top.TOPICS, pid, limit=top.LIMIT), History()
+    sampler, history = Sampler(top.TOPICS, pid, limit=top.LIMIT), History()
     for _ in range(LENGTH):
         time.sleep(INTERVAL)
-        history.add(report := survey.report())
+        history.add(report := sampler.report())
     console = Console(file=io.StringIO(), record=True, width=WIDTH, color_system="standard")
     console.print(top.picture(report, history, HEIGHT))
     return console

@@ -24,6 +24,6 @@ def name() -> str:
 
 
 def rank() -> int:
-    """As the launcher gave it: asking MPI would initialise that."""
+    """From the launcher's variables, since asking MPI would initialise it."""
     values = (os.environ.get(variable, "") for variable in _RANK_VARIABLES)
     return next((int(value) for value in values if value.isdecimal()), 0)

@@ -19,7 +19,7 @@ class Unavailable(Exception):
     """NVML cannot be used; the message says why."""
 
 
-def survey() -> tuple[list[Gpu], str | None]:
+def list_gpus() -> tuple[list[Gpu], str | None]:
     """Every GPU, with None for a figure that NVML withholds; and why there is none, if so."""
     try:
         with _opened() as nvml:

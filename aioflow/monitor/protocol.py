@@ -1,4 +1,9 @@
-"""What passes over a control socket: one line of JSON each way, between processes of one user."""
+"""What passes over a control socket, between processes of one user.
+
+A request is one line of JSON whose "ask" is "snapshot", "reset" or "trace". The reply is one line
+of JSON, with "error" if the request was refused. For a trace, that line says that recording has
+begun; a second line says that it has ended, and the bytes of the trace file follow.
+"""
 
 import json
 import os
@@ -9,16 +14,17 @@ from typing import Any
 Record = dict[str, Any]
 
 VERSION = 1
-LONGEST_REQUEST = 1024  # bytes
+MAX_REQUEST_BYTES = 1024
 TOPICS = ("threads", "streams", "instructions", "memory")
-MOST_LISTED = 10_000
-LONGEST_RESET = 86_400.0  # seconds
+MAX_LISTED = 10_000
+MAX_SECONDS = 86_400.0  # of a reset's timeout or a trace
+TRACE_END = b"\n]}\n"  # the last bytes of a complete trace file
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 def encode(message: Record) -> bytes:
-    return json.dumps(message).encode("ascii") + b"\n"
+    return json.dumps({"protocol": VERSION, **message}).encode("ascii") + b"\n"
 
 
 def peer_is_this_user(connection: socket.socket) -> bool:

@@ -17,22 +17,22 @@ _socket: ControlSocket | None = None
 
 
 def install() -> None:
-    if hasattr(socket, "SO_PEERCRED"):  # without it nobody could tell who is calling
-        hooks.configured.append(_follow_option)
+    if hasattr(socket, "SO_PEERCRED"):  # needed to check the client's user
+        hooks.configured.append(_apply_option)
         hooks.closed.append(_close)
-        hooks.forked.append(_leave_to_parent)
+        hooks.forked.append(_after_fork)
 
 
-def _follow_option() -> None:
+def _apply_option() -> None:
     global _socket
     if not get_options().inspect:
         _close()
         return
-    from aioflow.monitor.server.control_socket import ControlSocket  # keeps `import aioflow` quick
-
     # A job that cannot be inspected still runs.
     with _lock, contextlib.suppress(OSError, ValueError, RuntimeError, MemoryError):
         if _socket is None and not is_shutting_down():
+            from aioflow.monitor.server.control_socket import ControlSocket  # for a quick import
+
             _socket = ControlSocket()
             try:
                 _socket.open()
@@ -49,7 +49,7 @@ def _close() -> None:
         closing.close()
 
 
-def _leave_to_parent() -> None:
+def _after_fork() -> None:
     global _lock, _socket
     if _socket is not None:
         _socket.close_descriptors()

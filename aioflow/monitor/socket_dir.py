@@ -1,4 +1,4 @@
-"""The private folder in which each session has a socket, named after its process."""
+"""The private directory in which each session has a socket, named after its process."""
 
 import contextlib
 import os
@@ -12,13 +12,13 @@ _OUR_NAME = re.compile(r"[0-9]+\.(sock|new)")
 _BACKLOG = 64
 
 
-def folder_path() -> str:
+def socket_dir_path() -> str:
     # Not TMPDIR or XDG_RUNTIME_DIR: a batch job and a login shell disagree about those.
     return os.path.abspath(os.environ.get("AIOFLOW_RUNTIME_DIR") or f"/tmp/aioflow-{os.geteuid()}")
 
 
-class Folder:
-    """Held open once checked, so that it cannot be swapped for another. Raises `OSError`."""
+class SocketDir:
+    """Kept open once checked, so that nobody can swap it for another. Raises `OSError`."""
 
     def __init__(self, path: str, *, create: bool = False) -> None:
         self.path = path
@@ -29,7 +29,7 @@ class Folder:
             raise PermissionError("it is a symbolic link")
         self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
-            self._check(may_tighten=create)
+            self._check(may_chmod=create)
         except BaseException:
             os.close(self._descriptor)
             raise
@@ -48,23 +48,23 @@ class Folder:
         return os.lstat(self._address(pid))
 
     def listen(self, listener: socket.socket) -> None:
-        """The socket gets its name only once it listens, or it could be taken for a dead one."""
-        address, unready = self._address(os.getpid()), self._address(os.getpid(), "new")
+        """Binds under a temporary name, since clients delete a socket that does not listen."""
+        address, temporary = self._address(os.getpid()), self._address(os.getpid(), "new")
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(unready)
-        listener.bind(unready)
+            os.unlink(temporary)
+        listener.bind(temporary)
         try:
-            os.chmod(unready, 0o600)
+            os.chmod(temporary, 0o600)
             listener.listen(_BACKLOG)
-            os.rename(unready, address)
+            os.rename(temporary, address)
         except BaseException:
-            os.unlink(unready)
+            os.unlink(temporary)
             raise
 
     def connect(self, pid: int) -> socket.socket | None:
-        """A non-blocking connection; None if the session has gone, and then so has its socket.
+        """A non-blocking connection; None if the session has ended, whose socket is removed.
 
-        Raises `BlockingIOError` if the process has let its queue of callers fill up.
+        Raises `BlockingIOError` if the process has stopped accepting and its backlog is full.
         """
         try:
             found = self.status(pid)
@@ -96,22 +96,18 @@ class Folder:
                 alive.close()  # it is in another container
 
     def _address(self, pid: int, suffix: str = "sock") -> str:
-        # An address holds only 107 bytes; this one is short however deep the folder lies.
+        # A socket address holds only 107 bytes. This one is short wherever the directory is.
         return f"/proc/self/fd/{self._descriptor}/{pid}.{suffix}"
 
-    def _check(self, *, may_tighten: bool) -> None:
+    def _check(self, *, may_chmod: bool) -> None:
         found = os.fstat(self._descriptor)
         if found.st_uid != os.geteuid():
             raise PermissionError(f"it belongs to another user (uid {found.st_uid})")
         if not found.st_mode & 0o077:
             return
         names = os.listdir(self._descriptor)
-        # A folder that has another use keeps its mode.
-        if (
-            may_tighten
-            and not found.st_mode & stat.S_ISVTX
-            and all(map(_OUR_NAME.fullmatch, names))
-        ):
+        # Never change the mode of a directory that holds anything but our sockets.
+        if may_chmod and not found.st_mode & stat.S_ISVTX and all(map(_OUR_NAME.fullmatch, names)):
             os.fchmod(self._descriptor, 0o700)
-        elif may_tighten or names:
+        elif may_chmod or names:
             raise PermissionError(f"it is not private (mode {found.st_mode & 0o777:04o}, not 0700)")

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from aioflow_cli.commands import doctor, init, inspect, run, session, top
+from aioflow_cli.commands import doctor, init, inspect, run, session, top, trace
 
 __all__ = ["app"]
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 app.command(cls=run.RunCommand)(run.run)
 app.command()(init.init)
 app.command()(top.top)
+app.command()(trace.trace)
 app.command()(doctor.doctor)
 app.add_typer(inspect.app, name="inspect")
 app.add_typer(session.app, name="session")

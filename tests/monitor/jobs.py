@@ -6,7 +6,7 @@ import socket
 import subprocess
 import time
 
-from aioflow.monitor.client.sampler import Survey
+from aioflow.monitor.client.sampler import Sampler
 from tests.support import LIMIT, python_command
 
 # `pause()` tells the test that the job has come this far, and waits to be told to go on.
@@ -66,7 +66,7 @@ class Job:
 
 
 def look(topic, pid=None, *, stacks=False, limit=100):
-    return Survey([topic], pid, stacks=stacks, limit=limit).report()["sessions"]
+    return Sampler([topic], pid, stacks=stacks, limit=limit).report()["sessions"]
 
 
 def eventually(condition):

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from aioflow.monitor.trace import chrome
+from aioflow.monitor.protocol import TRACE_END
 
 __all__ = ["clear", "join", "part"]
 
@@ -55,8 +55,8 @@ def join(trace: Path, ranks: int) -> None:
 
 def _is_whole(path: Path) -> bool:
     with contextlib.suppress(OSError), path.open("rb") as file:
-        file.seek(-len(chrome.CLOSING), os.SEEK_END)
-        return file.read() == chrome.CLOSING
+        file.seek(-len(TRACE_END), os.SEEK_END)
+        return file.read() == TRACE_END
     return False
 
 

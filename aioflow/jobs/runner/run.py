@@ -118,7 +118,7 @@ class JobRun:
 
     def _save_trace(self) -> None:
         if self._trace is not None:
-            self._trace.save_or_complain()
+            self._trace.save_or_warn()
 
     def _prepare(self, config: JobConfig) -> None:
         # Unasked for, LOCAL_RANK would make other libraries look for a distributed job.
@@ -147,12 +147,10 @@ class JobRun:
         self._device_fallback = auto_fallback_reason()
         if self._trace is not None:
             try:
-                self._trace.start()
+                self._trace.start(max(time.time() - self._rank.launched_at, 0) if self._rank else 0)
             except OSError as error:
                 cause = f"cannot write {self._trace.path}: {error.strerror}"
                 raise ConfigError(Location("--trace"), cause) from None
-            if self._rank is not None:  # so that the ranks' times line up
-                self._trace._since -= max(time.time() - self._rank.launched_at, 0)  # noqa: SLF001
 
     def _work(self, config: JobConfig, pid: int) -> Json:
         self._started = time.monotonic()

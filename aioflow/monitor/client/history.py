@@ -9,7 +9,7 @@ LENGTH = 20
 
 
 class History:
-    """What has left the reports is forgotten, so it stays small however long it runs."""
+    """A series that the latest report lacks is dropped, so memory stays bounded."""
 
     def __init__(self) -> None:
         self._series: dict[tuple[Hashable, ...], deque[float | None]] = {}

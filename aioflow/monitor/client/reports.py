@@ -35,7 +35,8 @@ class Sample(NamedTuple):
         return self.reply.answer or {}
 
 
-def heading(pid: int, reply: Reply) -> Record:
+def summary(pid: int, reply: Reply) -> Record:
+    """The fields that every report has for a session."""
     answer = reply.answer or {}
     status = "unresponsive" if not answer else "exiting" if answer["exiting"] else "ok"
     return {
@@ -53,7 +54,7 @@ def session(topics: Collection[str], now: Sample, earlier: Sample | None) -> Rec
     earlier = earlier or Sample(now.pid, Reply(None), None, {})
     found = {topic: _TOPICS[topic](now, earlier) for topic in topics}
     activities: Record = now.answer.get("activities", {})
-    return heading(now.pid, now.reply) | counts | found | activities
+    return summary(now.pid, now.reply) | counts | found | activities
 
 
 def activities_of(session: Record) -> dict[str, list[Record]]:
@@ -67,9 +68,9 @@ def activities_of(session: Record) -> dict[str, list[Record]]:
 
 def with_gpus(report: Record) -> Record:
     """Add NVML's view, and tell each session's devices which of its GPUs they are."""
-    gpus, problem = nvml.survey()
+    gpus, problem = nvml.list_gpus()
     names = {each["pid"]: each["name"] for each in report["sessions"]}
-    ours = set(listed_pids())  # whichever of them the report is about
+    ours = set(listed_pids())  # all sessions, even if the report is about one
     for gpu in gpus:
         for process in gpu["processes"] or ():
             pid = process["pid"]

@@ -1,4 +1,4 @@
-"""Asks sessions through their sockets, all at once, so that a silent one delays no other."""
+"""Sends a request to many sessions at once, so that an unresponsive one delays no other."""
 
 import contextlib
 import json
@@ -13,9 +13,9 @@ from typing import NamedTuple
 from aioflow._platform import procfs
 from aioflow.monitor import protocol
 from aioflow.monitor.protocol import Record
-from aioflow.monitor.socket_dir import Folder, folder_path
+from aioflow.monitor.socket_dir import SocketDir, socket_dir_path
 
-PATIENCE = 1.5  # seconds of silence after which a session counts as unresponsive
+REPLY_TIMEOUT = 1.5  # seconds of silence after which a session counts as unresponsive
 
 _STOPPED = "the process is stopped"
 _SILENT = "it did not answer; a thread may be holding the GIL"
@@ -33,16 +33,22 @@ class NoSuchSession(LookupError):
             super().__init__(f"there is no process {pid}; `aioflow inspect sessions` lists them")
         else:
             super().__init__(
-                f"process {pid} has no aioflow session in {folder_path()}: it has not used aioflow "
-                "yet, or has AIOFLOW_INSPECT=0, another AIOFLOW_RUNTIME_DIR or another user"
+                f"process {pid} has no aioflow session in {socket_dir_path()}: it has not used "
+                "aioflow yet, or has AIOFLOW_INSPECT=0, another AIOFLOW_RUNTIME_DIR or another user"
             )
 
 
-def folder_problem() -> str | None:
-    """Why sessions cannot listen in the folder, if that is so."""
-    path = folder_path()
+class SeveralSessions(LookupError):
+    def __init__(self, names: dict[int, str], options: str) -> None:
+        listed = ", ".join(f"{pid} ({name})" for pid, name in names.items())
+        super().__init__(f"{len(names)} sessions are running; give {options}: {listed}")
+
+
+def socket_dir_problem() -> str | None:
+    """Why sessions cannot listen in the socket directory, if that is so."""
+    path = socket_dir_path()
     try:
-        with Folder(path):
+        with SocketDir(path):
             return None
     except FileNotFoundError:
         nearest = next(parent for parent in Path(path).parents if parent.exists())
@@ -57,11 +63,11 @@ def folder_problem() -> str | None:
     )
 
 
-def listed_pids() -> list[int]:
+def listed_pids(only: int | None = None) -> list[int]:
     """The processes that have a socket. Some may have died; asking them tells."""
     try:
-        with Folder(folder_path()) as folder:
-            return folder.pids()
+        with SocketDir(socket_dir_path()) as directory:
+            return [pid for pid in directory.pids() if only in (None, pid)]
     except OSError:
         return []
 
@@ -70,22 +76,22 @@ def snapshot_request(topics: Iterable[str] = (), *, stacks: bool = False, limit:
     return {"ask": "snapshot", "topics": list(topics), "stacks": stacks, "limit": limit}
 
 
-def ask(pids: Collection[int], request: Record, patience: float = PATIENCE) -> dict[int, Reply]:
+def ask(pids: Collection[int], request: Record, timeout: float = REPLY_TIMEOUT) -> dict[int, Reply]:
     """The replies by pid. Sessions that have ended are left out."""
-    line = protocol.encode({"protocol": protocol.VERSION, **request})
+    line = protocol.encode(request)
     replies: dict[int, Reply] = {}
     with contextlib.ExitStack() as stack:
         try:
-            folder = stack.enter_context(Folder(folder_path()))
+            directory = stack.enter_context(SocketDir(socket_dir_path()))
         except OSError:
             return {}
         selector = stack.enter_context(selectors.DefaultSelector())
         for pid in pids:
             age = 0.0
             try:
-                age = max(time.time() - folder.status(pid).st_mtime, 0)
-                if connection := folder.connect(pid):
-                    _send(stack.enter_context(connection), pid, line)
+                age = max(time.time() - directory.status(pid).st_mtime, 0)
+                if connection := directory.connect(pid):
+                    send(stack.enter_context(connection), pid, line)
                     selector.register(connection, selectors.EVENT_READ, (pid, bytearray()))
                     replies[pid] = Reply(None, _SILENT, age)
             except BlockingIOError:
@@ -94,20 +100,20 @@ def ask(pids: Collection[int], request: Record, patience: float = PATIENCE) -> d
                 continue
             except OSError as error:
                 replies[pid] = Reply(None, error.strerror or str(error), age)
-        for pid, received in _collect(selector, patience).items():
+        for pid, received in _collect(selector, timeout).items():
             if received.endswith(b"\n"):
-                replies[pid] = _decode(received)._replace(age=replies[pid].age)
-            elif _has_ended(folder, pid):
+                replies[pid] = decode(received)._replace(age=replies[pid].age)
+            elif _has_ended(directory, pid):
                 del replies[pid]
             else:
                 replies[pid] = Reply(None, "it hung up without an answer", replies[pid].age)
     return replies
 
 
-def _send(connection: socket.socket, pid: int, line: bytes) -> None:
+def send(connection: socket.socket, pid: int, line: bytes) -> None:
     if not protocol.peer_is_this_user(connection):
         raise PermissionError("its socket belongs to another user")
-    if _is_stopped(pid):
+    if _is_stopped(pid):  # it would act on the request much later
         raise BlockingIOError
     connection.sendall(line)
 
@@ -120,9 +126,9 @@ def _is_stopped(pid: int) -> bool:
     return all(thread.state == "stopped" for thread in procfs.threads(pid).values())
 
 
-def _collect(selector: selectors.BaseSelector, patience: float) -> dict[int, bytes]:
+def _collect(selector: selectors.BaseSelector, timeout: float) -> dict[int, bytes]:
     """What was received from those that finished a line or hung up in time."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     finished = {}
     while selector.get_map() and (left := deadline - time.monotonic()) > 0:
         for key, _ in selector.select(left):
@@ -139,16 +145,16 @@ def _collect(selector: selectors.BaseSelector, patience: float) -> dict[int, byt
     return finished
 
 
-def _has_ended(folder: Folder, pid: int) -> bool:
+def _has_ended(directory: SocketDir, pid: int) -> bool:
     with contextlib.suppress(OSError):
-        connection = folder.connect(pid)
+        connection = directory.connect(pid)
         if connection is None:
             return True
         connection.close()
     return False
 
 
-def _decode(line: bytes) -> Reply:
+def decode(line: bytes) -> Reply:
     try:
         answer = json.loads(line)
     except (ValueError, RecursionError):

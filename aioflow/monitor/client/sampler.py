@@ -1,4 +1,4 @@
-"""Looks at the sessions from outside. Rates come from comparing each look with the one before."""
+"""Samples the sessions from outside. Rates come from comparing each sample with the last."""
 
 import time
 from collections.abc import Collection
@@ -9,50 +9,50 @@ from aioflow.monitor.client import reports, rpc
 from aioflow.monitor.client.reports import Sample
 from aioflow.monitor.protocol import Record
 
-# The least time between two looks, for each topic that has a rate.
+# The least seconds between two samples, for each topic that has a rate.
 _WINDOWS = {"sessions": 0.25, "streams": 0.25, "threads": 0.06}
 
 
-class Survey:
-    """Making one takes the first look. `pid` narrows it to one session."""
+class Sampler:
+    """Making one takes the first sample. `pid` narrows it to one session."""
 
     def __init__(
         self, topics: Collection[str], pid: int | None = None, *, stacks: bool = False, limit: int
     ) -> None:
         self._topics, self._pid = topics, pid
-        wanted = {*topics, "streams"} if "sessions" in topics else topics  # it brings activities
+        wanted = {*topics, "streams"} if "sessions" in topics else topics  # for the activities
         asked = [topic for topic in protocol.TOPICS if topic in wanted]
         self._request = rpc.snapshot_request(asked, stacks=stacks, limit=limit)
         self._window = max(_WINDOWS.get(topic, 0.0) for topic in topics)
-        self._earlier = self._first_look() if self._window else {}
-        self._looked_at = time.monotonic()
-        # The first report waits for a silent session once, not twice.
-        self._silent = {
+        self._earlier = self._first_sample() if self._window else {}
+        self._sampled_at = time.monotonic()
+        # The first report waits for an unresponsive session once, not twice.
+        self._unresponsive = {
             pid: each.reply for pid, each in self._earlier.items() if each.reply.problem
         }
 
     def report(self) -> Record:
         """What `aioflow inspect --json` prints. Raises `NoSuchSession` for a `pid` without one."""
-        time.sleep(max(self._looked_at + self._window - time.monotonic(), 0))
-        silent, self._silent = self._silent, {}
-        replies = silent | rpc.ask(set(self._pids()) - set(silent), self._request)
+        time.sleep(max(self._sampled_at + self._window - time.monotonic(), 0))
+        unresponsive, self._unresponsive = self._unresponsive, {}
+        replies = unresponsive | rpc.ask(
+            set(rpc.listed_pids(self._pid)) - set(unresponsive), self._request
+        )
         if self._pid is not None and not replies:
             raise rpc.NoSuchSession(self._pid)
         samples = {pid: _sample(pid, replies[pid]) for pid in sorted(replies)}
-        earlier, self._earlier, self._looked_at = self._earlier, samples, time.monotonic()
+        earlier, self._earlier, self._sampled_at = self._earlier, samples, time.monotonic()
         sessions = [
             reports.session(self._topics, samples[pid], earlier.get(pid)) for pid in samples
         ]
         report = {"sessions": sessions}
         return reports.with_gpus(report) if "memory" in self._topics else report
 
-    def _pids(self) -> list[int]:
-        return [pid for pid in rpc.listed_pids() if self._pid in (None, pid)]
-
-    def _first_look(self) -> dict[int, Sample]:
+    def _first_sample(self) -> dict[int, Sample]:
+        pids = rpc.listed_pids(self._pid)
         if "sessions" not in self._topics and "streams" not in self._topics:  # /proc is enough
-            return {pid: _sample(pid, rpc.Reply(None)) for pid in self._pids()}
-        replies = rpc.ask(self._pids(), rpc.snapshot_request(["streams"]))
+            return {pid: _sample(pid, rpc.Reply(None)) for pid in pids}
+        replies = rpc.ask(pids, rpc.snapshot_request(["streams"]))
         return {pid: _sample(pid, reply) for pid, reply in replies.items()}
 
 

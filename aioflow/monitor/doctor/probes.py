@@ -1,4 +1,4 @@
-"""The trials of `aioflow doctor`. Each runs in a process of its own and prints one line of JSON."""
+"""The checks of `aioflow doctor`. Each runs in a process of its own and prints one line of JSON."""
 
 import importlib
 import importlib.util
@@ -64,14 +64,14 @@ def _device(device: str, name: str, total: int, pci_bus_id: str | None) -> Recor
 
 def _main(name: str) -> None:
     try:
-        if name != "cpu":  # a bad option is reported once
+        if name != "cpu":  # so that only one probe reports a bad option
             for variable in [each for each in os.environ if each.startswith("AIOFLOW_")]:
                 del os.environ[variable]
         configure(inspect=False)
-        finding = {"cpu": _cpu, "cuda": _cuda, "mpi": _mpi}[name]()
+        result = {"cpu": _cpu, "cuda": _cuda, "mpi": _mpi}[name]()
     except Exception as error:
-        finding = {"broken": " ".join(f"{type(error).__name__}: {error}".split())}
-    print(f"\n{json.dumps(finding)}", flush=True)
+        result = {"broken": " ".join(f"{type(error).__name__}: {error}".split())}
+    print(f"\n{json.dumps(result)}", flush=True)
     os._exit(0)  # so that nothing is printed after it, and no library's clean-up can hang
 
 

@@ -20,22 +20,22 @@ from typing import IO
 
 from aioflow.monitor.client import rpc
 from aioflow.monitor.protocol import Record
-from aioflow.monitor.socket_dir import folder_path
+from aioflow.monitor.socket_dir import socket_dir_path
 
 _PROBES = ("cpu", "cuda", "mpi")
 _PACKAGES = ("aioflow", "numpy", "uvloop", "nvidia-ml-py", "mpi4py", "torch")
 _CUPY_BUILDS = ("cupy-cuda13x", "cupy-cuda12x", "cupy")
 
 
-def examine(patience: float) -> Record:
+def examine(timeout: float) -> Record:
     """The report of `--json`. Only what is broken is a problem, not what is merely absent."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     with contextlib.ExitStack() as stack:
         probes = {name: stack.enter_context(_started(name)) for name in _PROBES}
-        found = {name: _finding(*probe, deadline) for name, probe in probes.items()}
+        found = {name: _result(*probe, deadline) for name, probe in probes.items()}
     problems = [f"{name}: {each['broken']}" for name, each in found.items() if each.get("broken")]
-    if folder_problem := rpc.folder_problem():
-        problems.append(folder_problem)
+    if problem := rpc.socket_dir_problem():
+        problems.append(problem)
     cpu, cuda, mpi = found["cpu"], found["cuda"], found["mpi"]
     versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
     versions["cupy"] = next(filter(None, map(_version, _CUPY_BUILDS)), None)
@@ -53,7 +53,7 @@ def examine(patience: float) -> Record:
             "mpiexec": _mpiexec(),
             "problem": mpi.get("broken") or mpi.get("problem"),
         },
-        "runtime_dir": folder_path(),
+        "runtime_dir": socket_dir_path(),
     }
 
 
@@ -89,7 +89,7 @@ def _started(name: str) -> Iterator[tuple["subprocess.Popen[bytes]", IO[bytes]]]
                     process.wait(1)
 
 
-def _finding(process: "subprocess.Popen[bytes]", output: IO[bytes], deadline: float) -> Record:
+def _result(process: "subprocess.Popen[bytes]", output: IO[bytes], deadline: float) -> Record:
     try:
         code = process.wait(max(deadline - time.monotonic(), 0))
     except subprocess.TimeoutExpired:

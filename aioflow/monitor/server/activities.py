@@ -1,10 +1,10 @@
-"""Batchers, loaders and whatever else has joined `hooks.activities`, as plain data."""
+"""The records that batchers, loaders and so on publish in `hooks.activities`, made fit for JSON."""
 
 import math
 from collections.abc import Callable
 from numbers import Integral, Real
 
-from aioflow.monitor.protocol import MOST_LISTED, Record
+from aioflow.monitor.protocol import MAX_LISTED, Record
 from aioflow.runtime import hooks
 
 
@@ -18,7 +18,7 @@ def _records(describe: Callable[[], list[Record]]) -> list[Record] | None:
     try:
         return [
             {str(field): _plain(value) for field, value in record.items()}
-            for record in describe()[:MOST_LISTED]
+            for record in describe()[:MAX_LISTED]
         ]
     except Exception:
         return None
@@ -30,5 +30,5 @@ def _plain(value: object) -> object:
     if isinstance(value, Integral):
         return int(value)
     if isinstance(value, Real):
-        return float(value) if math.isfinite(value) else None  # JSON has no other kind
+        return float(value) if math.isfinite(value) else None  # JSON has no NaN
     return str(value)

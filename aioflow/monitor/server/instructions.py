@@ -1,6 +1,6 @@
-"""What runs and what waits for what, with the root of a stall first.
+"""What runs and what waits for what, with the likeliest cause of a stall first.
 
-The cost follows the number listed, not the number pending: a stall shows in the oldest work.
+Only running instructions and the oldest pending ones are read, so a long queue costs nothing.
 """
 
 from __future__ import annotations
@@ -24,19 +24,19 @@ from aioflow.runtime import (
     threads_of,
 )
 
-_MOST_CAUSES = 8
+_MAX_CAUSES = 8
 
 
-def instructions(limit: int) -> list[Record]:
+def describe(limit: int) -> list[Record]:
     """Running instructions, likeliest culprit first; then the others, oldest first."""
-    view = _View()
-    running = sorted(view.began, key=view.blame)[:limit]
-    oldest = pending_nodes(limit + len(view.began))
-    rest = [each for each in oldest if each not in view.began and each.state != RETIRED]
-    return [view.describe(each) for each in (running + rest)[:limit]]
+    now = _Running()
+    running = sorted(now.began, key=now.suspicion)[:limit]
+    oldest = pending_nodes(limit + len(now.began))
+    rest = [each for each in oldest if each not in now.began and each.state != RETIRED]
+    return [now.describe(each) for each in (running + rest)[:limit]]
 
 
-def mention(instruction: Node) -> Record:
+def brief(instruction: Node) -> Record:
     return {
         "id": instruction.number,
         "name": instruction.name,
@@ -48,40 +48,40 @@ def seconds_since(moment: float) -> float:
     return round(max(monotonic() - moment, 0), 6)
 
 
-class _View:
-    """Who is running at one moment, and which of those wait inside their own code."""
+class _Running:
+    """The running instructions at one moment, and what each of them is awaiting, if anything."""
 
     def __init__(self) -> None:
         self.began = state.tasks.copy()
         self._awaits = {each: each.awaits for each in self.began}
-        self._occupants: dict[RunQueue, list[Node]] = {}
+        self._running_on: dict[RunQueue, list[Node]] = {}
         for worker in threads_of():
             if (current := worker.current) is not None:
                 self.began[current] = worker.since
                 self._awaits[current] = worker.blocked_on
-                self._occupants.setdefault(worker.queue, []).append(current)
+                self._running_on.setdefault(worker.queue, []).append(current)
         self._awaited = set(self._awaits.values())
 
-    def blame(self, running: Node) -> tuple[bool, bool, float]:
-        """Sorts first what waits for nothing of ours, holds something up and has run longest."""
-        has_queue = bool(running.queue.ready) and running in self._occupants.get(running.queue, ())
+    def suspicion(self, running: Node) -> tuple[bool, bool, float]:
+        """A sort key: first those that await no other, hold up some other, and ran longest."""
+        has_queue = bool(running.queue.ready) and running in self._running_on.get(running.queue, ())
         wanted = running.successors or running.waiters or running in self._awaited or has_queue
         return self._awaits.get(running) is not None, not wanted, self.began[running]
 
     def describe(self, instruction: Node) -> Record:
-        state, causes = self._condition(instruction)
+        state, causes = self._state_and_causes(instruction)
         began = self.began.get(instruction)
-        return mention(instruction) | {
+        return brief(instruction) | {
             "state": state,
             "stream": instruction.queue.name,
             "seconds": None if began is None else seconds_since(began),
             "waits_for": [
-                mention(cause) | {"reason": _reason(state, instruction, cause)}
+                brief(cause) | {"reason": _reason(state, instruction, cause)}
                 for cause in sorted(causes, key=lambda cause: cause.number)
             ],
         }
 
-    def _condition(self, instruction: Node) -> tuple[str, list[Node]]:
+    def _state_and_causes(self, instruction: Node) -> tuple[str, list[Node]]:
         if instruction in self.began:
             awaited = self._awaits.get(instruction)
             return ("running", []) if awaited is None else ("blocked", [awaited])
@@ -90,11 +90,11 @@ class _View:
         if instruction.state == FINISHED:
             nest = instruction.nest
             holding = (instruction.predecessors or ()) or (nest.children if nest else ())
-            return "ended", locked(lambda: list(islice(holding, _MOST_CAUSES)))
+            return "ended", locked(lambda: list(islice(holding, _MAX_CAUSES)))
         if instruction.state >= READY:
-            return "queued", self._occupants.get(instruction.queue, [])[:_MOST_CAUSES]
+            return "queued", self._running_on.get(instruction.queue, [])[:_MAX_CAUSES]
         return "waiting", locked(
-            lambda: list(islice((instruction.predecessors or ()), _MOST_CAUSES))
+            lambda: list(islice((instruction.predecessors or ()), _MAX_CAUSES))
         )
 
 

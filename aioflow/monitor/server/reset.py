@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from aioflow._platform import procfs
 from aioflow.monitor.protocol import Record
-from aioflow.monitor.server import instructions, snapshots
+from aioflow.monitor.server import instructions, memory
+from aioflow.monitor.server.peer import Peer, Refused
 from aioflow.runtime import (
     block_for_all,
     finish_reset,
@@ -17,34 +16,30 @@ from aioflow.runtime import (
     state,
 )
 
-_MOST_NAMED = 20
+_MAX_LISTED = 20
 
 
-class Refused(Exception):
-    """Nothing was reset, for the reason given."""
-
-
-def reset(cancel: bool, timeout: float, still_wanted: Callable[[], bool]) -> Record:
+def reset(cancel: bool, timeout: float, peer: Peer) -> Record:
     """Wait for the work issued so far, then reset; if it does not end in time, say what is left."""
-    _check(still_wanted)
-    before = _footprint()
+    _check(peer)
+    before = _usage()
     if not block_for_all(pending_work(cancel=cancel), timeout):
-        return {"before": before, "after": None, "held_by": instructions.instructions(_MOST_NAMED)}
-    _check(still_wanted)
+        return {"before": before, "after": None, "held_by": instructions.describe(_MAX_LISTED)}
+    _check(peer)
     finish_reset()
-    return {"before": before, "after": _footprint(), "held_by": [], "resets": state.resets}
+    return {"before": before, "after": _usage(), "held_by": [], "resets": state.resets}
 
 
-def _check(still_wanted: Callable[[], bool]) -> None:
+def _check(peer: Peer) -> None:
     if is_shutting_down():
         raise Refused("the process is exiting")
-    # The request may have lain unread while the process was stopped, or have met a Ctrl-C.
-    if not still_wanted():
+    # The user may have pressed Ctrl-C, or given up while this process was stopped.
+    if not peer.is_connected():
         raise Refused("the caller has gone")
 
 
-def _footprint() -> Record:
-    devices = snapshots.memory(0)["devices"]
+def _usage() -> Record:
+    devices = memory.devices()
     return {
         "pending": len(scheduler.pending),
         "threads": session().stats().threads,

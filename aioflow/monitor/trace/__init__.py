@@ -1,1 +1,5 @@
-"""Timelines: `recorder` keeps the spans, `chrome` formats them, and `tracing` is `af.trace_to`."""
+"""Timelines for Perfetto.
+
+`recorder` keeps spans, `capture` turns it on and off, `chrome` formats them, and `tracing` is
+`af.trace_to`.
+"""

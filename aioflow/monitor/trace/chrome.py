@@ -8,41 +8,46 @@ from __future__ import annotations
 import heapq
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aioflow.monitor import identity
+from aioflow.monitor.protocol import TRACE_END
 from aioflow.monitor.trace.columns import Column, Integers, beside, digits, lines
 from aioflow.monitor.trace.recorder import COROUTINE_ROW, DEVICE_ROW, Kind, Recording
 from aioflow.runtime import RunQueue, locate
 
-CLOSING = b"\n]}\n"
 _BATCH = 8192
 _GAP = 2  # nanoseconds between spans, so that an arrow's end lies in only one
 
 
-def opening(*, truncated: bool) -> bytes:
-    """The start of the file. Every event that follows brings its own comma."""
+def write(recording: Recording, out: Callable[[bytes], object]) -> None:
+    """Pass the file's bytes to `out`, in pieces. Each event has a line of its own."""
     process = _metadata("process_name", 0, name=identity.name())
-    other = json.dumps({"rank": identity.rank(), "truncated": truncated})
-    return f'{{"displayTimeUnit":"ms","otherData":{other},"traceEvents":[\n{process}'.encode()
+    other = json.dumps({"rank": identity.rank(), "truncated": recording.truncated})
+    out(f'{{"displayTimeUnit":"ms","otherData":{other},"traceEvents":[\n{process}'.encode())
+    try:
+        for batch in events(recording):
+            out(batch)
+    finally:  # after Ctrl-C here, what was written is still a valid trace
+        out(TRACE_END)
 
 
-def events(recording: Recording, since: float) -> Iterator[bytes]:
-    """Batches of whole events, with times counted from `since`."""
+def events(recording: Recording) -> Iterator[bytes]:
+    """Batches of whole events, each with a leading comma."""
     spans = recording.spans
     if not spans.size:
         return
     number = np.ascontiguousarray(spans["number"])
-    begin, end = (_nanoseconds(spans[field], since) for field in ("begin", "end"))
+    begin, end = (_nanoseconds(spans[field], recording.began) for field in ("begin", "end"))
     used, kind = np.unique(spans["kind"], return_inverse=True)
     kinds = [recording.kinds[each] for each in used.tolist()]
     row = spans["row"].copy()
     source, target = _arrows(recording.arrows, number, np.flatnonzero(row != DEVICE_ROW))
-    # A thread's clock reading can be from just before another thread released the instruction.
+    # A thread may read its clock just before the dependency ends, so no span starts before that.
     np.maximum.at(begin, target, np.minimum(end[source], end[target]))
     queue = np.array([each.queue.number for each in kinds], np.int64)[kind]
     _stack_coroutines(queue, row, begin, end)
@@ -75,7 +80,7 @@ def _batches(indices: Integers) -> Iterator[Integers]:
 
 
 def _head(kind: Kind, category: str) -> bytes:
-    """A span's event, up to its number."""
+    """The text of a span's event, up to the value of its id."""
     line = json.dumps(kind.code and locate([kind.code, kind.offset]))
     return (
         f',\n{{"ph":"X","cat":"{category}","name":{json.dumps(kind.name)},'
@@ -84,12 +89,12 @@ def _head(kind: Kind, category: str) -> bytes:
 
 
 def _arrows(pairs: Integers, number: Integers, among: Integers) -> tuple[Integers, Integers]:
-    """The distinct arrows between spans that are both there, as indices of those."""
+    """The distinct `pairs` whose instructions both have spans, as indices into the spans."""
     if not among.size:
         return among, among
     by_number = among[np.argsort(number[among], kind="stable")]
     found = by_number[np.minimum(np.searchsorted(number[by_number], pairs), len(by_number) - 1)]
-    # Nested work that wrote a thing ends before its issuer, but that did not wait for it.
+    # Drop backward pairs: a nested writer ends before its issuer, yet is no dependency of it.
     found = found[(number[found] == pairs).all(axis=1) & (pairs[:, 0] < pairs[:, 1])]
     packed = np.sort(found[:, 0] * len(number) + found[:, 1], kind="stable")
     source, target = np.divmod(packed[np.diff(packed, prepend=-1) != 0], len(number))

@@ -1,6 +1,7 @@
 """Formats many lines of numbers at once, several times faster than a format string for each.
 
-A column is a matrix of characters with a row for each line. JSON allows the padding.
+A column is a matrix of characters with a row for each line. Numbers are padded with spaces to one
+width, which JSON allows.
 """
 
 import numpy as np

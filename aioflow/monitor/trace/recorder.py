@@ -1,4 +1,4 @@
-"""Remembers the latest instructions that ran, for the traces that are open.
+"""A ring buffer of the latest instructions that ran, shared by the traces that are open.
 
 This runs once an instruction, so it only appends bytes. It keeps no instruction, which would keep
 its result alive.
@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 
 from aioflow.runtime import USER, Callsite, Failure, Node, RunQueue, ThreadWorker, user_frame
 
-MOST_SPANS = 200_000
-# The row of a function is its thread's slot.
+MAX_SPANS = 200_000
+# A span's row is its thread's index in the stream, or one of these.
 COROUTINE_ROW = -1
 DEVICE_ROW = -2
 
 _CHUNKS = 20
-_MOST_ARROW_BYTES = 2 << 20  # in a chunk; ops with many operands leave room for fewer spans
+_MAX_ARROW_BYTES = 2 << 20  # a chunk with this many bytes of arrows is full, however few spans
 _SPAN = np.dtype([("number", "i8"), ("kind", "i8"), ("row", "i8"), ("begin", "f8"), ("end", "f8")])
 _pack_span = struct.Struct("qqqdd").pack
 _pack_arrow = struct.Struct("qq").pack  # the numbers of two instructions: from, to
@@ -47,25 +47,26 @@ class Recording(NamedTuple):
     kinds: dict[int, Kind]
     arrows: NDArray[np.int64]
     truncated: bool
+    began: float
 
 
 class Chunk:
-    """A stretch of the recording. Any thread may add to it: each addition is a single step."""
+    """One segment of the ring. It needs no lock: each append is atomic under the GIL."""
 
     __slots__ = ("arrows", "kinds", "known", "recent", "room", "spans")
 
     def __init__(self) -> None:
         self.spans = bytearray()
         self.arrows = bytearray()
-        self.room = -(-MOST_SPANS // _CHUNKS)
+        self.room = -(-MAX_SPANS // _CHUNKS)
         self.kinds: dict[int, Kind] = {}
         self.known: dict[tuple[object, ...], int] = {}
-        # By offset, the last kind that ended well: its number, name, code and queue.
+        # A cache, by bytecode offset, of the last "ok" kind: its number, name, code and queue.
         self.recent: dict[int, tuple[Any, ...]] = {}
 
     def add(self, ran: Node, row: int, status: str, begin: float, end: float) -> None:
         code, offset = user_frame(ran.callsite) or _NO_FRAME
-        key = ran.name, id(code), offset, ran.queue, status  # hashing code visits its constants
+        key = ran.name, id(code), offset, ran.queue, status  # hashing a code object is slow
         if (kind := self.known.get(key)) is None:
             kind = _next_kind()
             self.kinds[kind] = Kind(ran.name, code, offset, ran.queue, status)
@@ -103,8 +104,8 @@ class Recorder:
         for source in ran.inputs:
             chunk.arrows += _pack_arrow(source.number, ran.number)
         if ran.reads or ran.writes:
-            _record_sharing(ran, chunk.arrows)
-            if len(chunk.arrows) > _MOST_ARROW_BYTES:
+            _record_data_dependencies(ran, chunk.arrows)
+            if len(chunk.arrows) > _MAX_ARROW_BYTES:
                 chunk.room = 0
 
     def record_on_device(self, ran: Node, begin: float, end: float) -> None:
@@ -117,11 +118,11 @@ class Recorder:
         held = np.frombuffer(b"".join([bytes(chunk.spans) for chunk in chunks]), _SPAN)
         arrows = np.frombuffer(b"".join([bytes(chunk.arrows) for chunk in chunks]), np.int64)
         kinds: dict[int, Kind] = {}
-        for chunk in chunks:  # after the spans, so that each of those has its kind
+        for chunk in chunks:  # copied after the spans, so that every span's kind is there
             kinds |= chunk.kinds
         spans = held[held["end"] > moment]
-        truncated = len(spans) > MOST_SPANS or (self._has_dropped and len(spans) == len(held))
-        return Recording(spans[-MOST_SPANS:], kinds, arrows.reshape(-1, 2), truncated)
+        truncated = len(spans) > MAX_SPANS or (self._has_dropped and len(spans) == len(held))
+        return Recording(spans[-MAX_SPANS:], kinds, arrows.reshape(-1, 2), truncated, moment)
 
     def _next_chunk(self) -> Chunk:
         new = Chunk()
@@ -132,10 +133,10 @@ class Recorder:
         return self._chunk
 
 
-def _record_sharing(ran: Node, arrows: bytearray) -> None:
-    """Arrows from the last writers, even finished ones, which the scheduler has forgotten."""
+def _record_data_dependencies(ran: Node, arrows: bytearray) -> None:
+    """Arrows through tensors and resources, even from writers that the scheduler has forgotten."""
     number, overwritten = ran.number, False
-    # An op's result is new, or else it is among what the op reads.
+    # What an op writes is either new or also among its reads.
     for record in (*ran.reads, *ran.writes) if ran.kind == USER else ran.reads:
         if record.traced_writer:
             arrows += _pack_arrow(record.traced_writer, number)

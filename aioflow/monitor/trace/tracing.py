@@ -8,12 +8,11 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from time import monotonic
 from typing import BinaryIO, Self
 
 from aioflow._platform import running_loop
 from aioflow.monitor.trace import chrome
-from aioflow.monitor.trace.recorder import COROUTINE_ROW, Chunk, Recorder
+from aioflow.monitor.trace.capture import Capture
 from aioflow.runtime import (
     Batch,
     block_for_all,
@@ -22,15 +21,12 @@ from aioflow.runtime import (
     hooks,
     issued_between,
     scheduler,
-    state,
-    threads_of,
     type_name,
     wait_for_all,
 )
 
-_lock = threading.RLock()  # guards the two below; held while a trace is written
+_lock = threading.RLock()  # guards `_open`, and is held while a trace is written
 _open: list[Trace] = []
-_recorder: Recorder | None = None  # shared by the open traces
 
 
 def trace_to(path: str | os.PathLike[str]) -> Trace:
@@ -49,7 +45,7 @@ class Trace:
     def __init__(self, path: str) -> None:
         self.path = path
         self._file: BinaryIO | None = None
-        self._since = 0.0
+        self._capture = Capture()
         self._issued_before = 0
 
     def __enter__(self) -> Self:
@@ -58,7 +54,7 @@ class Trace:
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is not None:
-            self.save_or_complain()
+            self.save_or_warn()
             return
         try:
             if running_loop() is None:
@@ -74,21 +70,22 @@ class Trace:
             if kind is None and current_node() is None:
                 await self._await_work()
         finally:
-            save = self.save if kind is None else self.save_or_complain
+            save = self.save if kind is None else self.save_or_warn
             await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, save))
 
-    def start(self) -> None:
-        """The file is opened now, so that a bad path fails before the work and not after it."""
-        global _recorder
-        get_options()
+    def start(self, backdate: float = 0.0) -> None:
+        """Open the file, so that a bad path fails before the work, and begin recording.
+
+        Times count from `backdate` seconds ago, which lets the traces of several ranks line up.
+        """
+        get_options()  # starts the session, whose exit saves the trace
         with _lock:
             if self._file is not None:
                 raise RuntimeError(f"trace_to: the trace to {self.path} is already recording")
             self._file = _open_with_empty_trace(self.path)
-            self._since, self._issued_before = monotonic(), scheduler.issued
+            self._issued_before = scheduler.issued
             _open.append(self)
-            _recorder = _recorder or Recorder()
-            hooks.tracer, hooks.device_tracer = _recorder.record, _recorder.record_on_device
+            self._capture.start(backdate)
 
     def abandon(self) -> None:
         """Close the file unwritten."""
@@ -99,16 +96,17 @@ class Trace:
     def save(self) -> None:
         """Stop recording and write the file, unless that has been done."""
         with _lock:
-            file, recorder, self._file = self._file, _recorder, None
-            if file is None or recorder is None:
+            file, self._file = self._file, None
+            if file is None:
                 return
             _open.remove(self)
-            if not _open:
-                _stop_recording()
             with file:
-                self._write(file, recorder)
+                recording = self._capture.stop()
+                if file.seekable():
+                    file.seek(0)
+                chrome.write(recording, file.write)
 
-    def save_or_complain(self) -> None:
+    def save_or_warn(self) -> None:
         """For when an error would hide a more important one, or has nobody to reach."""
         try:
             self.save()
@@ -116,32 +114,21 @@ class Trace:
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 sys.stderr.write(f"aioflow: could not write {self.path!r}: {error.strerror}\n")
 
-    def _write(self, file: BinaryIO, recorder: Recorder) -> None:
-        recording = recorder.since(self._since, _unfinished())
-        if file.seekable():
-            file.seek(0)
-        file.write(chrome.opening(truncated=recording.truncated))
-        try:
-            for batch in chrome.events(recording, self._since):
-                file.write(batch)
-        finally:  # after Ctrl-C here, what was written is still a valid trace
-            file.write(chrome.CLOSING)
-
     def _wait_for_work(self) -> None:
         work = issued_between(self._issued_before, scheduler.issued)
-        for patience in _while_shrinking(work):
-            block_for_all(work, patience)
+        for timeout in _while_shrinking(work):
+            block_for_all(work, timeout)
 
     async def _await_work(self) -> None:
         work = issued_between(self._issued_before, scheduler.issued)
-        for patience in _while_shrinking(work):
+        for timeout in _while_shrinking(work):
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(timeout):
                     await wait_for_all(work)
 
 
 def _while_shrinking(work: Batch) -> Iterator[float]:
-    """Yields how long to wait. The work may need what follows the block, so never for good."""
+    """Yields timeouts while work keeps finishing. The rest may need what follows the block."""
     left = sys.maxsize
     while 0 < (still_left := len(work())) < left:
         left = still_left
@@ -159,34 +146,17 @@ def _open_with_empty_trace(path: str) -> BinaryIO:
     return file
 
 
-def _unfinished() -> Chunk:
-    """What is still running is often what the reader is looking for."""
-    chunk = Chunk()
-    for coroutine, began in state.tasks.copy().items():
-        chunk.add(coroutine, COROUTINE_ROW, "unfinished", began, monotonic())
-    for worker in threads_of():
-        if (current := worker.current) is not None:
-            chunk.add(current, worker.slot, "unfinished", worker.since, monotonic())
-    return chunk
-
-
-def _stop_recording() -> None:
-    global _recorder
-    hooks.tracer = hooks.device_tracer = _recorder = None
-
-
 def _save_all() -> None:
     for trace in list(_open):
-        trace.save_or_complain()
+        trace.save_or_warn()
 
 
-def _leave_to_parent() -> None:
+def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
-    _stop_recording()
     while _open:
         _open.pop().abandon()
 
 
 hooks.closed.append(_save_all)
-hooks.forked.append(_leave_to_parent)
+hooks.forked.append(_after_fork)

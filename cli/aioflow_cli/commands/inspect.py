@@ -48,16 +48,16 @@ def memory(pid: Pid = None, limit: Limit = 10, as_json: AsJson = False) -> None:
 def _inspect(
     topic: str, pid: int | None, as_json: bool, *, stacks: bool = False, limit: int = 0
 ) -> None:
-    from aioflow.monitor.client.rpc import NoSuchSession, folder_problem
-    from aioflow.monitor.client.sampler import Survey
+    from aioflow.monitor.client.rpc import NoSuchSession, socket_dir_problem
+    from aioflow.monitor.client.sampler import Sampler
     from aioflow_cli.views import plain
 
-    survey = Survey([topic], pid, stacks=stacks, limit=limit)
-    if not as_json:  # between the survey's two looks, when it would be waiting anyway
+    sampler = Sampler([topic], pid, stacks=stacks, limit=limit)
+    if not as_json:  # rich loads between the two samples, when there is time to spare
         from aioflow_cli.views import inspection
-    plain.warn(folder_problem())
+    plain.warn(socket_dir_problem())
     try:
-        report = survey.report()
+        report = sampler.report()
     except NoSuchSession as error:
         raise plain.failure(str(error), 1, as_json=as_json) from None
     if as_json:

@@ -27,18 +27,18 @@ def reset(
     """
     from aioflow.monitor import protocol
     from aioflow.monitor.client import rpc
-    from aioflow.monitor.client.reset import SeveralSessions, reset_sessions
+    from aioflow.monitor.client.reset import reset_sessions
     from aioflow_cli.views import plain, resets
 
-    check_seconds("--timeout", timeout, 0, protocol.LONGEST_RESET)
+    check_seconds("--timeout", timeout, 0, protocol.MAX_SECONDS)
     if every and pid is not None:
         raise plain.failure("give --pid or --all, not both", 2, as_json=as_json)
-    plain.warn(rpc.folder_problem())
+    plain.warn(rpc.socket_dir_problem())
     try:
         report = reset_sessions(pid, every=every, cancel=cancel, timeout=timeout)
     except rpc.NoSuchSession as error:
         raise plain.failure(str(error), 1, as_json=as_json) from None
-    except SeveralSessions as error:
+    except rpc.SeveralSessions as error:
         raise plain.failure(str(error), 2, as_json=as_json) from None
     if as_json:
         plain.print_json(report)

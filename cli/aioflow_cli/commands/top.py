@@ -13,13 +13,13 @@ def top(
 ) -> None:
     """Watch running sessions; q quits. Without a terminal it prints once."""
     check_seconds("--interval", interval, 0.25, 3600)
-    from aioflow.monitor.client.rpc import NoSuchSession, folder_problem
-    from aioflow.monitor.client.sampler import Survey
+    from aioflow.monitor.client.rpc import NoSuchSession, socket_dir_problem
+    from aioflow.monitor.client.sampler import Sampler
     from aioflow_cli.views import plain, screen, top
 
-    survey = Survey(top.TOPICS, pid, limit=top.LIMIT)
-    plain.warn(folder_problem())
+    sampler = Sampler(top.TOPICS, pid, limit=top.LIMIT)
+    plain.warn(socket_dir_problem())
     try:
-        screen.watch(survey.report, interval)
+        screen.watch(sampler.report, interval)
     except NoSuchSession as error:
         raise plain.failure(str(error), 1) from None

@@ -20,9 +20,7 @@ HELD = """
         pause("cancelled")
     print(af.session().stats().resets)
 """
-REQUEST = protocol.encode(
-    {"protocol": protocol.VERSION, "ask": "reset", "cancel": False, "timeout": float(LIMIT)}
-)
+REQUEST = protocol.encode({"ask": "reset", "cancel": False, "timeout": float(LIMIT)})
 
 
 def reset(job, *, cancel=False, timeout=LIMIT):

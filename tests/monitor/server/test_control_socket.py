@@ -9,7 +9,7 @@ import pytest
 
 from aioflow.monitor import protocol
 from aioflow.monitor.client import rpc
-from aioflow.monitor.socket_dir import Folder
+from aioflow.monitor.socket_dir import SocketDir
 from tests.monitor.jobs import by_name, eventually, look
 
 IDLE = "print('paused', af.submit(int, '7').result(), flush=True); sys.stdin.readline()"
@@ -84,18 +84,20 @@ def test_a_forked_child_has_its_own_socket_and_leaves_the_parents(start_job, run
 def test_bad_callers_harm_neither_the_job_nor_other_callers(start_job):
     job = start_job(f"signal.signal(signal.SIGPIPE, signal.SIG_DFL); {IDLE}")
     job.paused()
-    snapshot = {"protocol": protocol.VERSION} | rpc.snapshot_request()
-    reset = {"protocol": protocol.VERSION, "ask": "reset", "cancel": False}
+    snapshot = rpc.snapshot_request()
+    reset = {"ask": "reset", "cancel": False}
     for garbage in (
         b"\n",
         b"\xff\xfe\x00\n",
         b"[" * 1000 + b"\n",
         b" " * 1025,
         pickle.dumps(snapshot) + b"\n",
-        *map(protocol.encode, ([], {"ask": []}, snapshot | {"protocol": 0})),
+        b"[]\n",
+        *map(protocol.encode, ({"ask": []}, snapshot | {"protocol": 0})),
         *(protocol.encode(snapshot | {"topics": topics}) for topics in ("threads", [{}], ["x"])),
         *(protocol.encode(snapshot | {"limit": limit}) for limit in (-1, 10**9, True, None)),
         *(protocol.encode(reset | {"timeout": each}) for each in (float("nan"), -1.0, "1")),
+        *(protocol.encode({"ask": "trace", "seconds": each}) for each in (1e9, -1.0, None)),
     ):
         assert job.send(garbage)["error"].startswith("bad request"), garbage
     with job.connect() as impatient:
@@ -119,7 +121,7 @@ def test_each_side_refuses_another_user(start_job, monkeypatch):
         assert protocol.peer_is_this_user(connection)
         patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
         assert not protocol.peer_is_this_user(connection)
-        assert "belongs to another user" in rpc.folder_problem()
+        assert "belongs to another user" in rpc.socket_dir_problem()
     job.resume()
     job.paused()
     with job.connect() as connection:
@@ -142,14 +144,14 @@ def test_an_unsafe_folder_is_left_alone_and_the_job_runs(start_job, runtime_dir,
     assert job.paused() == ["7"]
     assert (os.listdir(elsewhere), runtime_dir.stat().st_mode) == (["notes"], mode)
     assert look("instructions") == []
-    assert str(runtime_dir) in rpc.folder_problem()
+    assert str(runtime_dir) in rpc.socket_dir_problem()
     job.finish()
 
 
 def test_an_empty_folder_of_ours_is_made_private(runtime_dir):
     runtime_dir.mkdir(0o755)
-    assert rpc.folder_problem() is None
-    with Folder(str(runtime_dir), create=True):
+    assert rpc.socket_dir_problem() is None
+    with SocketDir(str(runtime_dir), create=True):
         assert stat.S_IMODE(runtime_dir.stat().st_mode) == 0o700
 
 

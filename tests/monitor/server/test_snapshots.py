@@ -8,7 +8,7 @@ import pytest
 
 import aioflow as af
 from aioflow.monitor.client.history import LENGTH, History
-from aioflow.monitor.client.sampler import Survey
+from aioflow.monitor.client.sampler import Sampler
 from aioflow.monitor.server import instructions
 from tests.monitor.jobs import by_name, eventually, look
 from tests.support import REAL_GPU
@@ -103,8 +103,8 @@ def test_host_work_is_seen_to_wait_for_a_kernel(aioflow_session):
     kernel = af.submit(lambda: holds.append(simulator.hold()), stream=af.Stream("cuda"))
     af.submit(str, kernel)
     try:
-        eventually(lambda: instructions.instructions(10)[0]["state"] == "launched")
-        launched, waiting = instructions.instructions(10)
+        eventually(lambda: instructions.describe(10)[0]["state"] == "launched")
+        launched, waiting = instructions.describe(10)
     finally:
         eventually(lambda: holds)[0].release()
     assert [cause["id"] for cause in waiting["waits_for"]] == [launched["id"]]
@@ -135,10 +135,10 @@ def test_rates_count_what_happened_between_two_looks(start_job):
         pause()
     """)
     job.paused()
-    survey, history = Survey(["sessions", "threads", "streams", "memory"], limit=0), History()
+    sampler, history = Sampler(["sessions", "threads", "streams", "memory"], limit=0), History()
     job.resume()
     job.paused()
-    history.add(report := survey.report())
+    history.add(report := sampler.report())
     (session,) = report["sessions"]
     work, idle = session["streams"]
     assert (work["completed"], idle["per_second"]) == (51, 0)
@@ -146,7 +146,7 @@ def test_rates_count_what_happened_between_two_looks(start_job):
     assert work["busy_percent"] > idle["busy_percent"]
     threads = {each["stream"]: each for each in session["threads"]}
     assert threads["work"]["cpu_percent"] > threads["idle"]["cpu_percent"]
-    assert survey.report()["sessions"][0]["streams"][0]["per_second"] == 0
+    assert sampler.report()["sessions"][0]["streams"][0]["per_second"] == 0
 
     for _ in range(2 * LENGTH):
         history.add(report)
@@ -211,7 +211,7 @@ def test_silent_processes_are_unresponsive_and_hide_no_other(start_job):
         job.paused()
     stopped.process.send_signal(signal.SIGSTOP)
     os.waitid(os.P_PID, stopped.pid, os.WSTOPPED)
-    report = Survey(["sessions", "threads", "streams", "memory"], limit=1).report()
+    report = Sampler(["sessions", "threads", "streams", "memory"], limit=1).report()
     found = {each["pid"]: each for each in report["sessions"]}
     assert [found[healthy.pid][key] for key in ("name", "rank", "status")] == [
         "healthy.py",
