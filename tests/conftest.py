@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import tempfile
 import zlib
@@ -9,6 +10,11 @@ from tests.support import REAL_GPU, SIMULATOR_PATH, Gate
 
 if not REAL_GPU:
     sys.path.insert(0, SIMULATOR_PATH)
+
+# A shell starts a background job with SIGINT ignored, and child processes inherit that. Tests that
+# send it need Python's usual handler here, which gives children the default too.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):
