@@ -20,6 +20,7 @@ if _typing.TYPE_CHECKING:
     from aioflow import fft as fft
     from aioflow import fused as fused
     from aioflow import linalg as linalg
+    from aioflow import metrics as metrics
     from aioflow import serving as serving
     from aioflow._namespace import *  # noqa: F403
     from aioflow.checkpoints import load as load
@@ -50,7 +51,8 @@ else:
     }
 
     def __getattr__(name):
-        if name in _MODULES or name == "devices":  # the tensors import that one as they load
+        # Not in `__all__`: the tensors import `devices` as they load, and `metrics` needs an extra.
+        if name in _MODULES or name in ("devices", "metrics"):
             return _importlib.import_module(f"aioflow.{name}")
         message = f"module 'aioflow' has no attribute {name!r}"
         if name.startswith("_") and not name.startswith(("__all__", "__array_")):
