@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+import dataclasses
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 try:
     from prometheus_client import registry
-    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+    from prometheus_client.core import (
+        CounterMetricFamily,
+        GaugeMetricFamily,
+        HistogramMetricFamily,
+        Metric,
+    )
+    from prometheus_client.utils import floatToGoString
 except ModuleNotFoundError as _missing:
     _missing.add_note("aioflow.metrics needs prometheus-client; install the `metrics` extra")
     raise
 
 from aioflow.monitor.server import memory, snapshots
 from aioflow.runtime import scheduler, state
+from aioflow.serving import Histogram, Stats, all_stats
 
 __all__ = ["Collector"]
 
-# Each row is a metric's name after its prefix, the field that holds its value, and its help text.
-# A name that ends in `_total` is a counter, and any other a gauge.
+# Each row has a metric's name after its prefix, the field that holds its value, and its help text.
 Table = Sequence[tuple[str, str, str]]
+Series = Mapping[tuple[str, ...], list[Mapping[str, Any]]]  # records, by their labels' values
 
 _SESSION: Table = (
     ("instructions_issued_total", "issued", "Instructions issued."),
@@ -41,22 +49,44 @@ _MEMORY: Table = (
     ("live_bytes", "live", "Memory in tensors; on the CPU, those of 64 KiB or more."),
     ("cached_bytes", "cached", "Free memory that is kept for reuse."),
 )
+_SERVING: Table = (
+    ("requests_queued", "queued", "Requests that wait for a batch or a slot."),
+    ("requests_running", "running", "Requests that are in a running batch, or hold a slot."),
+    ("requests_paused", "paused", "Streaming requests that wait for a slow reader."),
+    ("requests_total", "requests", "Requests admitted."),
+    ("requests_failed_total", "failed", "Requests that the function failed."),
+    ("requests_cancelled_total", "cancelled", "Requests whose callers left."),
+    ("requests_refused_total", "refused", "Requests that met a full queue, shed ones included."),
+    ("requests_shed_total", "shed", "Admitted requests that made room for more urgent ones."),
+    ("batches_total", "batches", "Batches or steps."),
+    ("retries_total", "retries", "Further calls on the halves of batches that failed."),
+    ("values_emitted_total", "emitted", "Values that steps have streamed."),
+)
+_SERVING_HISTOGRAMS: Table = (
+    ("wait_seconds", "wait_seconds", "Each request's time in the queue."),
+    ("run_seconds", "run_seconds", "The time of each batch or step."),
+    ("batch_size", "size", "The requests in each batch or step."),
+)
 
 
 class Collector(registry.Collector):
-    """Reports this process's streams, queues and memory to a prometheus-client registry.
+    """Reports batched and streaming functions, streams, queues and memory to prometheus-client.
 
-    It reads counters that are kept anyway, only when scraped. A scrape waits for no work and
-    starts no session. Streams that share a name are added together.
+    It reads counters that are kept anyway, and only when scraped. A scrape waits for no work and
+    starts no session. Functions or streams that share a name are added together, since Prometheus
+    rejects a repeated series.
     """
 
     def collect(self) -> Iterator[Metric]:
-        yield from _families("aioflow", _SESSION, {}, [_session()])
+        yield from _scalars("aioflow", _SESSION, [], {(): [_session()]})
         streams = [each | {"threads": len(each["tids"])} for each in snapshots.streams()]
-        labels = {"stream": "name", "device": "device"}
-        yield from _families("aioflow_stream", _STREAMS, labels, streams)
-        devices = [each for each in memory.devices() if each["live"] is not None]
-        yield from _families("aioflow_memory", _MEMORY, {"device": "device"}, devices)
+        series = _group(streams, "name", "device")
+        yield from _scalars("aioflow_stream", _STREAMS, ["stream", "device"], series)
+        series = _group([each for each in memory.devices() if each["live"] is not None], "device")
+        yield from _scalars("aioflow_memory", _MEMORY, ["device"], series)
+        series, labels = _group(map(_fields, all_stats()), "name", "kind"), ["function", "kind"]
+        yield from _scalars("aioflow_serving", _SERVING, labels, series)
+        yield from _histograms("aioflow_serving", _SERVING_HISTOGRAMS, labels, series)
 
     def describe(self) -> Iterator[Metric]:
         """Lets a registry refuse a second collector, and filter by name."""
@@ -73,23 +103,36 @@ def _session() -> dict[str, int]:
     }
 
 
-def _families(
-    prefix: str, table: Table, labels: Mapping[str, str], records: Iterable[Mapping[str, Any]]
-) -> Iterator[Metric]:
-    """A family for each row of `table`. `labels` maps each label to the field with its value."""
-    # Prometheus rejects a repeated series, so records with the same labels are summed.
-    series: defaultdict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
+def _fields(stats: Stats) -> dict[str, Any]:
+    return {field.name: getattr(stats, field.name) for field in dataclasses.fields(stats)}
+
+
+def _group(records: Iterable[Mapping[str, Any]], *fields: str) -> Series:
+    series = defaultdict(list)
     for record in records:
-        key = tuple(_label(record[field]) for field in labels.values())
-        series[key].update({field: record[field] for _, field, _ in table})
+        # A name made from a file's may hold surrogates, which would fail the whole scrape.
+        key = tuple(record[each].encode(errors="backslashreplace").decode() for each in fields)
+        series[key].append(record)
+    return series
+
+
+def _scalars(prefix: str, table: Table, labels: list[str], series: Series) -> Iterator[Metric]:
     for name, field, text in table:
         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-        family = kind(f"{prefix}_{name}", text, labels=list(labels))
-        for key, values in series.items():
-            family.add_metric(key, values[field])
+        family = kind(f"{prefix}_{name}", text, labels=labels)
+        for key, records in series.items():
+            family.add_metric(key, sum(each[field] for each in records))
         yield family
 
 
-def _label(name: str) -> str:
-    """A name made from a file's may hold surrogates, which would fail the whole scrape."""
-    return name.encode(errors="backslashreplace").decode()
+def _histograms(prefix: str, table: Table, labels: list[str], series: Series) -> Iterator[Metric]:
+    for name, field, text in table:
+        family = HistogramMetricFamily(f"{prefix}_{name}", text, labels=labels)
+        for key, records in series.items():
+            parts: list[Histogram] = [each[field] for each in records]
+            buckets = [
+                (floatToGoString(alike[0][0]), sum(count for _, count in alike))  # type: ignore[no-untyped-call]
+                for alike in zip(*[each.buckets for each in parts], strict=True)
+            ]
+            family.add_metric(key, buckets, sum(each.sum for each in parts))
+        yield family

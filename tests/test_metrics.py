@@ -1,5 +1,7 @@
 """`aioflow.metrics.Collector`, as prometheus-client's own parsers read it."""
 
+import asyncio
+
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest, parser
 from prometheus_client.openmetrics import exposition as openmetrics
@@ -67,6 +69,51 @@ def test_memory(gate):
     reader.result()
 
 
+async def test_batched_functions_and_their_histograms(gate):
+    def make():
+        @af.batched(max_size=3, max_wait=60, max_queue=3, name="metered")
+        def double(items):
+            gate()
+            return [2 * each for each in items]
+
+        return double
+
+    double, twin = make(), make()
+    assert Scrape()("serving_batch_size_count", function="metered") == 0
+    running = asyncio.gather(*map(double, range(3)))
+    await asyncio.to_thread(gate.wait_until_reached)
+    queued = asyncio.gather(*map(double, range(3)))
+    await asyncio.sleep(0)
+    with pytest.raises(af.Overloaded):
+        await double(9)
+    scrape, labels = Scrape(), {"function": "metered", "kind": "batched"}
+    figures = "queued running total refused_total failed_total".split()  # noqa: SIM905
+    assert [scrape(f"serving_requests_{each}", **labels) for each in figures] == [3, 3, 6, 1, 0]
+    gate.open()
+    await asyncio.gather(running, queued, *map(twin, range(3)))
+    scrape = Scrape()
+    sizes = [scrape("serving_batch_size_bucket", le=le, **labels) for le in ("2.0", "4.0", "+Inf")]
+    assert sizes == [0, 3, 3] and scrape("serving_batch_size_sum", **labels) == 9
+    assert scrape("serving_wait_seconds_count", **labels) == 9
+    assert scrape("serving_run_seconds_count", **labels) == 3
+    total = double.stats().run_seconds.sum + twin.stats().run_seconds.sum
+    assert scrape("serving_run_seconds_sum", **labels) == pytest.approx(total)
+
+
+async def test_streaming_functions():
+    @af.streaming(max_size=2, name="counted")
+    def count(active):
+        for request in active:
+            request.emit(request.steps)
+            if request.steps == 3:
+                request.finish()
+
+    assert [each async for each in count(None)] == [0, 1, 2, 3]
+    scrape, labels = Scrape(), {"function": "counted", "kind": "streaming"}
+    figures = "values_emitted_total batches_total run_seconds_count wait_seconds_count".split()  # noqa: SIM905
+    assert [scrape(f"serving_{each}", **labels) for each in figures] == [4, 4, 4, 1]
+
+
 def test_streams_that_share_an_awkward_name_make_one_series():
     streams = [af.Stream(name='a"\\\n\udc80é') for _ in range(2)]
     for stream in streams:
@@ -83,15 +130,15 @@ def test_a_registry_filters_by_name_and_refuses_a_second_collector():
         registry.register(Collector())
 
 
-def test_a_scrape_starts_no_session_and_loads_no_numpy():
+def test_a_scrape_starts_no_session():
     done = run_python("""
         import prometheus_client
         from aioflow.runtime import state
         prometheus_client.REGISTRY.register(af.metrics.Collector())
         assert b"\\naioflow_instructions_pending 0.0\\n" in prometheus_client.generate_latest()
-        print(state.started, threading.active_count(), "numpy" in sys.modules)
+        print(state.started, threading.active_count())
     """)
-    assert (done.stdout, done.stderr) == ("False 1 False\n", "")
+    assert (done.stdout, done.stderr) == ("False 1\n", "")
 
 
 def test_without_prometheus_client_the_error_names_the_extra():

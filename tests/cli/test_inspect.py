@@ -136,6 +136,37 @@ def test_activities_of_every_kind_show_beside_sessions_and_streams(cli, start_jo
         ]
 
 
+def test_streaming_functions_show_among_the_batchers(cli, start_job):
+    job = start_job("""
+        @af.batched()
+        def classify(items):
+            return items
+        @af.streaming(max_size=1, max_buffer=2)
+        def generate(active):
+            active[0].emit("token")
+        async def main():
+            await classify(0)
+            reader = generate(0)
+            await anext(reader)
+            waiting = asyncio.create_task(anext(generate(1)))
+            while generate.stats().emitted < 3 or not generate.stats().queued:
+                await asyncio.sleep(0.001)
+            pause()
+        asyncio.run(main())
+    """)
+    job.paused()
+    top = cli.start("top")
+    classify, generate = job.look("streams")["batchers"]
+    assert " ".join(classify) == (
+        "name queued running batches mean_size mean_wait_seconds longest_wait_seconds "
+        "mean_run_seconds requests failed cancelled refused retries made_at"
+    )
+    assert set(generate) == {*classify, "paused", "emitted"}
+    figures = "queued", "running", "paused", "batches", "emitted"
+    assert [generate[each] for each in figures] == [1, 1, 1, 3, 3]
+    assert ["generate", "1", "1", "3"] in [row.split()[:4] for row in top.finish().out.splitlines()]
+
+
 @pytest.mark.parametrize("most_rows", [None, 1])
 def test_activities_fit_a_narrow_terminal(most_rows):
     record = {"name": "n" * 70} | {f"figure_{n}": 100_000 + n for n in range(10)}

@@ -72,6 +72,33 @@ def test_ctrl_c_ends_the_recording_and_keeps_it(cli, start_job, path):
     job.finish()
 
 
+def test_a_live_servers_spans_have_batch_sizes(cli, start_job, path):
+    job = start_job("""
+        @af.batched(max_size=3, max_wait=60)
+        def classify(items):
+            return items
+        @af.streaming(max_size=4)
+        async def generate(active):
+            for request in active:
+                request.finish()
+        async def main():
+            await asyncio.gather(*map(classify, range(3)))
+            classify.configure(max_size=2)
+            await asyncio.gather(*map(classify, range(2)))
+            assert [each async for each in generate(0)] == []
+        af.session()
+        pause()
+        asyncio.run(main())
+        af.submit(int).result()
+    """)
+    job.paused()
+    command = start_recording(cli, job, path)
+    job.finish()
+    assert command.finish().code == 0
+    sizes = {(span["name"], span["args"].get("batch_size")) for span in Timeline(path).spans}
+    assert sizes >= {("classify", 3), ("classify", 2), ("step of generate", 1), ("int", None)}
+
+
 def test_a_client_that_vanishes_ends_the_recording(cli, start_job, path):
     job = start_job(WORKER)
     job.paused()

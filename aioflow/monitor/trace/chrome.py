@@ -82,9 +82,10 @@ def _batches(indices: Integers) -> Iterator[Integers]:
 def _head(kind: Kind, category: str) -> bytes:
     """The text of a span's event, up to the value of its id."""
     line = json.dumps(kind.code and locate([kind.code, kind.offset]))
+    size = f'"batch_size":{kind.batch_size},' if kind.batch_size else ""
     return (
         f',\n{{"ph":"X","cat":"{category}","name":{json.dumps(kind.name)},'
-        f'"args":{{"issued_at":{line},"status":"{kind.status}","id":'
+        f'"args":{{"issued_at":{line},"status":"{kind.status}",{size}"id":'
     ).encode()
 
 

@@ -40,6 +40,7 @@ class Kind(NamedTuple):
     offset: int
     queue: RunQueue
     status: str
+    batch_size: int  # zero unless it is a batch or a step of a served function
 
 
 class Recording(NamedTuple):
@@ -66,12 +67,13 @@ class Chunk:
 
     def add(self, ran: Node, row: int, status: str, begin: float, end: float) -> None:
         code, offset = user_frame(ran.callsite) or _NO_FRAME
-        key = ran.name, id(code), offset, ran.queue, status  # hashing a code object is slow
+        size = ran.batch_size
+        key = ran.name, id(code), offset, ran.queue, status, size  # hashing a code object is slow
         if (kind := self.known.get(key)) is None:
             kind = _next_kind()
-            self.kinds[kind] = Kind(ran.name, code, offset, ran.queue, status)
+            self.kinds[kind] = Kind(ran.name, code, offset, ran.queue, status, size)
             self.known[key] = kind
-        if status == "ok":
+        if status == "ok" and not size:
             self.recent[offset] = kind, ran.name, code, ran.queue
         self.spans += _pack_span(ran.number, kind, row, begin, end)
 
@@ -97,8 +99,8 @@ class Recorder:
         kind, name, code, queue = chunk.recent.get(frame[1], _NO_KIND)
         if failure is not None:
             chunk.add(ran, row, "cancelled" if failure.is_cancellation else "failed", begin, end)
-        elif code is frame[0] and name == ran.name and queue is ran.queue:  # saves 1 µs
-            chunk.spans += _pack_span(ran.number, kind, row, begin, end)
+        elif code is frame[0] and name == ran.name and queue is ran.queue and not ran.batch_size:
+            chunk.spans += _pack_span(ran.number, kind, row, begin, end)  # 1 µs less than `add`
         else:
             chunk.add(ran, row, "ok", begin, end)
         for source in ran.inputs:
