@@ -25,6 +25,7 @@ if _typing.TYPE_CHECKING:
     from aioflow._namespace import *  # noqa: F403
     from aioflow.checkpoints import load as load
     from aioflow.checkpoints import save as save
+    from aioflow.graphs import Bucket as Bucket
     from aioflow.graphs import Graph as Graph
     from aioflow.graphs import TraceError as TraceError
     from aioflow.graphs import graph as graph
@@ -37,6 +38,7 @@ if _typing.TYPE_CHECKING:
 else:
     _MODULES = "cuda", "data", "dist", "fft", "fused", "linalg", "serving"
     _MODULE_OF = {
+        "Bucket": "graphs",
         "Graph": "graphs",
         "TraceError": "graphs",
         "batched": "serving",

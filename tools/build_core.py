@@ -18,7 +18,7 @@ MODULES = """
     _platform/frames _platform/interrupts
     runtime/core/failure runtime/core/nesting runtime/core/node runtime/core/ownership
     runtime/core/pool runtime/core/record runtime/core/run_queue runtime/core/scheduler
-    runtime/core/producers runtime/core/temporaries
+    runtime/core/producers runtime/core/temporaries runtime/pytree
     runtime/arguments runtime/issuing runtime/operations runtime/session_state runtime/submission
     runtime/execution/call runtime/execution/in_caller runtime/execution/polling
     runtime/execution/worker
@@ -26,6 +26,7 @@ MODULES = """
     tensor/core/memory_stats tensor/core/op tensor/core/spec tensor/core/storage tensor/core/tensor
     tensor/core/view_ops tensor/interop/from_host
     graphs/cache graphs/execution/program graphs/execution/replay graphs/execution/workspaces
+    graphs/execution/executable graphs/execution/views
     graphs/passes/frame_ops monitor/trace/recorder
 """
 SOURCES = {f"aioflow.{each.replace('/', '.')}": f"aioflow/{each}.py" for each in MODULES.split()}

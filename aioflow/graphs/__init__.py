@@ -10,7 +10,8 @@ A program is made in stages, which share the intermediate representation in `ir`
     execution/  issues and runs the tasks of each call
 """
 
+from aioflow.graphs.buckets import Bucket
 from aioflow.graphs.decorator import Graph, graph
 from aioflow.graphs.trace.recorder import TraceError
 
-__all__ = ["Graph", "TraceError", "graph"]
+__all__ = ["Bucket", "Graph", "TraceError", "graph"]

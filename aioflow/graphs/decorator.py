@@ -6,19 +6,22 @@ import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from aioflow._platform.pickling import global_name
 from aioflow.graphs import explain
-from aioflow.graphs.cache import Cache
-from aioflow.runtime import capture_callsite, get_options, type_name
+from aioflow.graphs.buckets import Bucket, Bucketer
+from aioflow.graphs.cache import Cache, Signature
+from aioflow.graphs.execution.program import Program
+from aioflow.runtime import capture_callsite, get_options, submit, type_name
 from aioflow.tensor import tracer
 
 Params = ParamSpec("Params")
 Bound = ParamSpec("Bound")
 Result = TypeVar("Result")
+Buckets = Bucket | Sequence[Bucket]
 
 _CACHE_SIZE = 32
 
@@ -27,6 +30,16 @@ class Graph(Generic[Params, Result]):
     """A function of tensors that is traced once for each signature, then replayed.
 
     Made by `@af.graph`. As a method, it is a separate graph for each instance.
+
+    `copy.deepcopy` and `pickle` take `self.step = af.graph(self.forward)` along with its model: the
+    copy gets a graph of its own method, and traces anew. `copy.copy` shares attributes, so there
+    `step` stays bound to the original. `@af.graph` on the method suits all three. A lambda that
+    closes over `self` is never copied, so pass the method itself.
+
+    A brief call whose inputs are ready runs in the caller. The graph's threads start with the first
+    call that is queued; once half of `max_threads` is in use, it shares the session's instead.
+    Cancelling a scope cancels the parts of a call that have not started. `aioflow inspect sessions`
+    lists live graphs, and exit closes them. Calling a closed graph raises `af.ClosedError`.
     """
 
     def __init__(
@@ -36,6 +49,7 @@ class Graph(Generic[Params, Result]):
         *,
         name: str | None = None,
         cache_size: int = _CACHE_SIZE,
+        buckets: Buckets = (),
     ) -> None:
         if not callable(function):
             raise TypeError(f"graph: expected a function, not {type_name(function)}")
@@ -43,28 +57,57 @@ class Graph(Generic[Params, Result]):
             raise TypeError("graph: expected a plain function; await its results outside it")
         if inspect.isgeneratorfunction(function):
             raise TypeError("graph: expected a plain function, not a generator")
-        _check_options(name, cache_size)
+        _check_options(name, cache_size, buckets)
         functools.update_wrapper(self, function, updated=())
         get_options()
         name = name or getattr(function, "__name__", type(function).__name__)
         self._function: Callable[..., Any] = function
         self._cache = Cache(name, cache_size, capture_callsite())
         self._instances: dict[int, tuple[weakref.ref[Any], Cache]] = {}
+        self._buckets = (buckets,) if isinstance(buckets, Bucket) else tuple(buckets)
+        self._bucketer = Bucketer(name, function, self._buckets) if self._buckets else None
+        self._is_bound = False
 
     def __call__(self, /, *args: Params.args, **keywords: Params.kwargs) -> Result:
         """Start the function's work and return its tensors at once."""
-        return self._cache.call(self._function, args, keywords)  # type: ignore[no-any-return]
+        if self._bucketer is None:
+            return self._cache.call(self._function, args, keywords)  # type: ignore[no-any-return]
+        padded, named, lengths = self._pad(args, keywords)
+        result = self._cache.call(self._function, padded, named)
+        return self._bucketer.trim(result, lengths)  # type: ignore[no-any-return]
+
+    async def call_async(self, /, *args: Params.args, **keywords: Params.kwargs) -> Result:
+        """Call it, but trace a new signature on a worker thread, which leaves the loop free.
+
+        It returns what a call does, and does not wait for the values. The work takes its place in
+        program order when this returns, so cancelling the wait means that none of it runs. While
+        the function is traced, other tasks must not rebind what it reads.
+        """
+        cache, function = self._cache, self._function
+        padded, named, lengths = self._pad(args, keywords)
+        signature = Signature(cache.name, padded, named)
+
+        def trace_and_compile() -> Program:
+            program = cache.find(function, signature)
+            program.executable()
+            return program
+
+        program = cache.lookup(function, signature)
+        if program is None:
+            program = await submit(trace_and_compile, name=f"trace {cache.name}")
+        result = cache.run(program, signature, function, padded, named)
+        return result if self._bucketer is None else self._bucketer.trim(result, lengths)  # type: ignore[no-any-return]
 
     def warmup(self, /, *args: Params.args, **keywords: Params.kwargs) -> None:
         """Trace and compile for arguments like these, which blocks. No op runs."""
         if tracer.get() is None:
-            self._cache.find(self._function, args, keywords)[0].compile()
+            self._program_for(args, keywords).warm_up()
 
     def explain(self, /, *args: Any, **keywords: Any) -> str:
         """The regions, streams and bytes of every signature so far, or of these arguments."""
         cache = self._cache
         if args or keywords:
-            programs = [cache.find(self._function, args, keywords)[0]]
+            programs = [self._program_for(args, keywords)]
         else:
             programs = list(cache.programs.values())
         if not programs:
@@ -100,6 +143,7 @@ class Graph(Generic[Params, Result]):
         vars(bound).update(vars(self))
         bound._function = vars(bound)["__wrapped__"] = MethodType(self._function, instance)
         bound._cache, bound._instances = self._cache_of(instance), {}
+        bound._is_bound = True
         return bound
 
     def __copy__(self) -> Self:
@@ -110,17 +154,29 @@ class Graph(Generic[Params, Result]):
         function = copy.deepcopy(self._function, memo)
         if id(self) in memo:  # the instance holds this graph
             return memo[id(self)]
-        cache = self._cache
-        return self if function is self._function else _remade(function, cache.name, cache.size)
+        return self if function is self._function else _remade(function, *self._options())
 
     def __reduce__(self) -> Any:
-        cache = self._cache
-        return global_name(self) or (_remade, (self._function, cache.name, cache.size))
+        return global_name(self) or (_remade, (self._function, *self._options()))
 
     def __repr__(self) -> str:
         cache = self._cache
         state = "closed" if cache.closed else f"with {len(cache.programs)} signature(s)"
         return f"<Graph {cache.name!r} {state}>"
+
+    def _options(self) -> tuple[str, int, Buckets]:
+        return self._cache.name, self._cache.size, self._buckets
+
+    def _pad(
+        self, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any], list[int | None]]:
+        if self._bucketer is None:
+            return args, keywords, []
+        return self._bucketer.pad(args, keywords, is_bound=self._is_bound)
+
+    def _program_for(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Program:
+        args, keywords, _ = self._pad(args, keywords)
+        return self._cache.find(self._function, Signature(self._cache.name, args, keywords))
 
     def _cache_of(self, instance: object) -> Cache:
         """Kept beside the instance, not in it, so that copying or pickling one is unaffected."""
@@ -135,17 +191,22 @@ class Graph(Generic[Params, Result]):
                     f"{own.name}: a class with a graph for a method needs '__weakref__' among "
                     "its __slots__"
                 ) from None
-            instances.setdefault(key, (alive, Cache(own.name, own.size, own.origin)))
+            instances.setdefault(key, (alive, Cache(own.name, own.size, own.callsite)))
         return instances[key][1]
 
 
 @overload
 def graph(
-    function: Callable[Params, Result], /, *, name: str | None = None, cache_size: int = ...
+    function: Callable[Params, Result],
+    /,
+    *,
+    name: str | None = None,
+    cache_size: int = ...,
+    buckets: Buckets = (),
 ) -> Graph[Params, Result]: ...
 @overload
 def graph(
-    *, name: str | None = None, cache_size: int = ...
+    *, name: str | None = None, cache_size: int = ..., buckets: Buckets = ()
 ) -> Callable[[Callable[Params, Result]], Graph[Params, Result]]: ...
 def graph(
     function: Callable[..., Any] | None = None,
@@ -153,24 +214,31 @@ def graph(
     *,
     name: str | None = None,
     cache_size: int = _CACHE_SIZE,
+    buckets: Buckets = (),
 ) -> Any:
     """Compile a function of tensors: trace it, fuse its ops and replay it on streams of its own.
 
     It is traced for each new signature: the shapes, dtypes and devices of its tensors, and the
-    values of its other arguments. The `cache_size` signatures used last are kept.
+    values of its other arguments. The `cache_size` signatures used last are kept. `buckets` takes
+    an `af.Bucket` for each length that grows, so that similar lengths share a signature.
     """
     if function is None:
-        _check_options(name, cache_size)
-        return functools.partial(Graph, name=name, cache_size=cache_size)
-    return Graph(function, name=name, cache_size=cache_size)
+        _check_options(name, cache_size, buckets)
+        return functools.partial(Graph, name=name, cache_size=cache_size, buckets=buckets)
+    return Graph(function, name=name, cache_size=cache_size, buckets=buckets)
 
 
-def _remade(function: Callable[..., Any], name: str, cache_size: int) -> Graph[Any, Any]:
-    return Graph(function, name=name, cache_size=cache_size)
+def _remade(
+    function: Callable[..., Any], name: str, cache_size: int, buckets: Buckets = ()
+) -> Graph[Any, Any]:
+    return Graph(function, name=name, cache_size=cache_size, buckets=buckets)
 
 
-def _check_options(name: object, cache_size: object) -> None:
+def _check_options(name: object, cache_size: object, buckets: object) -> None:
     if name is not None and not isinstance(name, str):
         raise TypeError(f"graph: name must be a string, not {type_name(name)}")
     if type(cache_size) is not int or cache_size < 1:
         raise ValueError(f"graph: cache_size must be a whole number, 1 or more, not {cache_size!r}")
+    listed = buckets if isinstance(buckets, (list, tuple)) else [buckets]
+    if not all(isinstance(each, Bucket) for each in listed):
+        raise TypeError(f"graph: buckets must be an af.Bucket or a list of them, not {buckets!r}")

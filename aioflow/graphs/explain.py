@@ -18,39 +18,41 @@ from aioflow.tensor import Spec
 
 
 def describe(program: Program) -> str:
-    tasks = program.tasks
-    lowered = {task: replay.latest for task, replay in program.replays.items()}
+    executable = program.executable()
+    tasks, compiled = executable.tasks, executable.compiled_tasks
+    lowered = {task: each.current for task, each in compiled.items()}
     regions = [region for each in lowered.values() for region in each.regions]
-    streams = {_stream(task) for task in tasks if not task.calls_out}
-    results = {ref.slot for ref in program.results}
-    passed = {slot for slot in program.ports if not slot.external} - results
+    streams = {_stream(task) for task in compiled}
+    results = {ref.slot for ref in executable.results}
+    passed = {slot for slot in executable.shared_slots if not slot.external} - results
     planned = max([0, *[each.nbytes for each in lowered.values()]])
     lines = [
         f"graph {program.name}({', '.join(_spec(slot.spec) for slot in program.arguments)})",
-        f"  ops: {program.traced} traced, {program.dead} dead, {program.repeated} repeated",
+        f"  ops: {executable.traced_ops} traced, {executable.dead_ops} dead, "
+        f"{executable.repeated_ops} repeated",
         f"  regions: {len(regions)}, streams: {len(streams)}",
         f"  bytes: {_bytes(results):,} returned, {_bytes(passed):,} between tasks, "
         f"{planned:,} reused by every call",
     ]
-    if any(each.device is CPU for each in program.replays.values()):
+    if any(task.device is CPU for task in compiled):
         lines.append(f"  native code: {_native_state(program)}")
     numbers = {task: number for number, task in enumerate(tasks, 1)}
     for task, number in numbers.items():
         place = "the caller" if task.calls_out else _stream(task)
-        earlier = ", ".join(map(str, sorted(numbers[each] for each in task.before)))
+        earlier = ", ".join(map(str, sorted(numbers[each] for each in task.predecessors)))
         lines.append(f"  task {number} on {place}{f', after {earlier}' if earlier else ''}")
         lines += [f"    {_region(region)}" for region in lowered.get(task, task).regions]
     return "\n".join(lines)
 
 
 def _native_state(program: Program) -> str:
-    replays = program.replays.values()
-    failed = any(each.compiled is each.lowered for each in replays)
-    if failed or not native.is_enabled() or program.until_native.calls == math.inf:
+    tasks, calls_left = program.executable().compiled_tasks.values(), program.countdown.calls_left
+    compiler_failed = any(each.native is each.lowered for each in tasks)
+    if compiler_failed or not native.is_enabled() or calls_left == math.inf:
         return "off"
-    if any(each.compiled for each in replays):
+    if any(each.native for each in tasks):
         return "in use"
-    return f"NumPy for {program.until_native.calls} more calls, or until a warmup"
+    return f"NumPy for {calls_left} more calls, or until a warmup"
 
 
 def _stream(task: Task) -> str:
@@ -63,7 +65,7 @@ def _region(region: Region) -> str:
     names = ", ".join(name if count == 1 else f"{count} x {name}" for name, count in counts.items())
     last = region.nodes[-1]
     made = f" -> {_spec(last.targets[0].slot.spec)}" if last.targets else ""
-    line = locate(last.origin)
+    line = locate(last.callsite)
     fused = "fused " if len(region.nodes) > 1 else ""
     return f"{fused}{names}{made}{f'  ({os.path.basename(line)})' if line else ''}"
 

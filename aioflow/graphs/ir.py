@@ -1,4 +1,10 @@
-"""A traced function: nodes that read and write slots, in program order."""
+"""The intermediate representation: nodes that read and write slots, in program order.
+
+- A slot stands for one buffer, and a ref is a slot or a view of one.
+- A node is one op.
+- A region is a group of nodes that are fused into one call (`passes/fusion.py`).
+- A task is a list of regions that run as one instruction (`passes/partition.py`).
+"""
 
 from __future__ import annotations
 
@@ -8,28 +14,30 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from aioflow.devices import Device
 from aioflow.devices.interface import Array, DType, Shape
-from aioflow.runtime import Callsite
+from aioflow.runtime import Callsite, add_note, format_stack
 from aioflow.tensor import OPS, Layout, Op, Scalar, Spec, Tensor, shapes
 
-SMALL_ELEMENTS = 1 << 14  # up to here, starting a call of NumPy is much of its time
+SMALL_ELEMENTS = 1 << 14  # up to this size, NumPy's overhead per call is much of an op's time
 
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Slot:
-    """Stands for a buffer. Each call has its own, unless it is captured."""
+    """Stands for a buffer: another in each call, unless the function captured the tensor."""
 
     spec: Spec
     external: bool = False  # an argument or a captured tensor: it outlives the call
-    captured: Tensor | None = None
-    planned: bool = False  # a temporary of one task, at a fixed place in the graph's own memory
+    captured: Tensor | None = None  # one that the function reached other than as an argument
+    planned: bool = False  # a temporary of one task, at a fixed offset in the graph's workspace
 
 
-class Late(NamedTuple):
-    """A view of something whose shape depends on data."""
+class DynamicView(NamedTuple):
+    """A view of a tensor whose shape depends on data, which is taken anew in each call."""
 
-    parent: Late | Layout | None
+    parent: DynamicView | Layout | None
     take: Callable[[Array], Array]
 
 
@@ -37,7 +45,7 @@ class Ref(NamedTuple):
     """A slot, or a view of one."""
 
     slot: Slot
-    view: Late | Layout | None
+    view: DynamicView | Layout | None
     shape: Shape | None
     dtype: DType | None
 
@@ -46,33 +54,35 @@ class Ref(NamedTuple):
         return math.prod(self.shape or ())
 
     @property
-    def known(self) -> bool:
-        return self.shape is not None and self.dtype is not None and type(self.view) is not Late
+    def is_static(self) -> bool:
+        """Whether its shape, dtype and layout are known at compile time."""
+        known = self.shape is not None and self.dtype is not None
+        return known and type(self.view) is not DynamicView
 
 
-class Drawn(NamedTuple):
-    """The key of a random op, which each call takes anew."""
+class RandomKey(NamedTuple):
+    """The key of a random op, by its position among the keys that each call draws."""
 
     position: int
 
 
 class Scratch(NamedTuple):
-    """An array that a kernel has to itself on each stream. It starts as zeros."""
+    """A kernel's private array, one for each stream. It starts as zeros."""
 
     size: int
     dtype: DType
 
 
-Operand = Ref | Scalar | Drawn | Scratch
+Operand = Ref | Scalar | RandomKey | Scratch
 
 
 class Kind(enum.Enum):
-    MAP = enum.auto()  # elementwise
+    ELEMENTWISE = enum.auto()
     REDUCE = enum.auto()
-    FILL = enum.auto()  # any other op that writes into its targets
-    MAKE = enum.auto()  # an op that returns its result
-    USER = enum.auto()  # the same, for an `@af.op`
-    CALL_OUT = enum.auto()
+    FILLS_TARGETS = enum.auto()  # any other op that writes into arrays that it is given
+    RETURNS_RESULT = enum.auto()  # an op that allocates its own result
+    CUSTOM = enum.auto()  # an `@af.op`, which does so too
+    CALL_OUT = enum.auto()  # a function that issues its own work, such as a collective
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -83,16 +93,16 @@ class Node:
     label: str  # what the user called it: the copy that ends `exp(x, out=y)` is labelled "exp"
     device: Device
     function: Callable[..., Any]
-    targets: list[Ref]
+    targets: list[Ref]  # its results, and then what it updates in place
     operands: list[Operand]
-    made: int  # how many of the first targets are new slots
-    origin: Callsite
-    cost: int  # an estimate in nanoseconds, as in a plan
+    num_results: int
+    callsite: Callsite
+    cost: int  # estimated nanoseconds
     op: Op | None = None
     params: dict[str, Any] = dataclasses.field(default_factory=dict)
     overwrites: bool = False  # whether it sets all of a target without reading it
-    identity: Hashable = None  # equal for nodes that give the same from the same operands
-    errors: dict[str, Any] | None = None  # an `np.errstate` entered by the traced function
+    cse_key: Hashable = None  # equal for nodes that give the same result from the same operands
+    errstate: dict[str, Any] | None = None  # an `np.errstate` entered by the traced function
     refs: list[Ref] = dataclasses.field(init=False)  # the operands that are tensors
 
     def __post_init__(self) -> None:
@@ -100,7 +110,7 @@ class Node:
 
     @property
     def op_name(self) -> str:
-        """What it computes; empty unless that is a row of the op table."""
+        """The name of its row in the op table, or "" if it has none."""
         return "" if self.op is None else self.op.name
 
     def set_operands(self, operands: list[Operand]) -> None:
@@ -109,22 +119,33 @@ class Node:
 
     def reads(self) -> list[Slot]:
         """The slots whose earlier values matter to it."""
-        updated = () if self.overwrites else self.targets[self.made :]
+        updated = () if self.overwrites else self.targets[self.num_results :]
         return [each.slot for each in (*self.refs, *updated)]
 
+    def with_errstate(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` under the `np.errstate` that was in force when this node was traced."""
+        return function if self.errstate is None else np.errstate(**self.errstate)(function)
 
-def whole(slot: Slot) -> Ref:
+    def annotate(self, error: BaseException) -> None:
+        """Add to an error in a replay the line at which this node was traced."""
+        where = format_stack(self.callsite) or "  an unrecorded line"
+        add_note(error, f"In a graph, {self.label!r} was traced at:\n{where}")
+
+
+def ref_to(slot: Slot) -> Ref:
     return Ref(slot, None, slot.spec.shape, slot.spec.dtype)
 
 
 def slots_of(nodes: Iterable[Node]) -> dict[Slot, None]:
-    """All that they touch, in order of first use."""
+    """The slots that they read or write, in order of first use."""
     return {ref.slot: None for node in nodes for ref in (*node.refs, *node.targets)}
 
 
 def dependencies(nodes: Sequence[Node]) -> list[dict[int, bool]]:
-    """For each node, the earlier ones that it must follow, and whether the two meet only on the
-    very same elements."""
+    """For each node, the earlier ones that it must follow, by index.
+
+    The value is True if the two use their common slots through the same views, which fusion needs.
+    """
     writers: dict[Slot, list[tuple[int, Ref]]] = {}
     readers: dict[Slot, list[tuple[int, Ref]]] = {}
     found = []
@@ -144,17 +165,17 @@ def dependencies(nodes: Sequence[Node]) -> list[dict[int, bool]]:
     return found
 
 
-def domain(node: Node) -> Shape:
+def iteration_shape(node: Node) -> Shape:
     """The shape that an elementwise op or a reduction runs over."""
     return (node.refs if node.kind is Kind.REDUCE else node.targets)[0].shape or ()
 
 
 def reduced_axes(node: Node) -> Shape:
-    return tuple(sorted(shapes.axes_of(node.params["axis"], len(domain(node)))))
+    return tuple(sorted(shapes.axes_of(node.params["axis"], len(iteration_shape(node)))))
 
 
-def products(node: Node) -> int | None:
+def matmul_size(node: Node) -> int | None:
     """How many multiplications it takes, if it is a matrix product of known shapes."""
-    if node.op is not OPS["matmul"] or node.kind is not Kind.FILL:
+    if node.op is not OPS["matmul"] or node.kind is not Kind.FILLS_TARGETS:
         return None
     return node.targets[0].size * (node.refs[0].shape or (1,))[-1]

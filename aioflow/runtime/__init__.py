@@ -7,7 +7,7 @@ Other packages import from here alone. They read nodes, queues, `scheduler` and 
 them only through these functions.
 """
 
-from aioflow.runtime.arguments import PLAIN, Binding, Operand, load
+from aioflow.runtime.arguments import Binding, Operand, load
 from aioflow.runtime.backpressure import throttle
 from aioflow.runtime.callsite import Callsite, format_line, format_stack, locate, user_frame
 from aioflow.runtime.context import (
@@ -110,6 +110,18 @@ from aioflow.runtime.operations import (
     pending_nodes,
     recount,
 )
+from aioflow.runtime.pytree import (
+    CONTAINERS,
+    PLAIN,
+    TreeDef,
+    is_tuple_of_leaves,
+    tree_children,
+    tree_constants,
+    tree_flatten,
+    tree_keys,
+    tree_map,
+    tree_unflatten,
+)
 from aioflow.runtime.rank_env import (
     GPUS_OF_ALL_RANKS,
     Placement,
@@ -147,6 +159,7 @@ from aioflow.runtime.waiting import (
 
 __all__ = [
     "COLLECTIVE",
+    "CONTAINERS",
     "FETCH",
     "FINISHED",
     "GPUS_OF_ALL_RANKS",
@@ -196,6 +209,7 @@ __all__ = [
     "ThreadLimitError",
     "ThreadWakeup",
     "ThreadWorker",
+    "TreeDef",
     "Weight",
     "WorkGroup",
     "absorb",
@@ -247,6 +261,7 @@ __all__ = [
     "is_closed",
     "is_exiting_badly",
     "is_shutting_down",
+    "is_tuple_of_leaves",
     "issue",
     "issue_and_poll_here",
     "issue_unthrottled",
@@ -289,6 +304,12 @@ __all__ = [
     "synchronize",
     "threads_of",
     "throttle",
+    "tree_children",
+    "tree_constants",
+    "tree_flatten",
+    "tree_keys",
+    "tree_map",
+    "tree_unflatten",
     "type_name",
     "unretired",
     "user_frame",

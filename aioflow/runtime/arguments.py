@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import copy
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -16,12 +15,9 @@ from aioflow.runtime.core.node import Node
 from aioflow.runtime.core.record import HEAVY_BYTES, Record, Weight
 from aioflow.runtime.errors import type_name
 from aioflow.runtime.instruction import Instruction, Resource
-
-PLAIN: Final[frozenset[type]] = frozenset({int, float, bool, complex, str, type(None)})
+from aioflow.runtime.pytree import CONTAINERS, PLAIN, TreeMapper, builder_like
 
 _Instruction: Final[Any] = Instruction
-_CONTAINERS: Final[Any] = list, tuple, dict, partial
-_DICT: Final[Any] = dict  # as `Any`, or mypyc would bypass the methods of a subclass
 # One record for each large host object in the queue, however many instructions carry it.
 _host_records: Final[Any] = weakref.WeakValueDictionary()
 
@@ -49,7 +45,7 @@ class Late:
         self.load = load
 
 
-class Binding:
+class Binding(TreeMapper):
     """What one call touches."""
 
     __slots__ = ("futures", "inputs", "operands", "reads", "writes")
@@ -85,8 +81,11 @@ class Binding:
                     f"{type_name(thing)}; let an af.Resource stand for it"
                 )
 
-    def scan(self, value: Any, path: tuple[int, ...] = ()) -> Any:
+    def scan(self, value: Any) -> Any:
         """`value` itself, or something for `load` if there are tensors or instructions in it."""
+        return self.visit(value, ())
+
+    def visit(self, value: Any, path: tuple[int, ...]) -> Any:
         kind = type(value)
         if kind in PLAIN:
             return value
@@ -99,24 +98,13 @@ class Binding:
             self.reads.append(record)
             self.operands.append(value)
             return Late(value._loader(record in self.writes))
-        if isinstance(value, _CONTAINERS):
-            return self._scan_container(value, path)
+        if isinstance(value, CONTAINERS):
+            children = self.visit_children(value, path)
+            if children is None:  # passed on as it is, so that the function can fill it
+                return value
+            return Late(partial(_rebuild, builder_like(value), children))
         self._weigh(value)
         return value
-
-    def _scan_container(self, container: Any, path: tuple[int, ...]) -> Any:
-        """One with nothing to load is passed on as it is, so the function can fill it."""
-        if isinstance(container, partial):
-            items = [container.func, container.args, container.keywords]
-        else:
-            items = list(container.values() if isinstance(container, _DICT) else container)
-        if PLAIN.issuperset(map(type, items)) or id(container) in path:
-            return container
-        path = (*path, id(container))
-        scanned = [self.scan(item, path) for item in items]
-        if not any(isinstance(each, (Late, Node)) for each in scanned):
-            return container
-        return Late(partial(_rebuild, _rebuilder(container), scanned))
 
     def _weigh(self, value: Any) -> None:
         if isinstance(value, (bytes, bytearray)):
@@ -157,23 +145,5 @@ def _is_one(things: Any) -> bool:
     )
 
 
-def _rebuild(rebuilder: Any, items: list[Any]) -> Any:
-    return rebuilder([load(each) for each in items])
-
-
-def _rebuilder(container: Any) -> Any:
-    """A function that makes the same kind of container from other items."""
-    if isinstance(container, partial):
-        return lambda parts: partial(parts[0], *parts[1], **parts[2])
-    if not isinstance(container, _DICT):
-        return getattr(type(container), "_make", type(container))
-    keys = list(container)
-    rebuilt: Any = copy.copy(container)
-    rebuilt.clear()
-    return partial(_refill, rebuilt, keys)
-
-
-def _refill(mapping: Any, keys: list[Any], values: list[Any]) -> Any:
-    for key, value in zip(keys, values, strict=True):
-        mapping[key] = value
-    return mapping
+def _rebuild(build: Any, children: list[Any]) -> Any:
+    return build([load(each) for each in children])

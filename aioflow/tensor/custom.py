@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, overload
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from aioflow import devices
 from aioflow._platform import reference_count
 from aioflow.devices.interface import assign
-from aioflow.runtime import USER, Binding, issue, load, prepare, type_name
+from aioflow.runtime import USER, Binding, issue, load, prepare, tree_map, type_name
 from aioflow.tensor.core import checks, dtypes, shapes
 from aioflow.tensor.core.dispatch import Inputs, queue_for
 from aioflow.tensor.core.spec import Spec, spec_of
@@ -67,7 +68,8 @@ def op(
         specs = [each for each in tensors.operands if isinstance(each, Spec)]
         known_shape, known_dtype = None, declared
         if shape is not None and all(spec.nbytes >= 0 for spec in specs):
-            ruled = shape(*_as_shapes(args), **_as_shapes(keywords))
+            shaped, named = tree_map(attrgetter("shape"), (args, keywords), (Tensor,))
+            ruled = shape(*shaped, **named)
             known_shape = checks.checked(name, ruled)
             if known_dtype is None and specs:
                 known_dtype = np.result_type(*[spec.dtype for spec in specs])
@@ -91,16 +93,6 @@ def _is_host_array(value: Any) -> bool:
 
 def _as_operand(name: str, device: devices.Device, value: Any) -> Any:
     return from_host(name, value, device) if _is_host_array(value) else value
-
-
-def _as_shapes(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.shape
-    if isinstance(value, dict):
-        return {key: _as_shapes(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_as_shapes, value))
-    return value
 
 
 def run_custom_op(name: str, call: Any, result: Buffer) -> None:

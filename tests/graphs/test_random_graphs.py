@@ -112,8 +112,8 @@ def test_random_graphs_equal_eager(aioflow_session, device, plan, monkeypatch):
     monkeypatch.setattr(tiering, "_MICROSECONDS_PER_NODE", 0)
     if "large" in plan:
         monkeypatch.setattr(blockwise, "BLOCK_ELEMENTS", 24)
-        monkeypatch.setattr(cpu, "_BLOCKED_ELEMENTS", 2)
-        monkeypatch.setattr(partition, "_WORTH_A_BRANCH", 3 if device == "cpu" else 7)
+        monkeypatch.setattr(cpu, "_MIN_BLOCKWISE_ELEMENTS", 2)
+        monkeypatch.setattr(partition, "_MIN_BRANCH_MICROSECONDS", 3 if device == "cpu" else 7)
         monkeypatch.setattr(native, "SPLIT_ELEMENTS", 64)
         monkeypatch.setattr(cuda, "_LONGEST_FOR_A_BLOCK", 20)
     seeds = SEEDS // (20 if device == "cuda" else 5 if "native" in plan else 1)

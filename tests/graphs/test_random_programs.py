@@ -49,7 +49,7 @@ def test_random_programs_agree_with_numpy(backend, monkeypatch):
         with monkeypatch.context() as patch:
             if seed % 3 == 0:  # as if its tensors were large
                 patch.setattr(blockwise, "BLOCK_ELEMENTS", 24)
-                patch.setattr(cpu, "_BLOCKED_ELEMENTS", 2)
+                patch.setattr(cpu, "_MIN_BLOCKWISE_ELEMENTS", 2)
                 patch.setattr(native, "SPLIT_ELEMENTS", 32)
             try:
                 check(program, lambda function: function, calls=1)

@@ -12,7 +12,6 @@ import numpy as np
 from aioflow.devices.cpu.elementwise import SPLIT_ELEMENTS
 from aioflow.devices.cpu.matmul import is_one_call
 from aioflow.devices.interface import Array, Shape
-from aioflow.graphs import blame
 from aioflow.graphs.ir import (
     SMALL_ELEMENTS,
     Kind,
@@ -20,8 +19,8 @@ from aioflow.graphs.ir import (
     Operand,
     Ref,
     Slot,
-    domain,
-    products,
+    iteration_shape,
+    matmul_size,
     reduced_axes,
 )
 from aioflow.graphs.passes import frame_ops
@@ -29,9 +28,9 @@ from aioflow.graphs.passes.backend import Call, Frame, Unit
 from aioflow.tensor import BLOCK_ELEMENTS, OPS, UFUNCS, Blockwise, Scalar, direct_call
 
 if TYPE_CHECKING:
-    from aioflow.graphs.passes.lowering import Lowered
+    from aioflow.graphs.passes.lowering import LoweredTask
 
-_BLOCKED_ELEMENTS = 2 * BLOCK_ELEMENTS
+_MIN_BLOCKWISE_ELEMENTS = 2 * BLOCK_ELEMENTS
 _SPLIT_PRODUCTS = 1 << 23
 _COPIES = OPS["astype"], OPS["copy"]
 _SILENT = {"divide": "ignore", "over": "ignore", "invalid": "ignore"}
@@ -45,13 +44,13 @@ _COMBINERS: dict[str, np.ufunc] = {
 }
 
 
-class Numpy:
-    def fuses(self, earlier: Node, later: Node) -> bool:
+class NumpyBackend:
+    def can_fuse(self, earlier: Node, later: Node) -> bool:
         if not _stays(earlier):
             return False
-        if later.kind is not Kind.MAP and not (_by_rows(later) or _combinable(later)):
+        if later.kind is not Kind.ELEMENTWISE and not (_by_rows(later) or _combinable(later)):
             return False
-        first, second = domain(earlier), domain(later)
+        first, second = iteration_shape(earlier), iteration_shape(later)
         if first == second:
             return True
         # Blocks hold whole rows, so what is made from a row can be spread over it again.
@@ -64,68 +63,68 @@ class Numpy:
     def split(self, nodes: Sequence[Node]) -> list[list[Node]]:
         return [list(nodes)]
 
-    def microseconds(self, nodes: Sequence[Node]) -> float:
+    def estimate_microseconds(self, nodes: Sequence[Node]) -> float:
         total = 0.0
         for node in nodes:
             size = max([0, *[each.size for each in (*node.targets, *node.refs)]])
-            if (count := products(node)) is not None:
+            if (count := matmul_size(node)) is not None:
                 total += 1 + (count / 40_000 if count < _SPLIT_PRODUCTS else 0)
             else:  # what is larger takes all the cores anyway
                 total += 1 + (size / 4000 if size < SPLIT_ELEMENTS else 0)
         return total
 
-    def fused(self, nodes: Sequence[Node], inner: Set[Slot]) -> Call | None:
-        if len(nodes) < 2 or not is_blocked(nodes):
+    def region_call(self, nodes: Sequence[Node], inner: Set[Slot]) -> Call | None:
+        if len(nodes) < 2 or not is_blockwise(nodes):
             return None
-        shape = max(map(domain, nodes), key=math.prod)
-        whole_rows = any(domain(each) != shape or _by_rows(each) for each in nodes)
+        shape = max(map(iteration_shape, nodes), key=math.prod)
+        whole_rows = any(iteration_shape(each) != shape or _by_rows(each) for each in nodes)
         itemsize = max(each.targets[0].dtype.itemsize for each in nodes)  # type: ignore[union-attr]
-        region = _Blocked(Blockwise(shape, itemsize, whole_rows=whole_rows))
+        region = _BlockwiseRegion(Blockwise(shape, itemsize, whole_rows=whole_rows))
         region.add(nodes, inner - {each.targets[0].slot for each in nodes if not _stays(each)})
         return Call(region.program.run, region.arguments)
 
-    def single(self, node: Node) -> Call:
+    def node_call(self, node: Node) -> Call:
         out = node.targets[0] if node.targets else None
-        if (
-            out is not None
-            and products(node) is not None
-            and is_one_call(node.refs[0], node.refs[1], out)
-        ):
+        is_matmul = matmul_size(node) is not None
+        if out is not None and is_matmul and is_one_call(node.refs[0], node.refs[1], out):
             return Call(np.matmul, [*node.operands, out])
-        if node.kind in (Kind.MAP, Kind.REDUCE) and math.prod(domain(node)) < SPLIT_ELEMENTS:
+        if (
+            node.kind in (Kind.ELEMENTWISE, Kind.REDUCE)
+            and math.prod(iteration_shape(node)) < SPLIT_ELEMENTS
+        ):
             function, operands = _direct(node)
             if node.op_name in ("maximum", "minimum") and node.targets[0].size <= SMALL_ELEMENTS:
                 operands = [_spread(each, node.targets[0]) for each in operands]
             return Call(function, [*operands, *node.targets])
         return Call(node.function, [*node.targets, *node.operands])
 
-    def joins(self, unit: Unit) -> bool:
+    def can_batch(self, unit: Unit) -> bool:
         """Entering an `errstate` takes longer than a small op, so those in a row share one."""
         node = unit.nodes[0]
-        if len(unit.nodes) > 1 or node.errors != _SILENT or node.op_name not in UFUNCS:
+        if len(unit.nodes) > 1 or node.errstate != _SILENT or node.op_name not in UFUNCS:
             return False
         # Nothing else can fail, which would spoil them all.
-        return node.kind is Kind.MAP and all(each.dtype.kind == "f" for each in node.refs)  # type: ignore[union-attr]
+        return node.kind is Kind.ELEMENTWISE and all(each.dtype.kind == "f" for each in node.refs)  # type: ignore[union-attr]
 
-    def joined(self, units: range, lowered: Lowered) -> Callable[[Frame], None] | None:
-        calls = lowered.launches_of(units)
+    def batched_call(self, units: range, lowered: LoweredTask) -> Callable[[Frame], None] | None:
+        calls = lowered.kernel_calls_of(units)
 
         @np.errstate(all="ignore")
         def run(frame: Frame) -> None:
-            for function, pick in calls:
-                function(*pick(frame))
+            for function, get_arguments in calls:
+                function(*get_arguments(frame))
 
         return run
 
-    def precompile(self, lowered: Lowered) -> None:
+    def precompile(self, lowered: LoweredTask) -> None:
         """NumPy has nothing to compile."""
 
 
-def is_blocked(nodes: Sequence[Node]) -> bool:
-    return any(math.prod(domain(each)) >= _BLOCKED_ELEMENTS for each in nodes)
+def is_blockwise(nodes: Sequence[Node]) -> bool:
+    return any(math.prod(iteration_shape(each)) >= _MIN_BLOCKWISE_ELEMENTS for each in nodes)
 
 
-class _Blocked:
+class _BlockwiseRegion:
     """Builds the program of a large region."""
 
     def __init__(self, program: Blockwise) -> None:
@@ -150,14 +149,14 @@ class _Blocked:
             elif node.kind is Kind.REDUCE:
                 function = _reduction(node, keepdims=True)
             places = [*inputs, self._result(node)]
-            program.call(blame.guarded(node, function), places, partial(blame.note, node))
+            program.call(node.with_errstate(function), places, node.annotate)
 
     def _result(self, node: Node) -> int:
         (out,) = node.targets
-        if node.kind is Kind.MAP:
+        if node.kind is Kind.ELEMENTWISE:
             return self._place(out)
         axes = reduced_axes(node)
-        kept = tuple(1 if axis in axes else n for axis, n in enumerate(domain(node)))
+        kept = tuple(1 if axis in axes else n for axis, n in enumerate(iteration_shape(node)))
         if not self.program.cuts(axes):
             return self._place(out, kept)
         count = node.refs[0].size // out.size if node.op_name == "mean" else 1
@@ -177,7 +176,7 @@ class _Blocked:
 
 def _stays(node: Node) -> bool:
     """Whether the rest of its region can read its result a block at a time."""
-    return node.kind is Kind.MAP or (_by_rows(node) and node.params["keepdims"])
+    return node.kind is Kind.ELEMENTWISE or (_by_rows(node) and node.params["keepdims"])
 
 
 def _direct(node: Node) -> tuple[Callable[..., object], Sequence[Operand]]:
@@ -239,7 +238,7 @@ def _finish(reduce: Callable[..., Array], axes: Shape, count: int, x: Array, out
 
 
 def _by_rows(node: Node) -> bool:
-    shape = domain(node)
+    shape = iteration_shape(node)
     return (
         node.kind is Kind.REDUCE
         and len(shape) > 1

@@ -15,7 +15,7 @@ from aioflow.graphs.passes.backend import Frame
 
 if TYPE_CHECKING:
     from aioflow.devices.cuda.capture import Captured
-    from aioflow.graphs.passes.lowering import Lowered
+    from aioflow.graphs.passes.lowering import LoweredTask
 
 _MOST_COPIED_BYTES = 1 << 20  # on more, a kernel outlasts its launch, and a copy would not pay
 _MOST_COPIES = 128  # in one kernel, whose parameters may take 4 KB
@@ -30,21 +30,21 @@ def has_steady_place(slot: Slot) -> bool:
     return spec.nbytes <= _MOST_COPIED_BYTES or slot.captured is not None or slot.planned
 
 
-def stretch(units: range, lowered: Lowered) -> _Stretch | None:
+def stretch(units: range, lowered: LoweredTask) -> _Stretch | None:
     """None if it would take as many launches as the units themselves."""
     found = _Stretch(units, lowered)
     return found if len(units) > 1 + len(found.inward) + len(found.outward) else None
 
 
-def kernels_of(lowered: Lowered) -> list[Kernel]:
-    stretches = [each for each, _ in lowered.fast_calls if isinstance(each, _Stretch)]
+def kernels_of(lowered: LoweredTask) -> list[Kernel]:
+    stretches = [each for each, _ in lowered.batched_calls if isinstance(each, _Stretch)]
     return [copy.kernel for each in stretches for copy in (*each.inward, *each.outward)]
 
 
 class _Copies:
     """Several arrays from one frame to another, in one launch."""
 
-    def __init__(self, slots: Sequence[Slot], lowered: Lowered) -> None:
+    def __init__(self, slots: Sequence[Slot], lowered: LoweredTask) -> None:
         self._places = [(lowered.base(slot), slot.spec.size) for slot in slots]
         self._longest = max(slot.spec.size for slot in slots)
         kinds = [C_TYPES[slot.spec.dtype] for slot in slots]  # type: ignore[index]
@@ -70,12 +70,12 @@ class _State:
 
 
 class _Stretch:
-    def __init__(self, units: range, lowered: Lowered) -> None:
+    def __init__(self, units: range, lowered: LoweredTask) -> None:
         self._device: Any = lowered.device
-        self._notes, self._calls = lowered.notes, lowered.launches_of(units)
+        self._notes, self._calls = lowered.notes, lowered.kernel_calls_of(units)
         own = lowered.units[units.start : units.stop]
         nodes = [node for unit in own for node in unit.nodes]
-        made = {ref.slot for node in nodes for ref in node.targets[: node.made]}
+        made = {ref.slot for node in nodes for ref in node.targets[: node.num_results]}
         written = {ref.slot for node in nodes for ref in node.targets}
         slots = {slot: None for unit in own for slot in unit.slots if not slot.planned}
         self._held = [lowered.base(slot) for slot in slots if slot.captured is not None]
@@ -113,10 +113,10 @@ class _Stretch:
         state.steady = [each if at in kept else None for at, each in enumerate(steady)]
 
     def _launch_each(self, frame: Frame) -> None:
-        for function, pick in self._calls:
-            function(*pick(frame))
+        for function, get_arguments in self._calls:
+            function(*get_arguments(frame))
 
 
-def _in_batches(slots: Sequence[Slot], lowered: Lowered) -> list[_Copies]:
+def _in_batches(slots: Sequence[Slot], lowered: LoweredTask) -> list[_Copies]:
     starts = range(0, len(slots), _MOST_COPIES)
     return [_Copies(slots[start : start + _MOST_COPIES], lowered) for start in starts]

@@ -10,15 +10,15 @@ import numpy as np
 from aioflow.devices.cuda.kernels import Kernel
 from aioflow.graphs.backends import cuda_graphs
 from aioflow.graphs.codegen import cuda
-from aioflow.graphs.codegen.expressions import Value
-from aioflow.graphs.codegen.generator import Generator
-from aioflow.graphs.codegen.loop_nest import Loops, Sweep
-from aioflow.graphs.ir import Kind, Node, Operand, Scratch, Slot, products
+from aioflow.graphs.codegen.expressions import Expr
+from aioflow.graphs.codegen.generator import CodegenBackend
+from aioflow.graphs.codegen.loop_nest import IterationSpace, Schedule
+from aioflow.graphs.ir import Kind, Node, Operand, Scratch, Slot, matmul_size
 from aioflow.graphs.passes.backend import Call, Frame, Unit
 from aioflow.tensor import UFUNCS, Scalar
 
 if TYPE_CHECKING:
-    from aioflow.graphs.passes.lowering import Lowered
+    from aioflow.graphs.passes.lowering import LoweredTask
 
 # CuPy cannot capture cuBLAS, so a product that takes less than its launch gets a kernel of ours.
 _GENERATED_PRODUCTS = 1 << 20
@@ -38,39 +38,39 @@ class Launch:
         self.kernel.launch(self._blocks, *arguments)
 
 
-class Gpu(Generator):
-    def computes(self, value: Value, sweep: Sweep) -> bool:
-        return cuda.computes(value)
+class GpuBackend(CodegenBackend):
+    def supports(self, value: Expr, space: IterationSpace) -> bool:
+        return cuda.supports(value)
 
-    def allows(self, sweep: Sweep, passes: int) -> bool:
-        return passes < 2 or not cuda.needs_many_blocks(sweep)
+    def allows(self, space: IterationSpace, passes: int) -> bool:
+        return passes < 2 or not cuda.needs_many_blocks(space)
 
-    def multiplies(self, node: Node, count: int) -> bool:
+    def generates_matmul(self, node: Node, count: int) -> bool:
         return count <= _GENERATED_PRODUCTS
 
-    def microseconds(self, nodes: Sequence[Node]) -> float:
+    def estimate_microseconds(self, nodes: Sequence[Node]) -> float:
         size = max([0, *[ref.size for node in nodes for ref in (*node.targets, *node.refs)]])
-        return 2 + (size + (products(nodes[0]) or 0) / 100) / _ELEMENTS_PER_MICROSECOND
+        return 2 + (size + (matmul_size(nodes[0]) or 0) / 100) / _ELEMENTS_PER_MICROSECOND
 
-    def fused(self, nodes: Sequence[Node], inner: Set[Slot]) -> Call | None:
+    def region_call(self, nodes: Sequence[Node], inner: Set[Slot]) -> Call | None:
         loops = self.loops(nodes, inner)
         return None if loops is None else _launch(loops)
 
-    def single(self, node: Node) -> Call:
+    def node_call(self, node: Node) -> Call:
         return Call(node.function, [*node.targets, *node.operands])
 
-    def joins(self, unit: Unit) -> bool:
+    def can_batch(self, unit: Unit) -> bool:
         if unit.call is None or not all(map(cuda_graphs.has_steady_place, unit.slots)):
             return False
         node = unit.nodes[0]
         listed = node.op_name in _CAPTURABLE_OPS if node.op else node.label in _CAPTURABLE_STEPS
-        known = listed and node.kind in (Kind.MAP, Kind.FILL)
+        known = listed and node.kind in (Kind.ELEMENTWISE, Kind.FILLS_TARGETS)
         return known or isinstance(unit.call.function, Launch)
 
-    def joined(self, units: range, lowered: Lowered) -> Callable[[Frame], None] | None:
+    def batched_call(self, units: range, lowered: LoweredTask) -> Callable[[Frame], None] | None:
         return cuda_graphs.stretch(units, lowered)
 
-    def precompile(self, lowered: Lowered) -> None:
+    def precompile(self, lowered: LoweredTask) -> None:
         calls = [unit.call.function for unit in lowered.units if unit.call is not None]
         kernels = [each.kernel for each in calls if isinstance(each, Launch)]
         kernels += cuda_graphs.kernels_of(lowered)
@@ -83,9 +83,9 @@ class Gpu(Generator):
         gpu._while_current(compile_each)
 
 
-def _launch(loops: Loops) -> Call:
+def _launch(loops: Schedule) -> Call:
     source = cuda.Source(loops)
-    numbers = loops.sweep.outer, *[each.offset for each in loops.shifted]
+    numbers = loops.space.outer, *[each.offset for each in loops.shifted]
     arguments: list[Operand] = [*map(Scalar, numbers), *loops.arguments]
     if source.shared:
         arguments.append(Scratch(source.groups, np.dtype(np.uint32)))

@@ -13,13 +13,13 @@ from aioflow.devices.cpu import jit
 from aioflow.devices.cpu.elementwise import SPLIT_ELEMENTS
 from aioflow.graphs.backends import cpu
 from aioflow.graphs.codegen import llvm, llvm_builder
-from aioflow.graphs.codegen.expressions import Value
-from aioflow.graphs.codegen.generator import Generator
-from aioflow.graphs.codegen.loop_nest import Sweep
+from aioflow.graphs.codegen.expressions import Expr
+from aioflow.graphs.codegen.generator import CodegenBackend
+from aioflow.graphs.codegen.loop_nest import IterationSpace
 from aioflow.graphs.ir import Node, Slot
 from aioflow.graphs.passes import fusion
 from aioflow.graphs.passes.backend import Call
-from aioflow.graphs.passes.lowering import Lowered
+from aioflow.graphs.passes.lowering import LoweredTask
 from aioflow.graphs.passes.partition import Task
 from aioflow.runtime import get_options, parallel_for
 from aioflow.tensor import Scalar
@@ -36,11 +36,11 @@ def is_enabled() -> bool:
     return get_options().native and jit.is_installed()
 
 
-def lower(task: Task, plain: Lowered) -> Lowered:
+def lower(task: Task, plain: LoweredTask) -> LoweredTask:
     """The task fused anew and compiled; `plain`, with a warning, if this process cannot do that."""
-    backend = _Native(task)
+    backend = _NativeBackend(task)
     try:
-        return Lowered(fusion.fuse(task.nodes, lambda _: backend), plain.ports, backend)
+        return LoweredTask(fusion.fuse(task.nodes, lambda _: backend), plain.shared_slots, backend)
     except jit.Unavailable as error:
         warnings.warn(
             f"graphs will use NumPy alone, since llvmlite failed: {error}. "
@@ -51,48 +51,48 @@ def lower(task: Task, plain: Lowered) -> Lowered:
         return plain
 
 
-class _Native(Generator, cpu.Numpy):
+class _NativeBackend(CodegenBackend, cpu.NumpyBackend):
     def __init__(self, task: Task) -> None:
         super().__init__()
         # A large region that cannot all be compiled stays as it is: its parts would go to memory.
         self._left = {
             node
             for region in task.regions
-            if len(region.nodes) > 1 and cpu.is_blocked(region.nodes)
-            if not all(map(self.sweep, region.nodes))
+            if len(region.nodes) > 1 and cpu.is_blockwise(region.nodes)
+            if not all(map(self.space, region.nodes))
             for node in region.nodes
         }
-        self._sweeps |= dict.fromkeys(self._left)
-        self._sweeps |= {
+        self._spaces |= dict.fromkeys(self._left)
+        self._spaces |= {
             node: None
             for node in task.nodes
-            if not QUIET_MODES.issuperset((node.errors or {}).values())
+            if not QUIET_MODES.issuperset((node.errstate or {}).values())
         }
 
-    def computes(self, value: Value, sweep: Sweep) -> bool:
-        few = math.prod(sweep.shape) <= _FEW_ELEMENTS
-        return llvm_builder.computes(value) and (few or value.op not in llvm_builder.LIBRARY_CALLS)
+    def supports(self, value: Expr, space: IterationSpace) -> bool:
+        few = math.prod(space.shape) <= _FEW_ELEMENTS
+        return llvm_builder.supports(value) and (few or value.op not in llvm_builder.LIBRARY_CALLS)
 
-    def allows(self, sweep: Sweep, passes: int) -> bool:
+    def allows(self, space: IterationSpace, passes: int) -> bool:
         """A large reduction must walk along memory, and give every core some rows."""
-        small = math.prod(sweep.shape) < SPLIT_ELEMENTS
-        return small or not passes or (sweep.reduces_rows and sweep.outer >= _FEWEST_ROWS)
+        small = math.prod(space.shape) < SPLIT_ELEMENTS
+        return small or not passes or (space.reduces_rows and space.outer >= _FEWEST_ROWS)
 
-    def multiplies(self, node: Node, count: int) -> bool:
+    def generates_matmul(self, node: Node, count: int) -> bool:
         """Only by a vector, and in floats that lie in a row, which makes it a plain sum."""
         plain = all(ref.view is None and ref.dtype in (np.float32, np.float64) for ref in node.refs)
         return plain and len(node.refs[1].shape or ()) == 1 and count <= _PRODUCTS_WITHOUT_BLAS
 
-    def fuses(self, earlier: Node, later: Node) -> bool:
+    def can_fuse(self, earlier: Node, later: Node) -> bool:
         if earlier in self._left and later in self._left:
-            return cpu.Numpy.fuses(self, earlier, later)
-        return super().fuses(earlier, later)
+            return cpu.NumpyBackend.can_fuse(self, earlier, later)
+        return super().can_fuse(earlier, later)
 
-    def fused(self, nodes: Sequence[Node], inner: Set[Slot]) -> Call | None:
+    def region_call(self, nodes: Sequence[Node], inner: Set[Slot]) -> Call | None:
         loops = self.loops(nodes, inner)
         if loops is None:
-            return super().fused(nodes, inner)
-        source, size = llvm.Source(loops), math.prod(loops.sweep.shape)
+            return super().region_call(nodes, inner)
+        source, size = llvm.Source(loops), math.prod(loops.space.shape)
         shifts = [Scalar(each.offset) for each in loops.shifted]
         brief = size * len(nodes) < _BRIEF_WORK and size < SPLIT_ELEMENTS // 4
         function = jit.function(source.text, 2 + len(shifts), len(loops.slots), keeps_gil=brief)

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable, Sequence
 
 from aioflow.devices.cuda.kernels import C_TYPES, THREADS, Kernel, kernel
-from aioflow.graphs.codegen.expressions import Value, in_order, neutral
-from aioflow.graphs.codegen.loop_nest import Access, Axis, Loops, Pass, Sweep
+from aioflow.graphs.codegen.expressions import Expr, identity_element, topological_order
+from aioflow.graphs.codegen.loop_nest import Access, Axis, IterationSpace, Pass, Schedule
 
 _WARP = 32
 _LONGEST_FOR_A_BLOCK = 1 << 13
@@ -53,7 +53,7 @@ template <class T> __device__ T floored(T x, T y) {
 """
 
 
-def computes(value: Value) -> bool:
+def supports(value: Expr) -> bool:
     if value.dtype not in C_TYPES:
         return False
     if not value.args or value.op == "reduce":
@@ -61,34 +61,34 @@ def computes(value: Value) -> bool:
     return value.op in _TEMPLATES.get(value.args[-1].dtype.kind, ())
 
 
-def needs_many_blocks(sweep: Sweep) -> bool:
+def needs_many_blocks(space: IterationSpace) -> bool:
     """Whether blocks must share an outer point to fill a GPU. They can for one pass only."""
-    return sweep.inner > _LONGEST_FOR_A_BLOCK and sweep.outer < _ENOUGH_BLOCKS
+    return space.inner > _LONGEST_FOR_A_BLOCK and space.outer < _ENOUGH_BLOCKS
 
 
 class Source:
     """The kernel takes the outer count, the offsets, the slots and, if blocks share outer points,
     zeroed tickets and then an array of `partial_results` elements for each of `shared`."""
 
-    def __init__(self, loops: Loops) -> None:
-        self._loops, sweep = loops, loops.sweep
-        self._names: dict[Value, str] = {}
+    def __init__(self, loops: Schedule) -> None:
+        self._loops, space = loops, loops.space
+        self._names: dict[Expr, str] = {}
         self._lines: list[str] = []
         # Neighbouring threads should read neighbouring elements.
         self._side_by_side = not any(
             loops.outer[-1].strides[each] == 1 and loops.inner[-1].strides[each]
             for each in loops.accesses
         )
-        most = THREADS if self._side_by_side else THREADS // min(_rounded_up(sweep.outer), _WARP)
+        most = THREADS if self._side_by_side else THREADS // min(_rounded_up(space.outer), _WARP)
         # Lanes that lie apart are of use only to shorten a long loop.
         share = 4 if self._side_by_side else _WARP
-        self._lanes = min(_rounded_up(-(-sweep.inner // share)), most)
+        self._lanes = min(_rounded_up(-(-space.inner // share)), most)
         self._points = THREADS // self._lanes  # outer ones, in each block
-        self.groups = -(-sweep.outer // self._points)
+        self.groups = -(-space.outer // self._points)
         self._parts = 1
-        self.shared: list[Value] = []
-        if needs_many_blocks(sweep) and loops.passes:
-            wanted = -(-sweep.inner // (16 * self._lanes))
+        self.shared: list[Expr] = []
+        if needs_many_blocks(space) and loops.passes:
+            wanted = -(-space.inner // (16 * self._lanes))
             self._parts = min(wanted, -(-4 * _ENOUGH_BLOCKS // self.groups))
             self.shared = loops.passes[0].reductions
         self.partial_results = self.groups * self._points * self._parts
@@ -135,16 +135,16 @@ class Source:
         return kernel(_HELPERS + "\n".join(self._lines), "region", ("--fmad=false",))
 
     def _pass(self, one: Pass) -> None:
-        self._compute(one.before)
+        self._compute(one.invariants)
         for each in one.reductions:
-            self._declare(each, _literal(neutral(each)))
+            self._declare(each, _literal(identity_element(each)))
         outside = dict(self._names)
         self._lines.append(
             f"for (long long inner = part * {self._lanes} + lane; active && inner < "
-            f"{self._loops.sweep.inner}; inner += {self._lanes * self._parts}) {{"
+            f"{self._loops.space.inner}; inner += {self._lanes * self._parts}) {{"
         )
         terms = [each.args[0] for each in one.reductions]
-        self._compute(in_order([*terms, *one.stores.values()], outside))
+        self._compute(topological_order([*terms, *one.stores.values()], outside))
         for each, term in zip(one.reductions, terms, strict=True):
             self._accumulate(each, self._names[term])
         self._store(one.stores.items())
@@ -154,7 +154,7 @@ class Source:
         if self.shared:
             self._join_parts()
 
-    def _join_lanes(self, reductions: Sequence[Value]) -> None:
+    def _join_lanes(self, reductions: Sequence[Expr]) -> None:
         """After it, every lane has the results."""
         if self._lanes == 1 or not reductions:
             return
@@ -194,7 +194,7 @@ class Source:
         ]
         for number, each in enumerate(self.shared):
             self._lines += [
-                f"{self._names[each]} = {_literal(neutral(each))};",
+                f"{self._names[each]} = {_literal(identity_element(each))};",
                 f"for (int other = lane; other < {parts}; other += {self._lanes}) {{",
                 f"{_type(each)} theirs = ",
                 f"    ((volatile {_type(each)}*)partial{number})[own * {parts} + other];",
@@ -203,11 +203,11 @@ class Source:
             self._lines.append("}")
         self._join_lanes(self.shared)
 
-    def _accumulate(self, reduction: Value, term: str) -> None:
+    def _accumulate(self, reduction: Expr, term: str) -> None:
         name = self._names[reduction]
         self._lines.append(f"{name} = {_ANY[reduction.detail].format(name, term)};")
 
-    def _compute(self, values: Iterable[Value]) -> None:
+    def _compute(self, values: Iterable[Expr]) -> None:
         for value in values:
             if value.op == "constant":
                 text = _literal(value)
@@ -224,11 +224,11 @@ class Source:
                 text = _TEMPLATES[value.args[-1].dtype.kind][value.op].format(*names)
             self._declare(value, text)
 
-    def _declare(self, value: Value, text: str) -> None:
+    def _declare(self, value: Expr, text: str) -> None:
         name = self._names[value] = f"v{len(self._lines)}"
         self._lines.append(f"{_type(value)} {name} = ({_type(value)})({text});")
 
-    def _store(self, stores: Iterable[tuple[Access, Value]]) -> None:
+    def _store(self, stores: Iterable[tuple[Access, Expr]]) -> None:
         self._lines += [f"{self._element(at)} = {self._names[value]};" for at, value in stores]
 
     def _element(self, access: Access) -> str:
@@ -248,7 +248,7 @@ def _place(index: str, axes: Sequence[Axis], access: Access) -> str:
     return " + ".join(terms) or "0"
 
 
-def _literal(value: Value) -> str:
+def _literal(value: Expr) -> str:
     number = value.detail.item()
     if value.dtype.kind != "f":
         return f"({_type(value)}){int(number) % (1 << 64)}ull"
@@ -257,7 +257,7 @@ def _literal(value: Value) -> str:
     return "FLOAT_NAN" if math.isnan(number) else "FLOAT_INF" if number > 0 else "-FLOAT_INF"
 
 
-def _type(value: Value) -> str:
+def _type(value: Expr) -> str:
     return C_TYPES[value.dtype]
 
 

@@ -12,14 +12,14 @@ from aioflow.devices.interface import DType
 BOOL, INT64, FLOAT32, FLOAT64 = map(np.dtype, "?qfd")
 
 
-class Value:
+class Expr:
     """`op` of `args`. The `detail` of "load" is where, of "constant" the number, and of "reduce"
     the op that combines."""
 
     __slots__ = ("args", "depth", "detail", "dtype", "inner", "op")
 
     def __init__(
-        self, op: str, dtype: DType, *args: Value, detail: Any = None, inner: bool = False
+        self, op: str, dtype: DType, *args: Expr, detail: Any = None, inner: bool = False
     ) -> None:
         self.op, self.dtype, self.args, self.detail = op, dtype, args, detail
         depth = 0
@@ -28,42 +28,42 @@ class Value:
         self.inner: bool = inner and op != "reduce"  # whether it varies along the reduced axes
         self.depth: int = depth + (op == "reduce")  # how many reductions in a row it waits for
 
-    def to(self, dtype: DType) -> Value:
-        return self if self.dtype == dtype else Value("cast", dtype, self)
+    def to(self, dtype: DType) -> Expr:
+        return self if self.dtype == dtype else Expr("cast", dtype, self)
 
-    def apply(self, op: str, *others: Value | float) -> Value:
-        return Value(op, self.dtype, self, *map(self.like, others))
+    def apply(self, op: str, *others: Expr | float) -> Expr:
+        return Expr(op, self.dtype, self, *map(self.like, others))
 
-    def test(self, op: str, other: Value | float) -> Value:
-        return Value(op, BOOL, self, self.like(other))
+    def test(self, op: str, other: Expr | float) -> Expr:
+        return Expr(op, BOOL, self, self.like(other))
 
-    def choose(self, chosen: Value, other: Value | float) -> Value:
-        return Value("where", chosen.dtype, self, chosen, chosen.like(other))
+    def choose(self, chosen: Expr, other: Expr | float) -> Expr:
+        return Expr("where", chosen.dtype, self, chosen, chosen.like(other))
 
-    def reduce(self, op: str) -> Value:
-        return Value("reduce", self.dtype, self, detail=op)
+    def reduce(self, op: str) -> Expr:
+        return Expr("reduce", self.dtype, self, detail=op)
 
-    def like(self, number: Value | float) -> Value:
-        return number if isinstance(number, Value) else constant(number, self.dtype)
+    def like(self, number: Expr | float) -> Expr:
+        return number if isinstance(number, Expr) else constant(number, self.dtype)
 
-    def __add__(self, other: Value | float) -> Value:
+    def __add__(self, other: Expr | float) -> Expr:
         return self.apply("add", other)
 
-    def __sub__(self, other: Value | float) -> Value:
+    def __sub__(self, other: Expr | float) -> Expr:
         return self.apply("subtract", other)
 
-    def __mul__(self, other: Value | float) -> Value:
+    def __mul__(self, other: Expr | float) -> Expr:
         return self.apply("multiply", other)
 
-    def __truediv__(self, other: Value | float) -> Value:
+    def __truediv__(self, other: Expr | float) -> Expr:
         return self.apply("divide", other)
 
 
-def constant(number: Any, dtype: DType) -> Value:
-    return Value("constant", dtype, detail=dtype.type(number))
+def constant(number: Any, dtype: DType) -> Expr:
+    return Expr("constant", dtype, detail=dtype.type(number))
 
 
-def neutral(reduction: Value) -> Value:
+def identity_element(reduction: Expr) -> Expr:
     """What its accumulator starts from."""
     op, dtype = reduction.detail, reduction.dtype
     if op in ("add", "multiply") or dtype == BOOL:
@@ -73,7 +73,7 @@ def neutral(reduction: Value) -> Value:
     return constant(np.iinfo(dtype).max if op == "minimum" else np.iinfo(dtype).min, dtype)
 
 
-def polynomial(x: Value, terms: Iterable[float]) -> Value:
+def polynomial(x: Expr, terms: Iterable[float]) -> Expr:
     """With the lowest term first."""
     *lower, highest = terms
     total = x.like(highest)
@@ -82,9 +82,9 @@ def polynomial(x: Value, terms: Iterable[float]) -> Value:
     return total
 
 
-def in_order(roots: Iterable[Value], known: Container[Value] = ()) -> list[Value]:
+def topological_order(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
     """All that `roots` need beyond what is `known`, each after its arguments."""
-    found: dict[Value, None] = {}
+    found: dict[Expr, None] = {}
     stack = list(roots)[::-1]
     while stack:
         value = stack[-1]

@@ -14,7 +14,7 @@ from aioflow.graphs.codegen.expressions import (
     FLOAT32,
     FLOAT64,
     INT64,
-    Value,
+    Expr,
     constant,
 )
 from aioflow.graphs.ir import Node
@@ -25,18 +25,18 @@ _LOGICAL = {"logical_and": "bitwise_and", "logical_or": "bitwise_or", "logical_x
 _COMBINING = {"max": "maximum", "min": "minimum", "any": "maximum", "all": "minimum"}
 
 
-class NoFormula(Exception):
+class Unsupported(Exception):
     pass
 
 
-def result_of(node: Node, operands: Sequence[Any], count: int) -> Value:
+def result_of(node: Node, operands: Sequence[Any], count: int) -> Expr:
     """From a value for each tensor and the Python numbers. A reduction takes `count` elements."""
     dtype = node.targets[0].dtype
     assert dtype is not None
     if node.op_name in UFUNCS:
         return _ufunc(node.op_name, operands).to(dtype)
     if node.op_name not in _FORMULAS:
-        raise NoFormula
+        raise Unsupported
     return _FORMULAS[node.op_name](_Call(node, operands, count, dtype)).to(dtype)
 
 
@@ -45,15 +45,15 @@ class _Call:
         self.name, self.params, self.operands = node.op_name, node.params, operands
         self.count, self.dtype = count, dtype
 
-    def operand(self, position: int = 0) -> Value:
+    def operand(self, position: int = 0) -> Expr:
         """In the result's dtype."""
         return _typed(self.operands[position], self.dtype)
 
-    def real(self, position: int = 0) -> Value:
+    def real(self, position: int = 0) -> Expr:
         """For a formula of several steps, which float16 would round too often."""
         return _typed(self.operands[position], _working(self.dtype))
 
-    def sum(self, x: Value) -> Value:
+    def sum(self, x: Expr) -> Expr:
         long = x.dtype == FLOAT32 and self.count > _LONGEST_FLOAT32_SUM
         return x.to(FLOAT64 if long else x.dtype).reduce("add").to(x.dtype)
 
@@ -62,31 +62,31 @@ def _working(dtype: DType) -> DType:
     return FLOAT32 if dtype == np.float16 else dtype
 
 
-def _typed(operand: Any, dtype: DType) -> Value:
+def _typed(operand: Any, dtype: DType) -> Expr:
     """Rounded to `dtype`, and in the dtype that arithmetic on that uses."""
-    if isinstance(operand, Value):
+    if isinstance(operand, Expr):
         return operand.to(dtype).to(_working(dtype))
     try:
         with np.errstate(all="raise", under="ignore"):
             return constant(np.array(operand, dtype), _working(dtype))
     except (ArithmeticError, TypeError, ValueError):
-        raise NoFormula from None  # the op itself will say what is wrong
+        raise Unsupported from None  # the op itself will say what is wrong
 
 
-def _ufunc(name: str, operands: Sequence[Any]) -> Value:
+def _ufunc(name: str, operands: Sequence[Any]) -> Expr:
     if name == "logical_not":
         return _typed(operands[0], BOOL).apply("bitwise_invert")
     if name in _LOGICAL:
-        return Value(_LOGICAL[name], BOOL, *[_typed(each, BOOL) for each in operands])
+        return Expr(_LOGICAL[name], BOOL, *[_typed(each, BOOL) for each in operands])
     kinds = [
-        each.dtype if isinstance(each, Value) else BOOL if type(each) is bool else type(each)
+        each.dtype if isinstance(each, Expr) else BOOL if type(each) is bool else type(each)
         for each in operands
     ]
     given, *others, made = UFUNCS[name].resolve_dtypes((*kinds, None))
     if given.kind not in "biuf" or any(each != given for each in others):
-        raise NoFormula
+        raise Unsupported
     if name == "nextafter" and given != _working(given):
-        raise NoFormula
+        raise Unsupported
     first, *rest = [_typed(each, given) for each in operands]
     if name == "pow" and rest[0].op == "constant" and rest[0].detail == 2:
         name, rest = "square", []
@@ -96,18 +96,18 @@ def _ufunc(name: str, operands: Sequence[Any]) -> Value:
         return first
     if name in ("isfinite", "isinf") and given.kind != "f":
         return constant(name == "isfinite", BOOL)
-    return Value(name, _working(made), first, *rest).to(made)
+    return Expr(name, _working(made), first, *rest).to(made)
 
 
-def _round(call: _Call) -> Value:
+def _round(call: _Call) -> Expr:
     return call.operand().apply("rint") if call.dtype.kind == "f" else call.operand()
 
 
-def _sigmoid(x: Value, numerator: Value | float = 1) -> Value:
+def _sigmoid(x: Expr, numerator: Expr | float = 1) -> Expr:
     return x.like(numerator) / (x.apply("negative").apply("exp") + 1)
 
 
-def _gelu(call: _Call) -> Value:
+def _gelu(call: _Call) -> Expr:
     x, rough = call.real(), call.params["rough"]
     if x.dtype == FLOAT64 and not rough:
         return x * 0.5 * (x * -math.sqrt(0.5)).apply("erfc")
@@ -118,14 +118,14 @@ def _gelu(call: _Call) -> Value:
     return _sigmoid((level + offset) * (2 * scale) * x, x)
 
 
-def _softmax(call: _Call) -> Value:
+def _softmax(call: _Call) -> Expr:
     x = call.real()
     shifted = x - x.reduce("maximum")
     total = call.sum(powers := shifted.apply("exp"))
     return powers * (x.like(1) / total) if call.name == "softmax" else shifted - total.apply("log")
 
 
-def _layer_norm(call: _Call) -> Value:
+def _layer_norm(call: _Call) -> Expr:
     x = call.real()
     x -= call.sum(x) / call.count
     x *= x.like(1) / (call.sum(x * x) / call.count + float(call.params["eps"])).apply("sqrt")
@@ -135,33 +135,33 @@ def _layer_norm(call: _Call) -> Value:
     return x + call.real(-1) if biased else x
 
 
-def _variance(call: _Call) -> Value:
+def _variance(call: _Call) -> Expr:
     x = call.real()
     free: float = call.count - call.params.get("ddof", 0)
     if free <= 0:
-        raise NoFormula
+        raise Unsupported
     x -= call.sum(x) / call.count
     variance = call.sum(x * x) / free
     return variance if call.name == "var" else variance.apply("sqrt")
 
 
-def _position(call: _Call) -> Value:
+def _position(call: _Call) -> Expr:
     """Of the first extreme element, or of the first NaN."""
-    x: Value = _typed(call.operands[0], call.operands[0].dtype)
+    x: Expr = _typed(call.operands[0], call.operands[0].dtype)
     extreme = x.test("equal", x.reduce(_COMBINING[call.name.removeprefix("arg")]))
     found = extreme.apply("bitwise_or", x.test("not_equal", x))
-    index = Value("index", np.dtype("i") if call.count < 1 << 31 else INT64, inner=True)
+    index = Expr("index", np.dtype("i") if call.count < 1 << 31 else INT64, inner=True)
     return found.choose(index, call.count).reduce("minimum")
 
 
-_SHORTHANDS: dict[str, Callable[[Value], Value]] = {
+_SHORTHANDS: dict[str, Callable[[Expr], Expr]] = {
     "conj": lambda x: x,
     "isnan": lambda x: x.test("not_equal", x),
     "positive": lambda x: x,
     "reciprocal": lambda x: x.like(1) / x,
     "square": lambda x: x * x,
 }
-_FORMULAS: dict[str, Callable[[_Call], Value]] = {
+_FORMULAS: dict[str, Callable[[_Call], Expr]] = {
     **dict.fromkeys(["astype", "copy", "floating", "full", "spread"], _Call.operand),
     **dict.fromkeys(_COMBINING, lambda call: call.operand().reduce(_COMBINING[call.name])),
     **dict.fromkeys(["argmax", "argmin"], _position),

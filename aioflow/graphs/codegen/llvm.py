@@ -9,21 +9,27 @@ from functools import partial
 import numpy as np
 
 from aioflow.devices.interface import DType
-from aioflow.graphs.codegen.expressions import BOOL, INT64, Value, in_order, neutral
+from aioflow.graphs.codegen.expressions import (
+    BOOL,
+    INT64,
+    Expr,
+    identity_element,
+    topological_order,
+)
 from aioflow.graphs.codegen.llvm_builder import (
+    Builder,
     Vector,
-    Writer,
     listed,
     literal,
     scalar_type,
     vector_type,
 )
-from aioflow.graphs.codegen.loop_nest import Access, Axis, Loops, Pass
+from aioflow.graphs.codegen.loop_nest import Access, Axis, Pass, Schedule
 
 LANES = 16
 _BYTE = np.dtype(np.uint8)
 
-Totals = dict[Value, Vector]  # the reductions so far
+Totals = dict[Expr, Vector]  # the reductions so far
 
 
 class Source:
@@ -32,10 +38,10 @@ class Source:
     A start must be a multiple of `LANES` if the nest has one outer axis and vectors along it.
     """
 
-    def __init__(self, loops: Loops) -> None:
-        self._loops, self._out = loops, Writer()
+    def __init__(self, loops: Schedule) -> None:
+        self._loops, self._out = loops, Builder()
         self._block = "entry"
-        self._along_rows = loops.sweep.reduces_rows
+        self._along_rows = loops.space.reduces_rows
         self._pointers: dict[Access, str] = {}
         self._strides: Mapping[Access, int] = {}  # between the lanes of a vector
         self._index = "0"  # of the first lane's inner point
@@ -70,7 +76,7 @@ class Source:
     def _point(self, totals: Totals) -> Totals:
         """All the work for one outer point, or for a vector of them."""
         for each in self._loops.passes:
-            self._compute(each.before)
+            self._compute(each.invariants)
             self._pass(each)
         self._compute(self._loops.last)
         self._store(self._loops.last_stores)
@@ -80,7 +86,7 @@ class Source:
         out, inner = self._out, self._loops.inner
         width = min(LANES, 1 << (inner[-1].length - 1).bit_length())
         width = width if self._along_rows else self._width
-        totals = {each: Vector(literal(neutral(each)), width) for each in one.reductions}
+        totals = {each: Vector(literal(identity_element(each)), width) for each in one.reductions}
         leading = inner[:-1] if self._along_rows else inner
 
         def step(index: str, totals: Totals) -> Totals:
@@ -103,12 +109,12 @@ class Source:
     def _accumulate(self, one: Pass, totals: Totals) -> Totals:
         out, found = self._out, {}
         terms = [each.args[0] for each in one.reductions]
-        self._compute(in_order([*terms, *one.stores.values()], out.known))
+        self._compute(topological_order([*terms, *one.stores.values()], out.known))
         for each, total in totals.items():
             term = out.widened(out.known[each.args[0]], each.dtype, self._width)
             if term.width < total.width:
                 lanes = [min(lane, term.width) for lane in range(total.width)]
-                term = out.shuffled(term, each.dtype, lanes, literal(neutral(each)))
+                term = out.shuffled(term, each.dtype, lanes, literal(identity_element(each)))
             found[each] = out.combine(each, total, term)
         self._store(one.stores)
         return found
@@ -186,7 +192,7 @@ class Source:
                 pointer = self._pointers[access]
                 self._pointers[access] = emit(f"getelementptr i8, ptr {pointer}, i64 {distance}")
 
-    def _compute(self, values: Sequence[Value]) -> None:
+    def _compute(self, values: Sequence[Expr]) -> None:
         for value in values:
             if value.op == "load":
                 self._out.known[value] = self._load(value.detail)
@@ -198,7 +204,7 @@ class Source:
     def _positions(self, dtype: DType) -> Vector:
         out, width = self._out, self._width if self._along_rows else 1
         first = Vector(out.emit(f"bitcast i64 {self._index} to <1 x i64>"), 1)
-        spread, given = out.widened(first, INT64, width).text, Value("given", INT64)
+        spread, given = out.widened(first, INT64, width).text, Expr("given", INT64)
         each = out.emit(f"add <{width} x i64> {spread}, {listed('i64', range(width))}")
         out.known[given] = Vector(each, width)
         return out.compute(given.to(dtype))
@@ -220,7 +226,7 @@ class Source:
             text = out.emit(f"icmp ne {kind} {text}, zeroinitializer")
         return Vector(text, width)
 
-    def _store(self, stores: Mapping[Access, Value]) -> None:
+    def _store(self, stores: Mapping[Access, Expr]) -> None:
         out, width = self._out, self._width
         for access, value in stores.items():
             dtype = _stored(access)

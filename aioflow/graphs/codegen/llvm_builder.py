@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from aioflow.devices.interface import DType
 from aioflow.graphs.codegen import transcendentals
-from aioflow.graphs.codegen.expressions import BOOL, Value, in_order
+from aioflow.graphs.codegen.expressions import BOOL, Expr, topological_order
 
 _TESTS = {"equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le"}
 _TESTS |= {"greater": "gt", "greater_equal": "ge"}
@@ -38,7 +38,7 @@ class Vector(NamedTuple):
     width: int
 
 
-def computes(value: Value) -> bool:
+def supports(value: Expr) -> bool:
     if value.dtype.char not in "?bBhHiIlLqQfd":
         return False
     if value.op == "cast":  # LLVM leaves the result undefined where a float is out of range
@@ -48,13 +48,13 @@ def computes(value: Value) -> bool:
     return _is_basic(value) or _expanded(value) is not None
 
 
-class Writer:
+class Builder:
     """The body of one function."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
-        self.known: dict[Value, Vector] = {}
+        self.known: dict[Expr, Vector] = {}
 
     def emit(self, instruction: str) -> str:
         name = f"%v{len(self.lines)}"
@@ -68,16 +68,16 @@ class Writer:
         given = ", ".join(map(" ".join, zip(kinds, texts, strict=True)))
         return self.emit(f"call {result} @llvm.{intrinsic}({given})")
 
-    def compute(self, value: Value) -> Vector:
+    def compute(self, value: Expr) -> Vector:
         """Its arguments may be unknown too, as long as none of them is in memory."""
-        for each in in_order([value], self.known):
+        for each in topological_order([value], self.known):
             self.known[each] = self._vector(each)
         return self.known[value]
 
-    def combine(self, reduction: Value, *vectors: Vector) -> Vector:
-        given = [Value("given", reduction.dtype) for _ in vectors]
+    def combine(self, reduction: Expr, *vectors: Vector) -> Vector:
+        given = [Expr("given", reduction.dtype) for _ in vectors]
         self.known.update(zip(given, vectors, strict=True))
-        return self.compute(Value(reduction.detail, reduction.dtype, *given))
+        return self.compute(Expr(reduction.detail, reduction.dtype, *given))
 
     def widened(self, vector: Vector, dtype: DType, width: int) -> Vector:
         return vector if vector.width == width else self.shuffled(vector, dtype, [0] * width)
@@ -90,7 +90,7 @@ class Writer:
         text = self.emit(f"shufflevector {kind} {vector.text}, {kind} {other}, {mask}")
         return Vector(text, len(picked))
 
-    def _vector(self, value: Value) -> Vector:
+    def _vector(self, value: Expr) -> Vector:
         if value.op == "constant":
             return Vector(literal(value), 1)
         if not _is_basic(value) and (expanded := _expanded(value)) is not None:
@@ -115,7 +115,7 @@ class Writer:
             instruction = f"{_INSTRUCTIONS[given.kind][op]} {first} {texts}"
         return Vector(self.emit(instruction), width)
 
-    def _operand(self, value: Value, width: int) -> str:
+    def _operand(self, value: Expr, width: int) -> str:
         if value.op == "constant":
             return literal(value)
         return self.widened(self.known[value], value.dtype, width).text
@@ -140,19 +140,19 @@ def listed(kind: str, items: Iterable[object]) -> str:
     return f"<{', '.join(f'{kind} {each}' for each in items)}>"
 
 
-def literal(value: Value) -> str:
+def literal(value: Expr) -> str:
     """A constant as a vector of any width."""
     number = value.detail.item()
     text = f"0x{struct.pack('>d', number).hex()}" if value.dtype.kind == "f" else int(number)
     return f"splat ({scalar_type(value.dtype)} {text})"
 
 
-def _is_basic(value: Value) -> bool:
+def _is_basic(value: Expr) -> bool:
     kind = value.args[-1].dtype.kind
     return value.op in _INSTRUCTIONS.get(kind, ()) or value.op in _INTRINSICS.get(kind, ())
 
 
-def _expanded(value: Value) -> Value | None:
+def _expanded(value: Expr) -> Expr | None:
     """The same in other ops."""
     op, x = value.op, value.args[0]
     if op == "cast" and value.dtype == BOOL:

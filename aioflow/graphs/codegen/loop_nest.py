@@ -8,8 +8,17 @@ from typing import NamedTuple
 
 from aioflow.devices.interface import Shape
 from aioflow.graphs.codegen import formulas
-from aioflow.graphs.codegen.expressions import Value, in_order
-from aioflow.graphs.ir import Kind, Node, Ref, Slot, domain, products, reduced_axes, whole
+from aioflow.graphs.codegen.expressions import Expr, topological_order
+from aioflow.graphs.ir import (
+    Kind,
+    Node,
+    Ref,
+    Slot,
+    iteration_shape,
+    matmul_size,
+    reduced_axes,
+    ref_to,
+)
 from aioflow.tensor import Layout, layout, shapes
 
 _NORMALISING = ("softmax", "log_softmax", "layer_norm")
@@ -23,7 +32,7 @@ class Access(NamedTuple):
     strides: Shape
 
 
-class Sweep(NamedTuple):
+class IterationSpace(NamedTuple):
     """The points that a node visits, and the axes along which it combines them, if any."""
 
     shape: Shape
@@ -44,49 +53,57 @@ class Sweep(NamedTuple):
         return bool(long) and long[-1] in (self.axes or ())
 
 
-def sweep_of(node: Node) -> Sweep | None:
+def iteration_space(node: Node) -> IterationSpace | None:
     refs = [*node.refs, *node.targets]
-    if node.op is None or node.kind is Kind.MAKE or not all(ref.known and ref.size for ref in refs):
+    if (
+        node.op is None
+        or node.kind is Kind.RETURNS_RESULT
+        or not all(ref.is_static and ref.size for ref in refs)
+    ):
         return None
-    if node.kind is Kind.MAP:
-        return Sweep(domain(node), None)
+    if node.kind is Kind.ELEMENTWISE:
+        return IterationSpace(iteration_shape(node), None)
     if node.kind is Kind.REDUCE:
-        return Sweep(domain(node), reduced_axes(node))
-    shape = domain(node)
+        return IterationSpace(iteration_shape(node), reduced_axes(node))
+    shape = iteration_shape(node)
     if node.op_name in _NORMALISING:
-        return Sweep(
+        return IterationSpace(
             shape, tuple(sorted(shapes.axes_of(node.params.get("axis", (-1,)), len(shape))))
         )
-    if products(node) and (len(refs[0].shape or ()) > 1 or len(refs[1].shape or ()) == 1):
-        return Sweep((*shape, _layout(refs[0]).shape[-1]), (len(shape),))
+    if matmul_size(node) and (len(refs[0].shape or ()) > 1 or len(refs[1].shape or ()) == 1):
+        return IterationSpace((*shape, _layout(refs[0]).shape[-1]), (len(shape),))
     return None
 
 
-class Nest:
+class LoopNest:
     """Values pass from node to node in registers, and all that is stored is stored last."""
 
     def __init__(self, shape: Shape) -> None:
-        self.sweep = Sweep(shape, None)
+        self.space = IterationSpace(shape, None)
         self.nodes: list[Node] = []
         self.passes = 0
-        self.values: dict[Access, Value] = {}  # the latest of each
+        self.values: dict[Access, Expr] = {}  # the latest of each
         self.written: dict[Slot, Access] = {}
         self._accesses: dict[Slot, set[Access]] = {}
 
-    def add(self, node: Node, own: Sweep, allowed: Callable[[Sweep, int], bool]) -> bool:
+    def add(
+        self, node: Node, own: IterationSpace, allowed: Callable[[IterationSpace, int], bool]
+    ) -> bool:
         """False, with nothing changed, if the node does not fit or the nest is not `allowed`."""
-        sweep = self.sweep if own.axes is None else own
-        if sweep.shape != self.sweep.shape or self.sweep.axes not in (None, sweep.axes):
+        space = self.space if own.axes is None else own
+        if space.shape != self.space.shape or self.space.axes not in (None, space.axes):
             return False
-        if sweep != self.sweep and self.nodes:  # what varies along the new axes is now inner
-            nest = Nest(sweep.shape)
-            nest.sweep = sweep
-            if not all(nest.add(x, Sweep(domain(x), None), allowed) for x in self.nodes):
+        if space != self.space and self.nodes:  # what varies along the new axes is now inner
+            nest = LoopNest(space.shape)
+            nest.space = space
+            if not all(
+                nest.add(x, IterationSpace(iteration_shape(x), None), allowed) for x in self.nodes
+            ):
                 return False
             if added := nest.add(node, own, allowed):
                 vars(self).update(vars(nest))
             return added
-        accesses = _accesses(node, own, sweep)
+        accesses = _accesses(node, own, space)
         if accesses is None:
             return False
         *reads, target = accesses
@@ -95,14 +112,14 @@ class Nest:
             return False
         if self._accesses.get(target.slot, {target}) != {target}:
             return False
-        values = {each: self.values.get(each) or _load(each, sweep) for each in reads}
+        values = {each: self.values.get(each) or _load(each, space) for each in reads}
         loaded = map(values.__getitem__, reads)
         operands = [next(loaded) if type(each) is Ref else each.array for each in node.operands]  # type: ignore[union-attr]
-        result = formulas.result_of(node, operands, sweep.inner)
-        passes = max(self.passes, result.depth + _is_inner(target, sweep))
-        if not allowed(sweep, passes):
+        result = formulas.result_of(node, operands, space.inner)
+        passes = max(self.passes, result.depth + _is_inner(target, space))
+        if not allowed(space, passes):
             return False
-        self.sweep, self.passes = sweep, passes
+        self.space, self.passes = space, passes
         self.nodes.append(node)
         self.values |= {**values, target: result}
         self.written[target.slot] = target
@@ -119,28 +136,28 @@ class Axis(NamedTuple):
 class Pass(NamedTuple):
     """One loop over the reduced axes."""
 
-    before: list[Value]  # what it needs that does not vary along them
-    reductions: list[Value]
-    stores: dict[Access, Value]
+    invariants: list[Expr]  # what it needs that does not vary along them
+    reductions: list[Expr]
+    stores: dict[Access, Expr]
 
 
-class Loops:
+class Schedule:
     """A finished nest in the order of its source. It stores none of the slots in `unstored`."""
 
-    def __init__(self, nest: Nest, unstored: Set[Slot]) -> None:
-        sweep = self.sweep = nest.sweep
+    def __init__(self, nest: LoopNest, unstored: Set[Slot]) -> None:
+        space = self.space = nest.space
         stores = {at: nest.values[at] for slot, at in nest.written.items() if slot not in unstored}
-        values = in_order(stores.values())
+        values = topological_order(stores.values())
         loads = [each for each in values if each.op == "load"]
         self.accesses = list(dict.fromkeys([*[each.detail for each in loads], *stores]))
         self.slots = list(dict.fromkeys(each.slot for each in self.accesses))
-        self.arguments = [whole(slot) for slot in self.slots]
+        self.arguments = [ref_to(slot) for slot in self.slots]
         self.written = {each.slot for each in stores}
         self.shifted = [each for each in self.accesses if each.offset]
-        reduced = sweep.axes or ()
-        self.outer = self._merged([at for at in range(len(sweep.shape)) if at not in reduced])
+        reduced = space.axes or ()
+        self.outer = self._merged([at for at in range(len(space.shape)) if at not in reduced])
         self.inner = self._merged(reduced)
-        inner_stores = {at: value for at, value in stores.items() if _is_inner(at, sweep)}
+        inner_stores = {at: value for at, value in stores.items() if _is_inner(at, space)}
         self.last_stores = {at: value for at, value in stores.items() if at not in inner_stores}
         count = max([0, *[value.depth + (at in inner_stores) for at, value in stores.items()]])
         # All that is read once is read first: another thread may be the one to write over it.
@@ -159,7 +176,7 @@ class Loops:
         """As few axes as will do."""
         merged: list[Axis] = []
         for axis in axes:
-            if (length := self.sweep.shape[axis]) > 1:
+            if (length := self.space.shape[axis]) > 1:
                 strides = {each: each.strides[axis] for each in self.accesses}
                 if merged and merged[-1].strides == {at: n * length for at, n in strides.items()}:
                     length *= merged.pop().length
@@ -167,22 +184,22 @@ class Loops:
         return merged or [Axis(1, dict.fromkeys(self.accesses, 0))]
 
 
-def _accesses(node: Node, own: Sweep, sweep: Sweep) -> list[Access] | None:
+def _accesses(node: Node, own: IterationSpace, space: IterationSpace) -> list[Access] | None:
     """Of its tensors and then its target."""
-    ndim, reduced = len(sweep.shape), sweep.axes or ()
+    ndim, reduced = len(space.shape), space.axes or ()
     every = list(range(ndim))
     kept = [axis for axis in every if axis not in reduced]
     refs = [*node.refs, node.targets[0]]
-    if products(node) and len(refs[1].shape or ()) == 1:
+    if matmul_size(node) and len(refs[1].shape or ()) == 1:
         axes = [every, every[-1:], kept]
-    elif products(node):
+    elif matmul_size(node):
         *batch, rows, columns, common = every
         axes = [[*batch, rows, common], [*batch, common, columns], kept]
     elif node.kind is Kind.REDUCE:
         axes = [every, every if node.params["keepdims"] else kept]
-    elif own.shape in (sweep.shape, tuple(1 if at in reduced else sweep.shape[at] for at in every)):
+    elif own.shape in (space.shape, tuple(1 if at in reduced else space.shape[at] for at in every)):
         axes = [every] * len(refs)
-    elif own.shape == tuple(sweep.shape[at] for at in kept):
+    elif own.shape == tuple(space.shape[at] for at in kept):
         axes = [kept] * len(refs)
     else:
         return None
@@ -202,11 +219,11 @@ def _layout(ref: Ref) -> Layout:
     return ref.view if type(ref.view) is Layout else layout.contiguous(ref.shape or ())
 
 
-def _is_inner(access: Access, sweep: Sweep) -> bool:
-    return any(access.strides[axis] for axis in sweep.axes or ())
+def _is_inner(access: Access, space: IterationSpace) -> bool:
+    return any(access.strides[axis] for axis in space.axes or ())
 
 
-def _load(access: Access, sweep: Sweep) -> Value:
+def _load(access: Access, space: IterationSpace) -> Expr:
     dtype = access.slot.spec.dtype
     assert dtype is not None
-    return Value("load", dtype, detail=access, inner=_is_inner(access, sweep))
+    return Expr("load", dtype, detail=access, inner=_is_inner(access, space))

@@ -10,13 +10,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from aioflow.graphs.codegen.expressions import FLOAT32, Value, polynomial
+from aioflow.graphs.codegen.expressions import FLOAT32, Expr, polynomial
 
 # The first part has so few bits that its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
 
 
-def _exp(x: Value) -> Value:
+def _exp(x: Expr) -> Expr:
     limits = np.finfo(x.dtype)
     vanishes = x.test("less", math.log(limits.smallest_subnormal) - math.log(2))
     # Working out a zero would go through subnormal numbers, which some processors are slow at.
@@ -27,19 +27,19 @@ def _exp(x: Value) -> Value:
     return vanishes.choose(x.like(0), result)
 
 
-def _tanh(x: Value) -> Value:
+def _tanh(x: Expr) -> Expr:
     exponent, excess = _split(_at_most(x.apply("abs"), 20) * 2)
     scale = _two_to(exponent, x)
     grown = excess.apply("multiply_add", scale, scale - 1)  # exp(2 |x|) - 1, exact near zero
     return (grown / (grown + 2)).apply("copysign", x)
 
 
-def _log(x: Value) -> Value:
+def _log(x: Expr) -> Expr:
     limits = np.finfo(x.dtype)
     subnormal = x.test("less", float(limits.smallest_normal))
     bits = _bits(subnormal.choose(x * 2.0**limits.nmant, x))
     exponent = (bits - _bits(x.like(math.sqrt(0.5)))).apply("shift_right", limits.nmant)
-    near_one = Value("bits", x.dtype, bits - exponent.apply("shift_left", limits.nmant))
+    near_one = Expr("bits", x.dtype, bits - exponent.apply("shift_left", limits.nmant))
     twos = subnormal.choose(exponent - limits.nmant, exponent).to(x.dtype)
     ratio = (near_one - 1) / (near_one + 1)
     terms = [2 / (2 * n + 1) for n in range(5 if x.dtype == FLOAT32 else 11)]
@@ -49,7 +49,7 @@ def _log(x: Value) -> Value:
     return x.test("greater", 0).choose(result, outside)
 
 
-def _split(x: Value) -> tuple[Value, Value]:
+def _split(x: Expr) -> tuple[Expr, Expr]:
     """An integer `n` and a small `excess` with `exp(x) = 2**n * (1 + excess)`."""
     rounder = x.like(1.5 * 2.0 ** np.finfo(x.dtype).nmant)  # the sum has no fraction bits
     rounded = x.apply("multiply_add", 1 / math.log(2), rounder)
@@ -59,19 +59,19 @@ def _split(x: Value) -> tuple[Value, Value]:
     return _bits(rounded) - _bits(rounder), rest * polynomial(rest, terms)
 
 
-def _two_to(exponent: Value, like: Value) -> Value:
+def _two_to(exponent: Expr, like: Expr) -> Expr:
     limits = np.finfo(like.dtype)
     biased = exponent + (limits.maxexp - 1)
-    return Value("bits", like.dtype, biased.apply("shift_left", limits.nmant))
+    return Expr("bits", like.dtype, biased.apply("shift_left", limits.nmant))
 
 
-def _bits(x: Value) -> Value:
-    return Value("bits", np.dtype(f"i{x.dtype.itemsize}"), x)
+def _bits(x: Expr) -> Expr:
+    return Expr("bits", np.dtype(f"i{x.dtype.itemsize}"), x)
 
 
-def _at_most(x: Value, limit: float) -> Value:
+def _at_most(x: Expr, limit: float) -> Expr:
     """NaN stays."""
     return x.test("greater", limit).choose(x.like(limit), x)
 
 
-FUNCTIONS: dict[str, Callable[[Value], Value]] = {"exp": _exp, "log": _log, "tanh": _tanh}
+FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {"exp": _exp, "log": _log, "tanh": _tanh}

@@ -1,1 +1,2 @@
-"""Runs compiled graphs: a `program` issues one instruction for each task, which `replay` runs."""
+"""Runs graphs. A `program` takes each call, its `executable` issues one instruction for each task,
+and `replay` is what such an instruction does."""

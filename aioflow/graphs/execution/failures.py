@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from aioflow.devices.interface import Array
-from aioflow.graphs import blame
 from aioflow.graphs.ir import Node, Operand, Ref, Slot
 from aioflow.graphs.passes.backend import Frame, Unit
 from aioflow.graphs.passes.lowering import Instruction as Step
-from aioflow.graphs.passes.lowering import Lowered, viewed
+from aioflow.graphs.passes.lowering import LoweredTask, apply_view
 from aioflow.runtime import Failure, current_node, new_failure
 from aioflow.runtime import Node as Issued
 from aioflow.tensor import Buffer
@@ -17,14 +16,14 @@ from aioflow.tensor import Buffer
 Spoilt = dict[Slot, Failure]
 
 
-def spoilt_by(error: Exception, units: Sequence[Unit]) -> Spoilt:
+def mark_failed(error: Exception, units: Sequence[Unit]) -> Spoilt:
     """All that these units write, since nothing says how far they got."""
     nodes = [node for unit in units for node in unit.nodes]
     return dict.fromkeys(_written(nodes), _failure(nodes, error))
 
 
 def finish(
-    lowered: Lowered, first: int, frame: Frame, ports: dict[int, Buffer], spoilt: Spoilt
+    lowered: LoweredTask, first: int, frame: Frame, shared_slots: dict[int, Buffer], spoilt: Spoilt
 ) -> None:
     """Run the units from `first` on, and mark the buffers of the `ports` that the task writes."""
     for at, unit in enumerate(lowered.units[first:], first):
@@ -34,10 +33,10 @@ def finish(
             _run_apart(lowered, unit, frame, spoilt)
         else:
             _run(unit.nodes, lowered.calls_of(own), frame, spoilt)
-    for buffer in ports.values():
+    for buffer in shared_slots.values():
         buffer.failure = None
-    for at, buffer in ports.items():  # two of them may lie in one buffer
-        buffer.failure = spoilt.get(lowered.ports[at], buffer.failure)
+    for at, buffer in shared_slots.items():  # two of them may lie in one buffer
+        buffer.failure = spoilt.get(lowered.shared_slots[at], buffer.failure)
 
 
 def running() -> Issued:
@@ -46,7 +45,7 @@ def running() -> Issued:
     return found
 
 
-def _run_apart(lowered: Lowered, unit: Unit, frame: Frame, spoilt: Spoilt) -> None:
+def _run_apart(lowered: LoweredTask, unit: Unit, frame: Frame, spoilt: Spoilt) -> None:
     """A fused region node by node, as some of its results may not need what is spoilt."""
     arrays: dict[Slot, Array] = {}
 
@@ -58,19 +57,19 @@ def _run_apart(lowered: Lowered, unit: Unit, frame: Frame, spoilt: Spoilt) -> No
             arrays[slot] = lowered.array_of(slot, frame)
         elif slot not in arrays:
             arrays[slot] = lowered.device._empty(spec.shape, spec.dtype)  # type: ignore[arg-type]
-        return viewed(lowered.device, arrays[slot], operand.view)
+        return apply_view(lowered.device, arrays[slot], operand.view)
 
     for node in unit.nodes:
         operands = [*node.targets, *node.operands]
-        call = blame.guarded(node, node.function), lambda _, all=operands: [*map(array, all)]
+        call = node.with_errstate(node.function), lambda _, all=operands: [*map(array, all)]
         _run([node], [call], frame, spoilt)
 
 
 def _run(nodes: Sequence[Node], calls: Iterable[Step], frame: Frame, spoilt: Spoilt) -> None:
     failure = _inherited(nodes, spoilt)
     try:
-        for function, pick in () if failure else calls:
-            function(*pick(frame))
+        for function, get_arguments in () if failure else calls:
+            function(*get_arguments(frame))
     except Exception as error:
         failure = _failure(nodes, error)
     for slot in _written(nodes):
@@ -86,7 +85,7 @@ def _failure(nodes: Sequence[Node], error: Exception) -> Failure:
     if launcher is not None and launcher.explain(instruction, error) is not None:
         raise error  # the device is lost
     if len(nodes) == 1 or not getattr(error, "__notes__", None):
-        blame.note(nodes[-1], error)
+        nodes[-1].annotate(error)
     return new_failure(instruction, error).report()
 
 

@@ -7,72 +7,77 @@ from typing import Any
 
 from aioflow.devices import CPU
 from aioflow.devices.cpu import jit
-from aioflow.graphs.backends import native
+from aioflow.graphs.backends import native as native_backend
 from aioflow.graphs.execution import failures
 from aioflow.graphs.execution.workspaces import Workspace, Workspaces
 from aioflow.graphs.ir import Kind, Slot, slots_of
 from aioflow.graphs.passes.backend import Backend
-from aioflow.graphs.passes.lowering import Lowered
+from aioflow.graphs.passes.lowering import LoweredTask
 from aioflow.graphs.passes.partition import Task
 from aioflow.runtime import HANDOVER_COST, KERNEL, TINY, USER, Failure
 from aioflow.tensor import Buffer, Source, kernels
 
 
-class Replay:
+class CompiledTask:
     """Any number of its calls may overlap."""
 
     def __init__(
         self, task: Task, shared: Set[Slot], workspaces: Workspaces, backend: Backend
     ) -> None:
         nodes = task.nodes
-        ports = [slot for slot in slots_of(nodes) if slot in shared]
+        shared_slots = [slot for slot in slots_of(nodes) if slot in shared]
         self.device = task.device
-        self.lowered = Lowered(task.regions, ports, backend)
-        self.compiled: Lowered | None = None  # to native code; set under the lock of `jit`
+        self.lowered = LoweredTask(task.regions, shared_slots, backend)
+        self.native: LoweredTask | None = None  # to native code; set under the lock of `jit`
         self.workspaces = workspaces
         self._task, self._backend = task, backend
-        made = {ref.slot for node in nodes for ref in node.targets[: node.made]}
+        made = {ref.slot for node in nodes for ref in node.targets[: node.num_results]}
         written = {ref.slot for node in nodes for ref in node.targets}
-        lent = {ref.slot for node in nodes if node.kind is Kind.USER for ref in node.refs}
-        self.made = [at for at, slot in enumerate(ports) if slot in made]
-        self.read = [at for at, slot in enumerate(ports) if slot not in made]
-        self.written = [at for at, slot in enumerate(ports) if slot in written]
-        self.lent = [at for at, slot in enumerate(ports) if slot in lent]
-        self.updates = len(self.written) > len(self.made)
+        lent = {ref.slot for node in nodes if node.kind is Kind.CUSTOM for ref in node.refs}
+        self.created = [at for at, slot in enumerate(shared_slots) if slot in made]
+        self.read = [at for at, slot in enumerate(shared_slots) if slot not in made]
+        self.written = [at for at, slot in enumerate(shared_slots) if slot in written]
+        self.seen_by_custom_ops = [at for at, slot in enumerate(shared_slots) if slot in lent]
+        self.updates = len(self.written) > len(self.created)
         self.cost: int = min(sum([node.cost for node in nodes]), 2 * HANDOVER_COST)
-        has_users_code = any(node.kind is Kind.USER for node in nodes)
+        has_users_code = any(node.kind is Kind.CUSTOM for node in nodes)
         self.kind: int = USER if has_users_code else TINY if self.cost <= HANDOVER_COST else KERNEL
 
     @property
-    def latest(self) -> Lowered:
-        return self.compiled if self.compiled and native.is_enabled() else self.lowered
+    def current(self) -> LoweredTask:
+        return self.native if self.native and native_backend.is_enabled() else self.lowered
 
-    def compile(self) -> None:
+    def precompile(self) -> None:
         self._backend.precompile(self.lowered)
-        if self.device is CPU and native.is_enabled():
-            self.in_native_code()
+        if self.device is CPU and native_backend.is_enabled():
+            self.native_code()
 
-    def in_native_code(self) -> Lowered:
-        return self.compiled or self._compile_once()
+    def native_code(self) -> LoweredTask:
+        return self.native or self._compile_once()
 
-    def _compile_once(self) -> Lowered:
+    def _compile_once(self) -> LoweredTask:
         with jit.lock:
-            if self.compiled is None:
-                self.compiled = native.lower(self._task, self.lowered)
-            return self.compiled
+            if self.native is None:
+                self.native = native_backend.lower(self._task, self.lowered)
+            return self.native
 
 
-class Run:
+class TaskRun:
     """One call of a task, with a source and a buffer for each of its ports."""
 
     def __init__(
-        self, replay: Replay, sources: list[Source], buffers: list[Buffer], keys: Any, native: bool
+        self,
+        task: CompiledTask,
+        sources: list[Source],
+        buffers: list[Buffer],
+        keys: Any,
+        native: bool,
     ) -> None:
-        self.replay = replay
+        self.task = task
         self.sources = sources
         self.buffers = buffers
         self.keys = keys
-        self.native = native and replay.device is CPU
+        self.native = native and task.device is CPU
         self.error: Any = None
         self._lowered: Any = None
         self._home: object = None
@@ -89,18 +94,18 @@ class Run:
                 error, self.error = self.error, None
                 failed = self._lowered.covered[self._failed_call]
                 units = self._lowered.units[failed.start : failed.stop]
-                self._finish_apart(failed.stop, failures.spoilt_by(error, units))
+                self._finish_apart(failed.stop, failures.mark_failed(error, units))
         finally:
             self._release()
 
     def attempt(self) -> None:
         """Make the calls. If one raises, stop there and keep its `error`."""
         frame = self._begin()
-        calls: list[tuple[Any, Any]] = self._lowered.fast_calls
+        calls: list[tuple[Any, Any]] = self._lowered.batched_calls
         at = 0
         try:
-            for function, pick in calls:
-                function(*pick(frame))
+            for function, get_arguments in calls:
+                function(*get_arguments(frame))
                 at += 1
         except Exception as error:
             self.error, self._failed_call = error, at
@@ -110,11 +115,11 @@ class Run:
 
     def with_spoilt_inputs(self) -> None:
         """The runtime calls this instead if something that it reads is spoilt."""
-        replay, buffers, running = self.replay, self.buffers, failures.running()
+        task, buffers, running = self.task, self.buffers, failures.running()
         spoilt: dict[Slot, Failure] = {}
         passed: dict[Failure, Failure] = {}
-        for at in replay.read:
-            buffer, slot = buffers[at], replay.lowered.ports[at]
+        for at in task.read:
+            buffer, slot = buffers[at], task.lowered.shared_slots[at]
             if (failure := buffer.failure) is None:
                 continue
             if failure not in passed:
@@ -122,10 +127,10 @@ class Run:
             spoilt[slot] = passed[failure]
             if buffer.array is None:
                 self.sources[at] = buffer
-                if at in replay.written and buffer.spec.nbytes == slot.spec.nbytes >= 0:
+                if at in task.written and buffer.spec.nbytes == slot.spec.nbytes >= 0:
                     buffer.fill(kernels.allocate(buffer.spec))
         # Writing all of an argument that is part of a spoilt tensor does not heal that tensor.
-        parts = [at for at in replay.written if not isinstance(self.sources[at], Buffer)]
+        parts = [at for at in task.written if not isinstance(self.sources[at], Buffer)]
         unhealed = {at: buffers[at].failure for at in parts}
         try:
             self._begin()
@@ -136,32 +141,32 @@ class Run:
             buffers[at].failure = buffers[at].failure or earlier
 
     def _begin(self) -> list[Any]:
-        replay = self.replay
-        device = replay.device
-        lowered: Any = replay.in_native_code() if self.native else replay.lowered
+        task = self.task
+        device = task.device
+        lowered: Any = task.native_code() if self.native else task.lowered
         self._lowered = lowered
         self._home = device.name if device is CPU else device._xp.cuda.get_current_stream().ptr
-        workspace = self._workspace = replay.workspaces.take(self._home, device, lowered.nbytes)
+        workspace = self._workspace = task.workspaces.take(self._home, device, lowered.nbytes)
         frame = self._frame = workspace.frame_for(lowered)
         for at, source in enumerate(self.sources):
             frame[at] = source.array
         if self.keys:
-            for place, position in lowered.drawn:
+            for place, position in lowered.random_keys:
                 frame[place] = self.keys[position]
         return frame
 
     def _finish_apart(self, first: int, spoilt: dict[Slot, Failure]) -> None:
-        written = {at: self.buffers[at] for at in self.replay.written}
+        written = {at: self.buffers[at] for at in self.task.written}
         failures.finish(self._lowered, first, self._frame, written, spoilt)
         self._fill()
 
     def _fill(self) -> None:
-        for at in self.replay.made:
+        for at in self.task.created:
             if self.buffers[at].failure is None:
                 self.buffers[at].fill(self._frame[at])
 
     def _release(self) -> None:
         self._frame.clear()  # a failure's traceback holds it
         if self._workspace is not None:
-            self.replay.workspaces.give_back(self._home, self._workspace)
+            self.task.workspaces.give_back(self._home, self._workspace)
             self._workspace = None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+
 from aioflow.devices import CPU, Device
 from aioflow.graphs.execution.workspaces import Workspaces
 from aioflow.runtime import (
@@ -20,13 +22,15 @@ GPU_STREAMS = 4
 
 
 class Resources:
-    def __init__(self, name: str, origin: Callsite) -> None:
+    def __init__(self, name: str, callsite: Callsite) -> None:
         self.workspaces = Workspaces()
-        self.microseconds = 0.0  # an estimate of what its calls have spent in NumPy
-        self._name, self._origin = name, origin
+        self.numpy_microseconds = 0.0  # an estimate of what its calls have spent in NumPy
+        self.compile_lock = threading.RLock()
+        self._name, self._callsite = name, callsite
         self._streams: dict[tuple[str, int], RunQueue] = {}
 
     def queue(self, device: Device, branch: int) -> RunQueue:
+        """Where a task of this branch runs."""
         entered = entered_stream.get()
         if entered is not None and entered.stream.device is device:
             return queue_of(entered.stream)
@@ -35,7 +39,9 @@ class Resources:
         if queue is None:
             name = self._name if device is CPU else f"{self._name}-{device}-{key[1]}"
             # On the CPU it is a pool, which takes a further thread when a second task is ready.
-            own = new_queue(name, self._origin, device is CPU, device._new_launcher, owner="graph")
+            own = new_queue(
+                name, self._callsite, device is CPU, device._new_launcher, owner="graph"
+            )
             queue = self._streams.setdefault(key, own)
         # However many graphs are alive, half of the threads are left for other uses.
         if not queue.workers and 2 * scheduler.pool.thread_count() >= get_options().max_threads:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from aioflow.graphs.ir import Node, Operand, Slot
 
 if TYPE_CHECKING:
-    from aioflow.graphs.passes.lowering import Lowered
+    from aioflow.graphs.passes.lowering import LoweredTask
 
 Frame = list[Any]
 
@@ -29,26 +29,26 @@ class Unit(NamedTuple):
 
 
 class Backend(Protocol):
-    def fuses(self, earlier: Node, later: Node) -> bool:
+    def can_fuse(self, earlier: Node, later: Node) -> bool:
         """Whether two nodes that meet on the same elements may be in one region."""
 
     def split(self, nodes: Sequence[Node]) -> list[list[Node]]:
         """Nodes that fuse pair by pair, as regions in an order to run them."""
 
-    def microseconds(self, nodes: Sequence[Node]) -> float:
+    def estimate_microseconds(self, nodes: Sequence[Node]) -> float:
         """Roughly how long a region keeps its stream while the device could do other work."""
 
-    def fused(self, nodes: Sequence[Node], inner: Set[Slot]) -> Call | None:
+    def region_call(self, nodes: Sequence[Node], inner: Set[Slot]) -> Call | None:
         """A region as one call that stores none of `inner`; None to run its nodes one by one."""
 
-    def single(self, node: Node) -> Call:
+    def node_call(self, node: Node) -> Call:
         """A node that fills its targets."""
 
-    def joins(self, unit: Unit) -> bool:
+    def can_batch(self, unit: Unit) -> bool:
         """Whether it can be part of a stretch that is started with one call."""
 
-    def joined(self, units: range, lowered: Lowered) -> Callable[[Frame], None] | None:
+    def batched_call(self, units: range, lowered: LoweredTask) -> Callable[[Frame], None] | None:
         """That call, if it is worth having. The stretch's results are allocated before it."""
 
-    def precompile(self, lowered: Lowered) -> None:
+    def precompile(self, lowered: LoweredTask) -> None:
         """Compile now the kernels that would otherwise be compiled at their first launch."""

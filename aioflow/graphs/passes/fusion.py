@@ -20,7 +20,7 @@ class Region:
     """Nodes that run as one; often a single node that fuses with nothing."""
 
     nodes: list[Node]
-    before: set[Region] = dataclasses.field(default_factory=set)
+    predecessors: set[Region] = dataclasses.field(default_factory=set)
 
     @property
     def device(self) -> Device:
@@ -35,10 +35,10 @@ def fuse(nodes: Sequence[Node], backend_of: Callable[[Device], Backend]) -> list
     """The regions in an order to run them, as near to program order as can be."""
     edges = [
         {
-            earlier: aligned and backend_of(node.device).fuses(nodes[earlier], node)
-            for earlier, aligned in before.items()
+            earlier: aligned and backend_of(node.device).can_fuse(nodes[earlier], node)
+            for earlier, aligned in predecessors.items()
         }
-        for node, before in zip(nodes, dependencies(nodes), strict=True)
+        for node, predecessors in zip(nodes, dependencies(nodes), strict=True)
     ]
     call_outs = [index for index, node in enumerate(nodes) if node.kind is Kind.CALL_OUT]
     in_turn = dict(zip(call_outs[1:], call_outs, strict=False))
@@ -51,8 +51,8 @@ def fuse(nodes: Sequence[Node], backend_of: Callable[[Device], Backend]) -> list
             index = leaders[index]
         return index
 
-    for index, before in enumerate(edges):
-        for earlier, fusable in before.items():
+    for index, predecessors in enumerate(edges):
+        for earlier, fusable in predecessors.items():
             if fusable and stages[earlier] == stages[index]:
                 leaders[leader(earlier)] = index
     groups: dict[int, list[Node]] = {}
@@ -69,26 +69,28 @@ def fuse(nodes: Sequence[Node], backend_of: Callable[[Device], Backend]) -> list
         for part in backend_of(nodes[own].device).split(groups[own])
     ]
     region_of = {node: region for region in regions for node in region.nodes}
-    for node, before in zip(nodes, edges, strict=True):
+    for node, predecessors in zip(nodes, edges, strict=True):
         region = region_of[node]
-        region.before |= {region_of[nodes[each]] for each in before} - {region}
+        region.predecessors |= {region_of[nodes[each]] for each in predecessors} - {region}
     return regions
 
 
 def _stages(edges: list[dict[int, bool]], in_turn: dict[int, int]) -> list[int]:
     stages: list[int] = []
     after: list[dict[int, bool]] = [{} for _ in edges]
-    for index, before in enumerate(edges):
+    for index, predecessors in enumerate(edges):
         if index in in_turn:
-            before = before | {in_turn[index]: False}
-        stages.append(max([0, *[stages[each] + (not fuses) for each, fuses in before.items()]]))
-        for each, fuses in before.items():
-            after[each][index] = fuses
+            predecessors = predecessors | {in_turn[index]: False}
+        stages.append(
+            max([0, *[stages[each] + (not can_fuse) for each, can_fuse in predecessors.items()]])
+        )
+        for each, can_fuse in predecessors.items():
+            after[each][index] = can_fuse
     # A node that could run early waits, if it can then join one that uses it.
     for index in reversed(range(len(edges))):
         if later := after[index].items():
-            latest = min(stages[each] - (not fuses) for each, fuses in later)
-            if any(fuses and stages[each] == latest for each, fuses in later):
+            latest = min(stages[each] - (not can_fuse) for each, can_fuse in later)
+            if any(can_fuse and stages[each] == latest for each, can_fuse in later):
                 stages[index] = latest
     return stages
 

@@ -15,30 +15,33 @@ import numpy as np
 from aioflow.devices import CPU, Device
 from aioflow.devices.cpu.memory import POOLED_BYTES
 from aioflow.devices.interface import Array
-from aioflow.graphs import blame
-from aioflow.graphs.ir import Drawn, Kind, Late, Operand, Ref, Scratch, Slot, slots_of
+from aioflow.graphs.ir import DynamicView, Kind, Operand, RandomKey, Ref, Scratch, Slot, slots_of
 from aioflow.graphs.passes import frame_ops
 from aioflow.graphs.passes.backend import Backend, Frame, Unit
 from aioflow.graphs.passes.fusion import Region
-from aioflow.graphs.passes.memory_planner import Planner
+from aioflow.graphs.passes.memory_planner import MemoryPlanner
 from aioflow.tensor import Layout, Scalar, Spec, kernels, layout
 
 Instruction = tuple[Callable[..., object], Callable[[Frame], Sequence[Any]]]
 
 
-class Lowered:
+class LoweredTask:
     """The frame starts with the arrays of `ports`, the slots that the task shares with others."""
 
-    def __init__(self, regions: Sequence[Region], ports: Sequence[Slot], backend: Backend) -> None:
-        nodes, shared = [node for region in regions for node in region.nodes], set(ports)
+    def __init__(
+        self, regions: Sequence[Region], shared_slots: Sequence[Slot], backend: Backend
+    ) -> None:
+        nodes, shared = [node for region in regions for node in region.nodes], set(shared_slots)
         self.device = regions[0].device
-        self.regions, self.ports = regions, ports
+        self.regions, self.shared_slots = regions, shared_slots
         self.calls: list[Instruction] = []
         self.units = _units(regions, shared, backend)
         self.starts: list[int] = []  # of each unit's calls, and the end of the last
-        self.drawn: list[tuple[int, int]] = []  # places in the frame, and the keys to put there
-        self._frame: Frame = [None] * len(self.ports)
-        self._bases = {slot: place for place, slot in enumerate(self.ports)}
+        self.random_keys: list[
+            tuple[int, int]
+        ] = []  # places in the frame, and the keys to put there
+        self._frame: Frame = [None] * len(self.shared_slots)
+        self._bases = {slot: place for place, slot in enumerate(self.shared_slots)}
         self._block = self._new_place()  # the workspace's
         self.notes = self._new_place()  # a dict for what a backend keeps with the workspace
         self._guarded: dict[int, Instruction] = {}  # calls again, under their traced `errstate`
@@ -47,13 +50,13 @@ class Lowered:
         self._releases: set[int] = set()
         self._planned: dict[tuple[Slot, Any], int] = {}
         self._loose_views: dict[Slot, list[int]] = {}
-        self._planner = Planner()
+        self._planner = MemoryPlanner()
         # A user's op may keep its arguments, so they must not be in memory that is used again.
         unplanned = shared | {
             ref.slot
             for node in nodes
-            if node.kind in (Kind.MAKE, Kind.USER)
-            for ref in (*node.targets, *(node.refs if node.kind is Kind.USER else ()))
+            if node.kind in (Kind.RETURNS_RESULT, Kind.CUSTOM)
+            for ref in (*node.targets, *(node.refs if node.kind is Kind.CUSTOM else ()))
         }
         for slot in slots_of(nodes):
             slot.planned = slot not in unplanned
@@ -65,10 +68,10 @@ class Lowered:
         self.starts.append(len(self.calls))
         self.nbytes = self._planner.nbytes
         # The same work in fewer calls, each with the units that it covers.
-        self.fast_calls: list[Instruction] = []
+        self.batched_calls: list[Instruction] = []
         self.covered: list[range] = []
         self._join_stretches(backend)
-        self.interruptible = any(_is_interpreted(function) for function, _ in self.fast_calls)
+        self.interruptible = any(_is_interpreted(function) for function, _ in self.batched_calls)
 
     def base(self, slot: Slot) -> int:
         """The place of a slot that is not planned."""
@@ -88,7 +91,7 @@ class Lowered:
     def allocations_of(self, units: range) -> list[Instruction]:
         return [self.calls[at] for at in self._numbers(units) if at in self._allocations]
 
-    def launches_of(self, units: range) -> list[Instruction]:
+    def kernel_calls_of(self, units: range) -> list[Instruction]:
         """Their calls but for those that allocate and release, and under no `errstate`."""
         numbers = self._numbers(units)
         left_out = self._allocations.intersection(numbers) | self._releases.intersection(numbers)
@@ -99,7 +102,7 @@ class Lowered:
         frame = self._frame.copy()
         frame[self._block], frame[self.notes] = block, {}
         for (slot, view), place in self._planned.items():
-            frame[place] = viewed(self.device, self.array_of(slot, frame), view)
+            frame[place] = apply_view(self.device, self.array_of(slot, frame), view)
         for place, scratch in self._scratch.items():
             frame[place] = self.device._empty((scratch.size,), scratch.dtype)
             frame[place][...] = 0
@@ -110,22 +113,22 @@ class Lowered:
 
     def _join_stretches(self, backend: Backend) -> None:
         start = 0
-        for joins, group in itertools.groupby(self.units, backend.joins):
+        for can_batch, group in itertools.groupby(self.units, backend.can_batch):
             covered = range(start, start := start + len(list(group)))
-            joined = backend.joined(covered, self) if joins else None
-            if joined is None:
+            batched_call = backend.batched_call(covered, self) if can_batch else None
+            if batched_call is None:
                 for at in covered:
-                    self.fast_calls += (calls := self.calls_of(range(at, at + 1)))
+                    self.batched_calls += (calls := self.calls_of(range(at, at + 1)))
                     self.covered += [range(at, at + 1)] * len(calls)
                 continue
-            calls = [*self.allocations_of(covered), (joined, frame_ops.whole_frame)]
+            calls = [*self.allocations_of(covered), (batched_call, frame_ops.whole_frame)]
             calls += [self.calls[at] for at in self._numbers(covered) if at in self._releases]
-            self.fast_calls += calls
+            self.batched_calls += calls
             self.covered += [covered] * len(calls)
 
     def _add(self, unit: Unit, spent: list[Slot]) -> None:
         node = unit.nodes[0]
-        made = {ref.slot for each in unit.nodes for ref in each.targets[: each.made]}
+        made = {ref.slot for each in unit.nodes for ref in each.targets[: each.num_results]}
         for slot in unit.slots:
             if slot not in made:
                 continue
@@ -139,15 +142,15 @@ class Lowered:
                 if over is not None:
                     spent.remove(over)
         if unit.call is None:
-            function = blame.guarded(node, node.function)
-            pick = picker([self._place(each) for each in node.operands])
-            self._on_frame(_assign, self.base(node.targets[0].slot), function, pick)
+            function = node.with_errstate(node.function)
+            get_arguments = register_getter([self._place(each) for each in node.operands])
+            self._on_frame(_assign, self.base(node.targets[0].slot), function, get_arguments)
         else:
             function, arguments = unit.call
-            pick = picker([self._place(each) for each in arguments])
-            if len(unit.nodes) == 1 and node.errors:
-                self._guarded[len(self.calls)] = blame.guarded(node, function), pick
-            self.calls.append((function, pick))
+            get_arguments = register_getter([self._place(each) for each in arguments])
+            if len(unit.nodes) == 1 and node.errstate:
+                self._guarded[len(self.calls)] = node.with_errstate(function), get_arguments
+            self.calls.append((function, get_arguments))
         for slot in spent:
             if not slot.planned:
                 self._releases.add(len(self.calls))
@@ -167,7 +170,7 @@ class Lowered:
     def _to_write_over(self, unit: Unit, spent: list[Slot]) -> Slot | None:
         """An operand of a lone elementwise op that is not needed again: it is in the cache."""
         node = unit.nodes[0]
-        if len(unit.nodes) == 1 and node.kind is Kind.MAP and node.made:
+        if len(unit.nodes) == 1 and node.kind is Kind.ELEMENTWISE and node.num_results:
             for ref in node.refs:
                 if (
                     ref[1:] == node.targets[0][1:]
@@ -181,9 +184,9 @@ class Lowered:
     def _place(self, operand: Operand) -> int:
         if type(operand) is Scalar:
             return self._new_place(operand.array)
-        if type(operand) is Drawn:
-            self.drawn.append((self._new_place(), operand.position))
-            return self.drawn[-1][0]
+        if type(operand) is RandomKey:
+            self.random_keys.append((self._new_place(), operand.position))
+            return self.random_keys[-1][0]
         if type(operand) is Scratch:
             self._scratch[place := self._new_place()] = operand
             return place
@@ -218,9 +221,9 @@ class Lowered:
         self.calls.append((partial(function, *settled), frame_ops.whole_frame))
 
 
-def viewed(device: Device, array: Array, view: Late | Layout | None) -> Array:
-    if isinstance(view, Late):
-        return view.take(viewed(device, array, view.parent))
+def apply_view(device: Device, array: Array, view: DynamicView | Layout | None) -> Array:
+    if isinstance(view, DynamicView):
+        return view.take(apply_view(device, array, view.parent))
     return array if view is None else device._view(array, *view)
 
 
@@ -231,17 +234,19 @@ def _units(regions: Sequence[Region], shared: Set[Slot], backend: Backend) -> li
         nodes, slots = region.nodes, slots_of(region.nodes)
         inner = {slot for slot in slots if users[slot] == 1 and slot not in shared}
         inner -= {ref.slot for node in nodes for ref in (*node.refs, *node.targets) if ref.view}
-        if (call := backend.fused(nodes, inner)) is not None:
+        if (call := backend.region_call(nodes, inner)) is not None:
             stored = {each.slot: None for each in call.arguments if type(each) is Ref}
             units.append(Unit(nodes, call, list(stored)))
             continue
         for node in nodes:
-            call = None if node.kind in (Kind.MAKE, Kind.USER) else backend.single(node)
+            call = (
+                None if node.kind in (Kind.RETURNS_RESULT, Kind.CUSTOM) else backend.node_call(node)
+            )
             units.append(Unit([node], call, list(slots_of([node]))))
     return units
 
 
-def picker(places: Sequence[int]) -> Callable[[Frame], Sequence[Any]]:
+def register_getter(places: Sequence[int]) -> Callable[[Frame], Sequence[Any]]:
     if len(places) > 1:
         return itemgetter(*places)
     return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
@@ -256,9 +261,11 @@ def _allocate(place: int, spec: Spec, frame: Frame) -> None:
     frame[place] = kernels.allocate(spec)
 
 
-def _assign(place: int, function: Callable[..., Array], pick: Any, frame: Frame) -> None:
-    frame[place] = function(*pick(frame))
+def _assign(place: int, function: Callable[..., Array], get_arguments: Any, frame: Frame) -> None:
+    frame[place] = function(*get_arguments(frame))
 
 
-def _take_view(place: int, base: int, device: Device, view: Late | Layout, frame: Frame) -> None:
-    frame[place] = viewed(device, frame[base], view)
+def _take_view(
+    place: int, base: int, device: Device, view: DynamicView | Layout, frame: Frame
+) -> None:
+    frame[place] = apply_view(device, frame[base], view)

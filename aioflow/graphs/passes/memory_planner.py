@@ -9,7 +9,7 @@ from aioflow.graphs.ir import Slot
 _ALIGNMENT = 256
 
 
-class Planner:
+class MemoryPlanner:
     """Gives each slot an offset, reusing the places of those that have been released."""
 
     def __init__(self) -> None:

@@ -14,14 +14,14 @@ from aioflow.graphs.ir import Kind, Node
 from aioflow.graphs.passes.backend import Backend
 from aioflow.graphs.passes.fusion import Region
 
-_WORTH_A_BRANCH = 300.0  # microseconds
+_MIN_BRANCH_MICROSECONDS = 300.0  # microseconds
 
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Task:
     branch: int
     regions: list[Region]
-    before: set[Task]
+    predecessors: set[Task]
 
     @property
     def device(self) -> Device:
@@ -36,7 +36,7 @@ class Task:
         return [node for region in self.regions for node in region.nodes]
 
 
-def cut(regions: Sequence[Region], backend_of: Callable[[Device], Backend]) -> list[Task]:
+def partition(regions: Sequence[Region], backend_of: Callable[[Device], Backend]) -> list[Task]:
     """The tasks, in an order to issue them."""
     branches = _branches({each: _cost(each, backend_of(each.device)) for each in regions})
     # Work is also kept apart by the call-outs that it waits for, so the rest can overlap those.
@@ -44,12 +44,15 @@ def cut(regions: Sequence[Region], backend_of: Callable[[Device], Backend]) -> l
     groups: dict[Region, Hashable] = {}
     for index, region in enumerate(regions):
         awaited[region] = region.calls_out << index
-        for earlier in region.before:
+        for earlier in region.predecessors:
             awaited[region] |= awaited[earlier]
         own = branches[region], region.device, awaited[region]
         groups[region] = region if region.calls_out else own
     needed_elsewhere = {
-        earlier for each in regions for earlier in each.before if groups[earlier] != groups[each]
+        earlier
+        for each in regions
+        for earlier in each.predecessors
+        if groups[earlier] != groups[each]
     }
     tasks: list[Task] = []
     task_of: dict[Region, Task] = {}
@@ -57,13 +60,13 @@ def cut(regions: Sequence[Region], backend_of: Callable[[Device], Backend]) -> l
     for region in regions:
         group = groups[region]
         task = open_tasks.pop(group, None)
-        before = {task_of[earlier] for earlier in region.before}
-        foreign = {task_of[each] for each in region.before if groups[each] != group}
-        if task is None or not foreign <= task.before:
+        predecessors = {task_of[earlier] for earlier in region.predecessors}
+        foreign = {task_of[each] for each in region.predecessors if groups[each] != group}
+        if task is None or not foreign <= task.predecessors:
             task = Task(branches[region], [], set())
             tasks.append(task)
         task.regions.append(region)
-        task.before |= before - {task}
+        task.predecessors |= predecessors - {task}
         task_of[region] = task
         if region not in needed_elsewhere:
             open_tasks[group] = task
@@ -75,7 +78,7 @@ def _branches(costs: dict[Region, float]) -> dict[Region, int]:
     ends: dict[Region, tuple[float, int]] = {}
     parents: dict[Region, Region | None] = {}
     for index, region in enumerate(regions):
-        parent = parents[region] = max(region.before, key=ends.__getitem__, default=None)
+        parent = parents[region] = max(region.predecessors, key=ends.__getitem__, default=None)
         ends[region] = weights[region] + (0 if parent is None else ends[parent][0]), index
     heirs: dict[Region | None, Region] = {}
     for region in reversed(regions):
@@ -88,7 +91,7 @@ def _branches(costs: dict[Region, float]) -> dict[Region, int]:
     count = 0
     for region in regions:
         parent = parents[region]
-        if heirs[parent] is not region and weights[region] >= _WORTH_A_BRANCH:
+        if heirs[parent] is not region and weights[region] >= _MIN_BRANCH_MICROSECONDS:
             count += 1
             branches[region] = count
         elif parent in branches:
@@ -99,11 +102,11 @@ def _branches(costs: dict[Region, float]) -> dict[Region, int]:
     wanted: dict[Region, int] = {}
     for region in reversed(regions):
         branch = branches.setdefault(region, wanted.get(region, 0))
-        wanted.update(dict.fromkeys(region.before, branch))
+        wanted.update(dict.fromkeys(region.predecessors, branch))
     return {region: branches[region] for region in regions}
 
 
 def _cost(region: Region, backend: Backend) -> float:
-    if region.nodes[0].kind is Kind.USER:
-        return _WORTH_A_BRANCH  # it could take any time
-    return 0 if region.calls_out else backend.microseconds(region.nodes)
+    if region.nodes[0].kind is Kind.CUSTOM:
+        return _MIN_BRANCH_MICROSECONDS  # it could take any time
+    return 0 if region.calls_out else backend.estimate_microseconds(region.nodes)

@@ -10,7 +10,7 @@ from aioflow.graphs.ir import Kind, Node, Operand, Ref, Slot
 from aioflow.tensor import OPS, Scalar
 
 
-def without_dead(nodes: Sequence[Node], results: Sequence[Ref]) -> list[Node]:
+def eliminate_dead_code(nodes: Sequence[Node], results: Sequence[Ref]) -> list[Node]:
     needed = {each.slot for each in results}
     kept = []
     for node in reversed(nodes):
@@ -22,7 +22,9 @@ def without_dead(nodes: Sequence[Node], results: Sequence[Ref]) -> list[Node]:
     return kept[::-1]
 
 
-def without_repeats(nodes: Sequence[Node], results: Sequence[Ref]) -> tuple[list[Node], list[Ref]]:
+def eliminate_common_subexpressions(
+    nodes: Sequence[Node], results: Sequence[Ref]
+) -> tuple[list[Node], list[Ref]]:
     """Only slots that are written once are merged, and never two that the caller gets."""
     writes_left = Counter(each.slot for node in nodes for each in node.targets)
     single = {slot for slot, count in writes_left.items() if count == 1}
@@ -38,9 +40,9 @@ def without_repeats(nodes: Sequence[Node], results: Sequence[Ref]) -> tuple[list
     for node in nodes:
         if any(each.slot in merged for each in node.refs):
             node.set_operands([renamed(each) for each in node.operands])
-        if node.identity is not None and (slot := node.targets[0].slot) in single:
+        if node.cse_key is not None and (slot := node.targets[0].slot) in single:
             same = _copied(node, writes_left) if slot not in returned else None
-            key = node.identity, *[_value(each, writes_left) for each in node.operands]
+            key = node.cse_key, *[_value(each, writes_left) for each in node.operands]
             same = same or _remembered(seen, key, slot)
             if same is not slot and not (slot in returned and same in returned):
                 merged[slot] = same
@@ -55,7 +57,7 @@ def without_repeats(nodes: Sequence[Node], results: Sequence[Ref]) -> tuple[list
 
 def _copied(node: Node, writes_left: Counter[Slot]) -> Slot | None:
     """The slot of which `node` makes a plain copy, if that never changes again."""
-    if node.kind is Kind.MAP and node.op in (OPS["copy"], OPS["astype"]) and node.refs:
+    if node.kind is Kind.ELEMENTWISE and node.op in (OPS["copy"], OPS["astype"]) and node.refs:
         source, target = node.refs[0], node.targets[0]
         if source.view is None and source[2:] == target[2:] and not writes_left[source.slot]:
             return source.slot

@@ -1,51 +1,33 @@
-"""Runs a function on stand-ins for its arguments, and records its ops instead of issuing them."""
+"""Runs a function on placeholder tensors, and logs its ops instead of issuing them.
+
+The caller's thread waits for this, so it does the least that it can. `ir_builder` does the rest.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NoReturn, cast
 
 import numpy as np
 
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array
-from aioflow.graphs import pytree
-from aioflow.graphs.ir import Drawn, Kind, Late, Node, Operand, Ref, Slot, whole
-from aioflow.graphs.trace import array_calls
+from aioflow.graphs.ir import Node, Ref, Slot
+from aioflow.graphs.trace.ir_builder import REDUCTIONS, Entry, IrBuilder
 from aioflow.runtime import (
     AioflowError,
     EnteredStream,
     Stream,
+    TreeDef,
     capture_callsite,
+    entered_scope,
     entered_stream,
     format_line,
     new_failure,
+    tree_flatten,
 )
-from aioflow.tensor import (
-    NEVER_IN_CALLER,
-    OPS,
-    Buffer,
-    Compute,
-    LateView,
-    Layout,
-    Plan,
-    Scalar,
-    Source,
-    Spec,
-    Tensor,
-    Update,
-    View,
-    layout,
-    tensor_through,
-    tracer,
-)
-
-_REDUCTIONS = frozenset("all any argmax argmin max mean min prod std sum var".split())  # noqa: SIM905
-_CALL_COST = 500  # this and the next in nanoseconds
-_UNPLANNED_PACE = 3  # for each element of a step or a random op
+from aioflow.tensor import Buffer, Compute, Plan, Spec, Tensor, tensor_through, tracer
 
 
 class TraceError(AioflowError, RuntimeError):
@@ -54,78 +36,63 @@ class TraceError(AioflowError, RuntimeError):
 
 @dataclasses.dataclass(slots=True)
 class Recording:
-    nodes: list[Node]
+    """A function's ops, and all that a call must know about them before they are compiled."""
+
     arguments: list[Slot]
-    actions: list[Callable[[], object]]  # for the caller, at the start of each call
-    results: list[Ref]
-    writable: list[bool]
-    tree: pytree.Tree
-    slots: dict[Buffer, Slot]  # of every stand-in and captured tensor
+    log: list[Entry] = dataclasses.field(default_factory=list)
+    # Of every placeholder and captured tensor.
+    slots: dict[Buffer, Slot] = dataclasses.field(default_factory=dict)
+    # The arguments and captured tensors that ops use, in order of first use, and those they update.
+    used: dict[Slot, None] = dataclasses.field(default_factory=dict)
+    updated: set[Slot] = dataclasses.field(default_factory=set)
+    # What the caller does at the start of each call, such as drawing random keys.
+    actions: list[Callable[[], object]] = dataclasses.field(default_factory=list)
+    devices: set[Device] = dataclasses.field(default_factory=set)
+    has_call_outs: bool = False
+    has_custom_ops: bool = False
+    # For each op that native code might speed up, how many elements it processes.
+    cpu_op_sizes: list[int] = dataclasses.field(default_factory=list)
+    results: list[Ref] = dataclasses.field(default_factory=list)
+    writable_results: list[bool] = dataclasses.field(default_factory=list)
+    result_tree: TreeDef = None
+
+    def build_nodes(self) -> list[Node]:
+        return IrBuilder(self.slots).build(self.log)
 
 
 def record(name: str, function: Callable[..., Any], specs: Sequence[Spec]) -> Recording:
     """Trace `function`, which takes one tensor for each of `specs`."""
-    trace = _Trace(name)
-    arguments = [Slot(spec, external=True) for spec in specs]
+    recording = Recording([Slot(spec, external=True) for spec in specs])
+    recorder = _Recorder(name, recording)
     leaves: list[Tensor] = []
-    # As a stream it keeps ops from running in the caller, and `submit` asks it for its queue.
-    entered = entered_stream.set(EnteredStream(cast(Stream, trace), None))
-    tracing = tracer.set(trace)
+    # Entered as a stream, the recorder keeps ops from running in the caller and refuses `submit`.
+    entered = entered_stream.set(EnteredStream(cast(Stream, recorder), None))
+    tracing = tracer.set(recorder)
     try:
-        tree = pytree.flatten(function(*map(trace.stand_in, arguments)), leaves)
-        # A copy, so that no result shares memory with an argument or with another call's.
-        leaves = [each.__copy__() if trace.ref_of(each).slot.external else each for each in leaves]
-        results = [trace.ref_of(each) for each in leaves]
+        returned = function(*map(recorder.placeholder, recording.arguments))
+        recording.result_tree = tree_flatten(returned, leaves, (Tensor,))
+        # A copy, so that no result shares memory with an argument or with another call's result.
+        leaves = [x.__copy__() if recorder.slot_of(x).external else x for x in leaves]
     finally:
         tracer.reset(tracing)
         entered_stream.reset(entered)
-        trace.ended = True
-    writable = [each._view is None or each._view.writable for each in leaves]
-    return Recording(trace.nodes, arguments, trace.actions, results, writable, tree, trace.slots)
+        recorder.ended = True
+    recording.results = list(map(IrBuilder(recording.slots).ref_of, leaves))
+    recording.writable_results = [x._view is None or x._view.writable for x in leaves]
+    return recording
 
 
-def call_with(
-    name: str, function: Any, tree: pytree.Tree, has_keywords: bool, *stand_ins: Tensor
-) -> Any:
-    """Call `function` on new containers like the caller's, which it must leave as they are."""
-    given = pytree.rebuild(tree, iter(stand_ins))
-    args, keywords = given if has_keywords else (given, {})
-    before = [(key, pytree.contents(each)) for key, each in (*enumerate(args), *keywords.items())]
-    result = function(*args, **keywords)
-    for key, contents in before:
-        if (path := pytree.first_change(contents)) is not None:
-            label, where = _parameter(function, key)
-            raise TraceError(
-                f"graph {name!r}{where} changes {label}{path}, in an argument, which a replay "
-                "would not do. Return the new value, or update a tensor in place, as in "
-                "`tensor[...] = value`"
-            )
-    return result
+class _Recorder:
+    """Implements `tensor.Tracer`. Used by one thread."""
 
+    device = None  # it stands in for a stream, and every stream has this attribute
 
-def _parameter(function: Any, key: int | str) -> tuple[str, str]:
-    """The name of an argument, and where the function is defined."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    where = "" if code is None else f" at {code.co_filename}:{code.co_firstlineno}"
-    if isinstance(key, str):
-        return key, where
-    names = code.co_varnames[inspect.ismethod(function) : code.co_argcount] if code else ()
-    return names[key] if key < len(names) else f"args[{key}]", where
-
-
-class _Trace:
-    """Implements `tensor.tracing.Tracer`. Used by one thread."""
-
-    device = None  # as a stream, it is on none
-
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, recording: Recording) -> None:
         self.name = name
-        self.nodes: list[Node] = []
-        self.actions: list[Callable[[], object]] = []
         self.ended = False
-        self.slots: dict[Buffer, Slot] = {}
-        self._errors = np.geterr()
-        # Stand-ins are spoilt, so whatever is done with one outside the trace fails with this.
+        self._recording = recording
+        self._errstate = np.geterr()
+        # Placeholders are marked as failed, so any use of one outside the trace raises this.
         self._escaped = new_failure(
             None,
             TraceError(
@@ -135,20 +102,14 @@ class _Trace:
             ),
         )
 
-    def stand_in(self, slot: Slot) -> Tensor:
+    def placeholder(self, slot: Slot) -> Tensor:
         buffer = Buffer(slot.spec)
         buffer.failure = self._escaped
-        self.slots[buffer] = slot
+        self._recording.slots[buffer] = slot
         return Tensor(buffer, None, slot.spec, None)
 
-    def ref_of(self, tensor: Tensor) -> Ref:
-        spec = tensor._latest_spec()
-        slot = self.slots.get(tensor._buffer) or self._capture(tensor)
-        view = _view_of(tensor._view)
-        shape = slot.spec.shape
-        if slot.captured is None and shape is not None and view == layout.contiguous(shape):
-            view = None
-        return Ref(slot, view, spec.shape, spec.dtype)
+    def slot_of(self, tensor: Tensor) -> Slot:
+        return self._recording.slots.get(tensor._buffer) or self._capture(tensor)
 
     def refuse(self, what: str) -> NoReturn:
         where = format_line(capture_callsite())
@@ -158,40 +119,19 @@ class _Trace:
         )
 
     def apply(self, plan: Plan, values: Sequence[Any], params: dict[str, Any]) -> Tensor:
-        op, spec = plan.op, plan.spec
-        operands, device = self._operands(values), spec.device
-        known = all(type(each) is not Ref or each.known for each in operands)
-        function: Callable[..., Any]
-        if array_calls.takes_few_rows(op, operands, params, spec):
-            kind, function = Kind.FILL, array_calls.take_rows
-        elif spec.nbytes < 0 or not op.fills:
-            kind, function = Kind.MAKE, partial(array_calls.produce, op, spec, params)
-        else:
-            kind, function = Kind.FILL, partial(op.compute, device, **params)
-            if known and (op.elementwise or op is OPS["full"]):
-                kind = Kind.MAP
-            elif known and op.name in _REDUCTIONS and len(operands) == 1:
-                kind = Kind.REDUCE
-        node, tensors = self._add(kind, op.name, device, function, [spec], [], operands)
-        node.op, node.params, node.cost = op, params, _CALL_COST + plan.cost
-        node.identity = op, device, pytree.flatten(params, [])
-        return tensors[0]
+        name, spec = plan.op.name, plan.spec
+        made = self._log(IrBuilder.apply, (plan, params), name, spec.device, values, (), (spec,))
+        if spec.device is CPU and name != "matmul":
+            processed = values[0]._spec if name in REDUCTIONS else spec
+            self._recording.cpu_op_sizes.append(max(processed.size, 0))
+        return made[0]
 
     def write(self, plan: Plan, values: Sequence[Any], params: dict[str, Any]) -> None:
         *values, target = values
-        update = plan.op
-        assert isinstance(update, Update)
-        name, write, whole = update.name, update.compute, update.whole
-        ref, operands = self.ref_of(target), self._operands(values)
-        function = partial(write, target.device, **params)
-        node, _ = self._add(Kind.FILL, name, target.device, function, [], [ref], operands)
-        node.cost = _CALL_COST + plan.cost
-        node.overwrites = whole and ref.known and ref.size == ref.slot.spec.size
-        op = OPS["copy"] if write is OPS["copy"].compute else OPS.get(name)
-        overlaps = any(each.slot is ref.slot and each != ref for each in node.refs)
-        known = ref.known and all(each.known for each in node.refs)
-        if op is not None and op.compute is write and op.elementwise and known and not overlaps:
-            node.kind, node.op = Kind.MAP, op
+        name, spec = plan.op.name, target._spec
+        self._log(IrBuilder.write, (plan, params), name, spec.device, values, (target,), ())
+        if spec.device is CPU and IrBuilder.elementwise_op(plan) is not None:
+            self._recording.cpu_op_sizes.append(max(spec.size, 0))
 
     def step(
         self,
@@ -202,31 +142,24 @@ class _Trace:
         updated: int,
         results: Sequence[Spec],
     ) -> list[Tensor]:
-        operands = self._operands(values)
-        updates = cast(list[Ref], operands[:updated])
-        function = partial(array_calls.step, compute, device, len(results), updated)
-        reads = operands[updated:]
-        return self._add(Kind.FILL, name, device, function, results, updates, reads)[1]
+        reads, updates = values[updated:], values[:updated]
+        return self._log(IrBuilder.step, (compute,), name, device, reads, updates, results)
 
     def custom(self, name: str, call: Callable[[], Any], spec: Spec) -> Tensor:
         leaves: list[Tensor] = []
-        tree = pytree.flatten(call, leaves)
-        function = partial(array_calls.custom, name, tree, spec)
-        operands: list[Operand] = [self.ref_of(each) for each in leaves]
-        node, tensors = self._add(Kind.USER, name, spec.device, function, [spec], [], operands)
-        node.identity = tree, spec
-        return tensors[0]
+        tree = tree_flatten(call, leaves, (Tensor,))
+        self._recording.has_custom_ops = True
+        return self._log(IrBuilder.custom, (tree,), name, spec.device, leaves, (), (spec,))[0]
 
     def draw(
         self, name: str, fill: Callable[[Array, Any], object], key: Callable[[], Any], spec: Spec
     ) -> Tensor:
-        self.actions.append(key)
-        return self._add(Kind.FILL, name, CPU, fill, [spec], [], [Drawn(len(self.actions) - 1)])[1][
-            0
-        ]
+        position = len(self._recording.actions)
+        self._recording.actions.append(key)
+        return self._log(IrBuilder.draw, (fill, position), name, CPU, (), (), (spec,))[0]
 
     def each_call(self, action: Callable[[], object]) -> None:
-        self.actions.append(action)
+        self._recording.actions.append(action)
 
     def call_out(
         self,
@@ -236,66 +169,64 @@ class _Trace:
         updates: Sequence[Tensor],
         results: Sequence[Spec],
     ) -> list[Tensor]:
-        operands: list[Operand] = [self.ref_of(each) for each in reads]
-        changed = [self.ref_of(each) for each in updates]
-        return self._add(Kind.CALL_OUT, name, CPU, function, results, changed, operands)[1]
+        self._recording.has_call_outs = True
+        return self._log(IrBuilder.call_out, (function,), name, CPU, reads, updates, results)
 
     def constant(self, make: Callable[[], Tensor]) -> Tensor:
         tracing, entered = tracer.set(None), entered_stream.set(None)
+        scope = entered_scope.set(None)  # later calls need it, so this one's scope can't cancel it
         try:
-            tensor = array_calls.outside_scopes(make)
+            tensor = make()
         finally:
+            entered_scope.reset(scope)
             entered_stream.reset(entered)
             tracer.reset(tracing)
-        return tensor.__copy__()  # the function may write to it; if not, the copy is dropped
+        return tensor.__copy__()  # the function may write to it; if not, the copy is optimised out
 
     @property
     def _queue(self) -> NoReturn:
+        """`af.submit` asks the current stream for this."""
         self.refuse("call af.submit (make the function an @af.op)")
 
     def _capture(self, tensor: Tensor) -> Slot:
         buffer = tensor._buffer
         if buffer.failure is not None and buffer.array is None and buffer.writer is None:
             error = buffer.failure.error
-            if isinstance(error, TraceError):
+            if isinstance(error, TraceError):  # it is a placeholder from another trace
                 raise TraceError(*error.args)
         base = tensor_through(tensor, None, buffer.spec)
-        slot = self.slots[buffer] = Slot(base._latest_spec(), external=True, captured=base)
+        slot = Slot(base._latest_spec(), external=True, captured=base)
+        self._recording.slots[buffer] = slot
         return slot
 
-    def _operands(self, values: Sequence[Any]) -> list[Operand]:
-        return [self.ref_of(each) if type(each) is Tensor else Scalar(each) for each in values]
-
-    def _add(
+    def _log(
         self,
-        kind: Kind,
+        build: Callable[..., Node],
+        details: tuple[Any, ...],
         name: str,
         device: Device,
-        function: Callable[..., Any],
+        reads: Sequence[Any],
+        updates: Sequence[Tensor],
         results: Sequence[Spec],
-        updates: list[Ref],
-        operands: list[Operand],
-    ) -> tuple[Node, list[Tensor]]:
+    ) -> list[Tensor]:
+        """Log one op, and return placeholders for its results."""
         if self.ended:
             raise TraceError(
                 f"{name} was called by a task or callback that graph {self.name!r} started while "
                 "it was traced; start it outside the graph"
             )
-        slots = [Slot(spec) for spec in results]
-        targets = [*map(whole, slots), *updates]
-        where = capture_callsite()
-        refs = [each for each in (*targets, *operands) if type(each) is Ref]
-        cost = NEVER_IN_CALLER
-        if device is CPU and kind is Kind.FILL and all(each.known for each in refs):
-            cost = _CALL_COST + _UNPLANNED_PACE * sum(each.size for each in refs)
-        node = Node(kind, name, device, function, targets, operands, len(slots), where, cost)
-        if (errors := np.geterr()) != self._errors:
-            node.errors = dict(errors.items() - self._errors.items())
-        self.nodes.append(node)
-        return node, [self.stand_in(slot) for slot in slots]
-
-
-def _view_of(source: Source | None) -> Late | Layout | None:
-    if type(source) is View:
-        return source.layout
-    return Late(_view_of(source.parent), source.take) if type(source) is LateView else None
+        recording = self._recording
+        for each in (*reads, *updates):
+            if type(each) is Tensor and (slot := self.slot_of(each)).external:
+                recording.used[slot] = None
+        for each in updates:
+            if (slot := self.slot_of(each)).external:
+                recording.updated.add(slot)
+        recording.devices.add(device)
+        now = np.geterr()
+        errstate = None if now == self._errstate else dict(now.items() - self._errstate.items())
+        slots, callsite = tuple(map(Slot, results)), capture_callsite()
+        recording.log.append(
+            Entry(build, details, name, device, reads, updates, slots, callsite, errstate)
+        )
+        return list(map(self.placeholder, slots))

@@ -28,13 +28,14 @@ CONTAINERS = (dict, list, tuple, deque)
 PLAIN = (bool, int, float, complex, str, bytes, type(None), range, Enum, np.generic, np.dtype)
 
 _MOST_ITEMS = 256  # a longer container is data, unless it holds tensors; only its length counts
-_LIBRARIES = frozenset({"aioflow", "cupy", "numpy", "scipy", "torch", *sys.stdlib_module_names})
+# Their code is not followed. pytest rewrites every `assert` in a test to call into `_pytest`.
+_LIBRARIES = {"_pytest", "aioflow", "cupy", "numpy", "scipy", "torch", *sys.stdlib_module_names}
 _IMPLICIT_METHODS = "add bool call contains enter getattr getitem iter len matmul mul rmatmul rmul"
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class Place:
-    parent: Place | None  # None for the function, and for what lasts as long as its code
+class Source:
+    parent: Source | None  # None for the function, and for what lasts as long as its code
     step: Step
     value: Any
     label: str
@@ -57,7 +58,7 @@ def read(owner: Any, step: Step) -> Any:
         return MISSING
 
 
-def of(function: Callable[..., Any], arguments: Iterable[Any]) -> list[Place]:
+def find_sources(function: Callable[..., Any], arguments: Iterable[Any]) -> list[Source]:
     """The first is the function itself, and each comes after its parent."""
     search = _Search()
     search.escape(search.root(function, "the function"))
@@ -66,58 +67,58 @@ def of(function: Callable[..., Any], arguments: Iterable[Any]) -> list[Place]:
             search.escape(search.root(each, f"<{type(each).__name__}>"))
     while search.pending:
         search.pending.popleft()()
-    return list(search.places.values())
+    return list(search.sources.values())
 
 
 class _Search:
     def __init__(self) -> None:
-        self.places: dict[tuple[int, Step | None], Place] = {}
+        self.sources: dict[tuple[int, Step | None], Source] = {}
         self.pending: deque[Callable[[], None]] = deque()
-        self._escaped: dict[int, Place] = {}
+        self._escaped: dict[int, Source] = {}
         self._loose_paths: dict[tuple[tuple[Step, ...], bool], Path] = {}
         self._entered: set[tuple[int, int]] = set()
-        self._first: dict[int, Place] = {}  # of each object, so that cycles end
+        self._first: dict[int, Source] = {}  # of each object, so that cycles end
 
-    def root(self, value: Any, label: str) -> Place:
-        place = Place(None, ("", None), value, label, "", True, None)
-        return self.places.setdefault((id(value), None), place)
+    def root(self, value: Any, label: str) -> Source:
+        source = Source(None, ("", None), value, label, "", True, None)
+        return self.sources.setdefault((id(value), None), source)
 
-    def escape(self, place: Place) -> None:
-        value = place.value
+    def escape(self, source: Source) -> None:
+        value = source.value
         if _is_opaque(value) or id(value) in self._escaped:
             return
-        self._escaped[id(value)] = place
-        self.pending.append(partial(self._open, place))
+        self._escaped[id(value)] = source
+        self.pending.append(partial(self._open, source))
         if not isinstance(value, (FunctionType, MethodType)):
             for path in self._loose_paths.values():
-                self.pending.append(partial(self._follow, place, path, False))
+                self.pending.append(partial(self._follow, source, path, False))
 
-    def _open(self, place: Place) -> None:
+    def _open(self, source: Source) -> None:
         """Whatever calling it, or looping over it, may read."""
-        value = place.value
+        value = source.value
         if isinstance(value, FunctionType):
-            self._enter(place, None)
+            self._enter(source, None)
         elif isinstance(value, MethodType):
-            self._method(value.__func__, self._part(place, "__self__"))
+            self._method(value.__func__, self._part(source, "__self__"))
         elif isinstance(value, partial):
             for name in ("func", "args", "keywords"):
-                self.escape(self._part(place, name))
+                self.escape(self._part(source, name))
         elif _is_graph(value):
-            self.escape(self._part(place, "__wrapped__"))
+            self.escape(self._part(source, "__wrapped__"))
         elif isinstance(value, type):
             for each in _definitions(value, "__init__"):
                 self._method(each, None)
         elif not _is_library(type(value).__module__):
             for name in _IMPLICIT_METHODS.split():
                 for each in _definitions(type(value), f"__{name}__"):
-                    self._method(each, place)
+                    self._method(each, source)
         if isinstance(value, CONTAINERS) and value:
             first = next(iter(dict.values(value) if isinstance(value, dict) else value))
             if len(value) <= _MOST_ITEMS or type(first) is Tensor:
                 for key in list(value) if isinstance(value, dict) else range(len(value)):
-                    self.escape(self._child(place, (ITEM, key), place.where))
+                    self.escape(self._child(source, (ITEM, key), source.where))
 
-    def _method(self, method: Any, owner: Place | None) -> None:
+    def _method(self, method: Any, owner: Source | None) -> None:
         """Something that a class defines."""
         if isinstance(method, staticmethod):
             method, owner = method.__func__, None
@@ -129,8 +130,8 @@ class _Search:
         elif owner is not None:
             self.escape(owner)
 
-    def _enter(self, place: Place, owner: Place | None) -> None:
-        function = place.value
+    def _enter(self, source: Source, owner: Source | None) -> None:
+        function = source.value
         key = id(function), id(owner and owner.value)
         if key in self._entered or _is_library(function.__globals__.get("__name__")):
             return
@@ -143,7 +144,7 @@ class _Search:
         for name in ("__defaults__", "__kwdefaults__"):
             defaults = getattr(function, name) or ()
             if not all(map(_is_opaque, defaults.values() if type(defaults) is dict else defaults)):
-                self.escape(self._part(place, name))
+                self.escape(self._part(source, name))
         for path in paths:
             start, variable = None, path.variable
             if path.is_global:
@@ -152,7 +153,7 @@ class _Search:
                     start = self._child(module, (ITEM, variable), path.where, variable)
             elif variable in code.co_freevars:
                 step = CELL, code.co_freevars.index(variable)
-                start = self._child(place, step, path.where, variable)
+                start = self._child(source, step, path.where, variable)
             elif variable is not None and variable == own:
                 start = owner
             if start is not None:
@@ -165,69 +166,69 @@ class _Search:
             steps = steps[1:]
         if steps and (steps, path.updated) not in self._loose_paths:
             path = self._loose_paths[steps, path.updated] = path._replace(steps=steps)
-            for place in self._escaped.values():
-                if not isinstance(place.value, (FunctionType, MethodType)):
-                    self.pending.append(partial(self._follow, place, path, False))
+            for source in self._escaped.values():
+                if not isinstance(source.value, (FunctionType, MethodType)):
+                    self.pending.append(partial(self._follow, source, path, False))
 
-    def _follow(self, place: Place, path: Path, certain: bool) -> None:
+    def _follow(self, source: Source, path: Path, certain: bool) -> None:
         """Unless it is `certain` that the path starts at this place, it may well not fit."""
         for at, step in enumerate(path.steps):
-            if _is_opaque(place.value):
+            if _is_opaque(source.value):
                 break
             if step in ((ANY_ATTRIBUTE, None), (ATTRIBUTE, "__dict__")):
-                for name in _attribute_names(place.value):
-                    self._follow(place, path._replace(steps=((ATTRIBUTE, name),)), False)
+                for name in _attribute_names(source.value):
+                    self._follow(source, path._replace(steps=((ATTRIBUTE, name),)), False)
                 following = None
             elif step[0] == ATTRIBUTE:
-                following = self._attribute(place, step[1], path.where, certain)
-            elif isinstance(place.value, CONTAINERS) and type(step[1]) in (int, str):
-                following = self._child(place, step, path.where)
+                following = self._attribute(source, step[1], path.where, certain)
+            elif isinstance(source.value, CONTAINERS) and type(step[1]) in (int, str):
+                following = self._child(source, step, path.where)
             else:
                 following = None
-                self.escape(place)
+                self.escape(source)
             if following is None:
                 self._add_loose(path, path.steps[at + 1 :])
                 return
-            place = following
-        place.matters |= not path.updated
+            source = following
+        source.matters |= not path.updated
         if not path.stored_into:
-            self.escape(place)
+            self.escape(source)
 
-    def _attribute(self, place: Place, name: str, where: str, certain: bool) -> Place | None:
+    def _attribute(self, source: Source, name: str, where: str, certain: bool) -> Source | None:
         """None for one that is computed, or is not there."""
-        value = place.value
+        value = source.value
         definitions = _definitions(value if isinstance(value, type) else type(value), name)
         is_own = not isinstance(value, type) and name in _own_attributes(value)
         first = definitions[0] if definitions else MISSING
         if first is MISSING and not is_own:
             if hasattr(type(value), "__getattr__") or isinstance(value, ModuleType):
-                self.escape(place)
+                self.escape(source)
                 return None
-            return self._child(place, (ATTRIBUTE, name), where) if certain else None
+            return self._child(source, (ATTRIBUTE, name), where) if certain else None
         stored = not hasattr(type(first), "__get__") or type(first) is MemberDescriptorType
         if stored or (is_own and not inspect.isdatadescriptor(first)):
-            return self._child(place, (ATTRIBUTE, name), where)
+            return self._child(source, (ATTRIBUTE, name), where)
         for each in definitions:
             unbound = isinstance(value, type) and not isinstance(each, classmethod)
-            self._method(each, None if unbound else place)
+            self._method(each, None if unbound else source)
         return None
 
-    def _part(self, place: Place, name: str) -> Place:
+    def _part(self, source: Source, name: str) -> Source:
         label = "self" if name == "__self__" else None
-        part = self._child(place, (ATTRIBUTE, name), place.where, label)
+        part = self._child(source, (ATTRIBUTE, name), source.where, label)
         part.fixed = True
         return part
 
-    def _child(self, parent: Place, step: Step, where: str, label: str | None = None) -> Place:
+    def _child(self, parent: Source, step: Step, where: str, label: str | None = None) -> Source:
         parent = self._first.setdefault(id(parent.value), parent)
         key = id(parent.value), step
-        if key not in self.places:
+        if key not in self.sources:
             value = read(parent.value, step)
             label = label or parent.label + (f"[{step[1]!r}]" if step[0] == ITEM else f".{step[1]}")
             length = len(value) if isinstance(value, CONTAINERS) else None
             fixed = isinstance(value, ModuleType) and _is_opaque(value)
-            self.places[key] = Place(parent, step, value, label, where, fixed, length)
-        return self.places[key]
+            self.sources[key] = Source(parent, step, value, label, where, fixed, length)
+        return self.sources[key]
 
 
 def _is_library(module: Any) -> bool:

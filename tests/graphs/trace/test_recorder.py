@@ -264,6 +264,7 @@ def test_bad_uses_are_named():
         (lambda: af.graph(coroutine), TypeError, "plain function"),
         (lambda: af.graph(cache_size=0), ValueError, "cache_size"),
         (lambda: af.graph(lambda x: x)({1}), TypeError, "hashable, which a set is not"),
+        (lambda: af.graph(lambda x: x)(collections.deque()), TypeError, "a collections.deque is"),
     ]:
         with pytest.raises(kind, match=words):
             make()
