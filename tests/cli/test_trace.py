@@ -8,13 +8,12 @@ import signal
 import pytest
 
 from aioflow.monitor import protocol
-from tests.monitor.jobs import by_name, eventually
+from tests.monitor.jobs import IDLE, by_name, eventually
 from tests.monitor.timeline import Timeline
 
 pytestmark = pytest.mark.usefixtures("runtime_dir")
 
 LONG = 3600
-IDLE = "af.session(); pause()"
 # It does some work once a recording has begun, and later says when none is left.
 WORKER = """
     from aioflow.runtime import hooks

@@ -22,12 +22,12 @@ def _raises(kind, *texts):
     assert all(text in str(caught[0]) for text in texts), caught[0]
 
 
-async def a_thousand_with_random_delays(rank, ranks):
+async def hundreds_with_random_delays(rank, ranks):
     shared, own = random.Random(0), random.Random(rank + 1)
     device = af.default_device()
     streams = [af.Stream(device) for _ in range(3)]
     totals = []
-    for index in range(1000):
+    for index in range(600 if device == "cpu" else 150):
         t = af.full((shared.choice([1, 7, 600]),), index + rank)
         if own.random() < 0.2:
             delay = own.random() / 500

@@ -55,23 +55,24 @@ def assert_all_pass(count, source, *args, **options):
     return done.stdout
 
 
-def play(count, module, device="cpu", env=None):
-    """Run every public coroutine function of `module` in one job, which saves starting many."""
-    source = f"from tests.dist.ranks import _play; _play({module.__name__!r}, {device!r})"
+def play(count, *modules, device="cpu", env=None):
+    """Run every public coroutine function of `modules` in one job, which saves starting many."""
+    names = [module.__name__ for module in modules]
+    source = f"from tests.dist.ranks import _play; _play({names!r}, {device!r})"
     output = assert_all_pass(count, source, env=env)
-    assert output.split() == list(_scenarios(module)) != []
+    assert output.split() == list(_scenarios(modules)) != []
 
 
-def _scenarios(module):
-    found = vars(module).items()
+def _scenarios(modules):
+    found = [each for module in modules for each in vars(module).items()]
     return {name: f for name, f in found if inspect.iscoroutinefunction(f) and name[0] != "_"}
 
 
-def _play(module, device):
+def _play(names, device):
     af.configure(device=f"cuda:{af.dist.local_rank()}" if device == "cuda" else device)
 
     async def main():
-        for name, scenario in _scenarios(importlib.import_module(module)).items():
+        for name, scenario in _scenarios(map(importlib.import_module, names)).items():
             await scenario(af.dist.rank(), af.dist.world_size())
             await af.drain()
             await af.dist.barrier()

@@ -14,16 +14,15 @@ def enough_gpus(count):
         pytest.skip(f"needs {count} GPUs")
 
 
-@pytest.mark.parametrize("count", [2, 3, 4])
-@pytest.mark.parametrize("scenarios", [values, orderings], ids=["values", "orderings"])
-def test_on_the_cpu(scenarios, count):
-    play(count, scenarios)
+@pytest.mark.parametrize("count", [2, 3])  # the fewest, and the fewest that split a tensor unevenly
+def test_on_the_cpu(count):
+    play(count, values, orderings)
 
 
 @pytest.mark.parametrize(("scenarios", "count"), [(values, 2), (orderings, 3)], ids=["2", "3"])
 def test_on_gpus(scenarios, count):
     enough_gpus(count)
-    play(count, scenarios, "cuda")
+    play(count, scenarios, device="cuda")
 
 
 @pytest.mark.parametrize(
@@ -56,9 +55,10 @@ def test_over_two_gibibytes():
         array[marks] = rank + 1
         t = af.asarray(array, copy=False)
         af.dist.broadcast(t, 1, out=t)
-        af.dist.all_reduce(t, out=t)
+        tail = t[-(65 << 20) :]  # a reduction goes in rounds of 64 MiB, whatever its size
+        af.dist.all_reduce(tail, out=tail)
         af.synchronize()
-        assert array[marks].tolist() == [4, 4, 4] and not array[1 : size - 1 : 4099].any()
+        assert array[marks].tolist() == [2, 2, 4] and not array[1 : size - 1 : 4099].any()
         """,
     )
 

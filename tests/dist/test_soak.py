@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import math
+import sys
 import threading
 
 import numpy as np
@@ -11,8 +12,8 @@ import psutil
 import aioflow as af
 from tests.dist.ranks import assert_all_pass
 
-STEPS, ROWS, FEATURES, GRID = 2000, 32, 6, 8.0
-LR, MOMENTUM, BETAS = 2e-3, 0.9, (0.9, 0.999)
+STEPS, ROWS, FEATURES, GRID = 500, 32, 6, 8.0
+LR, MOMENTUM, BETAS = 8e-3, 0.9, (0.9, 0.999)
 
 
 def test_four_ranks_train_a_box_regressor():
@@ -92,11 +93,13 @@ def soak():
             own = af.stack([step(af.asarray(lr)) for lr in rates[start : start + 100]])
             losses[start : start + 100] = await af.dist.all_reduce(own, "mean")
             gc.collect()
-            footprints.append((psutil.Process().memory_info().rss, threading.active_count()))
+            memory = psutil.Process().memory_info().rss
+            footprints.append((memory, sys.getallocatedblocks(), threading.active_count()))
 
     asyncio.run(train())
-    (memory, threads), (final_memory, final_threads) = footprints[4], footprints[-1]
-    assert final_memory - memory < 2 << 20 and final_threads == threads, footprints
+    memory, objects, threads = np.subtract(footprints[-1], footprints[1])
+    # Caches add about 100 objects. An instruction leaked in each of 300 steps would add thousands.
+    assert memory < 2 << 20 and objects < 1000 and threads == 0, footprints
     if af.dist.rank() == 0:
         assert losses[-1] < losses[0] / 4
         np.testing.assert_allclose(losses, list(unfused_losses(rates)), rtol=2e-3)

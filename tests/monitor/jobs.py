@@ -15,6 +15,7 @@ def pause(*words): print("paused", *words, flush=True); sys.stdin.readline()
 held, release = threading.Semaphore(0), threading.Event()
 def hold(*_): held.release(); release.wait()
 """
+IDLE = "print('paused', af.submit(int, '7').result(), flush=True); sys.stdin.readline()"
 
 
 class Job:

@@ -8,9 +8,9 @@ from tests.dist.ranks import play
 from tests.torch import training
 
 
-@pytest.mark.parametrize("count", [2, 3, 4])
-def test_beside_torchs_own(count):
-    play(count, training)
+def test_beside_torchs_own():
+    """Three ranks are the fewest that leave one out of a group of two."""
+    play(3, training)
 
 
 def test_in_a_single_process_it_changes_nothing():

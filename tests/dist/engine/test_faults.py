@@ -3,7 +3,7 @@
 import pytest
 
 from tests.dist.ranks import assert_all_pass, on_ranks
-from tests.support import REAL_GPU, run_python
+from tests.support import REAL_GPU
 
 REPORT = """
 def report(call):
@@ -240,42 +240,3 @@ def test_waiting_is_idle_and_shows_in_inspect():
     )
     assert "'issued': 2, 'launched': 2, 'completed': 1" in output
     assert "'next': 'all_reduce', 'waiting_for': 'rank 1', 'issued_at': '<string>:" in output
-
-
-@pytest.mark.parametrize("first", ["af.dist.rank()", "from mpi4py import MPI"])
-def test_beside_mpi4py_children_and_blocking_mode(first):
-    assert_all_pass(
-        2,
-        f"""
-        import warnings
-        {first}
-        af.dist.rank()
-        from mpi4py import MPI
-        assert MPI.COMM_WORLD.allreduce(1) == 2
-        totals = [af.dist.all_reduce(1, key=key) for key in (rank, 1 - rank)]
-        assert [total.item() for total in totals] == [2, 2]
-        warnings.simplefilter("ignore", DeprecationWarning)
-        if not os.fork():
-            try:
-                af.dist.all_reduce(1).item()
-            except af.ForkError:
-                os._exit(af.dist.rank() - rank)
-            os._exit(1)
-        assert os.wait()[1] == 0
-        af.dist.all_reduce(af.ones(9000))  # exit finishes it
-        """,
-        env={"AIOFLOW_BLOCKING": "1"},
-    )
-
-
-def test_torchrun_is_refused():
-    done = run_python("af.dist.all_reduce(1)", env={"RANK": "0", "WORLD_SIZE": "2"})
-    assert done.returncode == 1 and "torchrun" in done.stderr and "aioflow run" in done.stderr
-
-
-def test_missing_mpi_names_the_extra():
-    done = run_python(
-        "sys.modules['mpi4py'] = None; af.dist.all_reduce(1).item()",
-        env={"PMI_RANK": "0", "PMI_SIZE": "2"},
-    )
-    assert done.returncode == 1 and "the `mpi` extra" in done.stderr

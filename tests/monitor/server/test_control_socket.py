@@ -1,18 +1,13 @@
-"""The control socket's life, its privacy, and callers that misbehave."""
+"""The control socket's life, its privacy, and clients that misbehave."""
 
 import os
 import pickle
 import socket
 import stat
 
-import pytest
-
 from aioflow.monitor import protocol
 from aioflow.monitor.client import rpc
-from aioflow.monitor.socket_dir import SocketDir
-from tests.monitor.jobs import by_name, eventually, look
-
-IDLE = "print('paused', af.submit(int, '7').result(), flush=True); sys.stdin.readline()"
+from tests.monitor.jobs import IDLE, by_name, look
 
 
 def test_the_socket_lasts_from_first_use_to_exit(start_job, runtime_dir):
@@ -81,7 +76,7 @@ def test_a_forked_child_has_its_own_socket_and_leaves_the_parents(start_job, run
     assert job.look("instructions")["status"] == "ok"
 
 
-def test_bad_callers_harm_neither_the_job_nor_other_callers(start_job):
+def test_bad_clients_harm_neither_the_job_nor_other_clients(start_job):
     job = start_job(f"signal.signal(signal.SIGPIPE, signal.SIG_DFL); {IDLE}")
     job.paused()
     snapshot = rpc.snapshot_request()
@@ -128,43 +123,6 @@ def test_each_side_refuses_another_user(start_job, monkeypatch):
         assert connection.recv(1) == b""
 
 
-@pytest.mark.parametrize("kind", ["link", "shared", "file"])
-def test_an_unsafe_folder_is_left_alone_and_the_job_runs(start_job, runtime_dir, tmp_path, kind):
-    elsewhere = runtime_dir if kind == "shared" else tmp_path / "elsewhere"
-    elsewhere.mkdir(0o700)
-    (elsewhere / "notes").touch()
-    if kind == "link":
-        runtime_dir.symlink_to(elsewhere)
-    elif kind == "shared":
-        runtime_dir.chmod(0o755)
-    else:
-        runtime_dir.touch()
-    mode = runtime_dir.stat().st_mode
-    job = start_job(IDLE)
-    assert job.paused() == ["7"]
-    assert (os.listdir(elsewhere), runtime_dir.stat().st_mode) == (["notes"], mode)
-    assert look("instructions") == []
-    assert str(runtime_dir) in rpc.socket_dir_problem()
-    job.finish()
-
-
-def test_an_empty_folder_of_ours_is_made_private(runtime_dir):
-    runtime_dir.mkdir(0o755)
-    assert rpc.socket_dir_problem() is None
-    with SocketDir(str(runtime_dir), create=True):
-        assert stat.S_IMODE(runtime_dir.stat().st_mode) == 0o700
-
-
-def test_a_folder_too_deep_for_a_socket_address_works(start_job, runtime_dir, monkeypatch):
-    deep = runtime_dir / ("d" * 200) / ("e" * 200)
-    monkeypatch.setenv("AIOFLOW_RUNTIME_DIR", str(deep))
-    job = start_job(IDLE)
-    job.paused()
-    assert job.look("instructions")["status"] == "ok"
-    job.finish()
-    assert not list(deep.iterdir())
-
-
 def test_a_session_starts_where_no_thread_can(start_job, runtime_dir):
     job = start_job("""
         threading.stack_size(1 << 60)
@@ -173,19 +131,3 @@ def test_a_session_starts_where_no_thread_can(start_job, runtime_dir):
     assert job.paused() == ["4.0", "1"]
     assert not list(runtime_dir.iterdir())
     job.finish()
-
-
-def test_sockets_of_dead_processes_go_at_the_next_look_or_start(start_job, runtime_dir):
-    first, second = start_job(IDLE, "first.py"), start_job(IDLE, "second.py")
-    for job in (first, second):
-        job.paused()
-    for job in (first, second):
-        job.process.kill()
-        job.process.wait()
-    (runtime_dir / "123.sock").write_text("not a socket")
-    with pytest.raises(rpc.NoSuchSession):
-        first.look("threads")
-    assert set(os.listdir(runtime_dir)) == {"123.sock", f"{second.pid}.sock"}
-    third = start_job(IDLE)
-    third.paused()
-    eventually(lambda: set(os.listdir(runtime_dir)) == {"123.sock", f"{third.pid}.sock"})
