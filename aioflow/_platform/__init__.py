@@ -6,6 +6,7 @@ from aioflow._platform.frames import (
     caller_frames,
     clear_our_callers,
     drop_our_frames,
+    is_our_file,
     is_ours,
     stack_outwards,
 )
@@ -57,6 +58,7 @@ __all__ = [
     "give_way_to_waking_threads",
     "gpu_count",
     "is_awaited_by",
+    "is_our_file",
     "is_ours",
     "keep_interrupts_in_finalizers",
     "lock_ownership_test",

@@ -20,6 +20,11 @@ def is_ours(code: CodeType) -> bool:
     return _is_in_package(code) or code.co_filename.startswith(_COMPILED_PACKAGE)
 
 
+def is_our_file(filename: str) -> bool:
+    """`is_ours` for the frames of `traceback`, which keep no code object."""
+    return filename.startswith((_PACKAGE, _COMPILED_PACKAGE))
+
+
 def _is_in_package(code: Any) -> bool:
     filename: str = code.co_filename
     return filename.startswith(_PACKAGE)

@@ -1,4 +1,5 @@
-"""Jobs: a YAML config names some code, and `runner.run` sees it through to an `Outcome`.
+"""Jobs: a YAML config names some code, and `launch.launch` runs it and reports an `Outcome`.
 
-`import aioflow` loads this package for `progress`, so nothing is imported here.
+`config` reads the config, `runner` runs the job in this process, and `ranks` starts and supervises
+several such processes. Nothing is imported here, so that `af.progress` is cheap to load.
 """

@@ -1,4 +1,4 @@
-"""An exception as its user needs to read it: their frames and the notes, without the machinery."""
+"""An exception as a job reports it, without the frames of aioflow, asyncio and importlib."""
 
 import asyncio
 import importlib
@@ -8,19 +8,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from types import FrameType
 
+from aioflow._platform import is_our_file
 from aioflow.runtime import CollectiveError
 
 __all__ = ["Failure", "user_stack"]
 
-_MACHINERY = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+_HIDDEN_PATHS = (
     os.path.dirname(asyncio.__file__) + os.sep,
     os.path.dirname(importlib.__file__) + os.sep,
     "<frozen importlib",
-    "aioflow/",  # compiled modules go by relative names
     "uvloop/",
 )
-_THIS_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 @dataclass(frozen=True)
@@ -28,18 +26,18 @@ class Failure:
     type: str
     message: str
     traceback: str | None = None  # the whole report, ending with the type, message and notes
-    rank: int | None = None  # in a job of several
+    rank: int | None = None  # in a job of several ranks
     blames: tuple[int, ...] = ()  # the ranks that made a collective fail, if that is the cause
 
     def headline(self) -> str:
-        """One line. Without a traceback, the message is written to stand alone."""
+        """One line. A failure with no traceback has a message that needs no type before it."""
         line = self.message.partition("\n")[0]
         return f"{self.type}: {line}".removesuffix(": ") if self.traceback else line
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         if isinstance(error, SystemExit) and not hasattr(error, "__notes__"):
-            # A decision rather than an accident, so there is no traceback.
+            # The job meant to exit, so a traceback would be noise.
             is_status = isinstance(error.code, int)
             message = f"the job exited with status {error.code}" if is_status else str(error.code)
             return cls("SystemExit", message)
@@ -54,6 +52,7 @@ class Failure:
 
 
 def _blamed(error: BaseException) -> tuple[int, ...]:
+    """The ranks named by the first `CollectiveError` among `error` and its causes."""
     chain = [error]
     for link in chain:
         if isinstance(link, CollectiveError) and link.ranks:
@@ -68,12 +67,16 @@ def _blamed(error: BaseException) -> tuple[int, ...]:
 def user_stack(frame: FrameType) -> str:
     """Where the job is, given the innermost frame of the thread that runs it."""
     frames = list(traceback.extract_stack(frame))
-    while frames and not frames[0].filename.startswith(_THIS_PACKAGE):
+    while frames and not is_our_file(frames[0].filename):
         del frames[0]  # the command line, which called the runner
     return "".join(_user_frames(frames).format())
 
 
 def _user_frames(frames: Iterable[traceback.FrameSummary]) -> traceback.StackSummary:
     return traceback.StackSummary.from_list(
-        [frame for frame in frames if not frame.filename.startswith(_MACHINERY)]
+        [
+            frame
+            for frame in frames
+            if not (is_our_file(frame.filename) or frame.filename.startswith(_HIDDEN_PATHS))
+        ]
     )

@@ -1,6 +1,7 @@
-"""The name of a job's module, when its file cannot be imported by its own: `train.v2.py`.
+"""The module name of a job whose file has no importable name, such as `train.v2.py`.
 
-A spawned child imports this to unpickle the job's functions, and gets that module in its place.
+Pickles of the job's functions name this module. When a spawned child imports it to load them, it
+replaces itself in `sys.modules` with the job's file.
 """
 
 from aioflow.jobs.runner import entry

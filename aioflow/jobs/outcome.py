@@ -64,6 +64,7 @@ class Outcome:
 def stopped(
     reason: StopReason, timeout: float | None, remark: str = "", traceback: str | None = None
 ) -> Outcome:
+    """The outcome of a job that a signal or its timeout has stopped."""
     if reason == "timeout":
         message = f"the job ran past its timeout of {timeout:g}s{remark}"
         failure = Failure("Timeout", message, traceback)

@@ -1,4 +1,4 @@
-"""Lets a job say how far it has come, without knowing who is watching.
+"""`af.progress`: counts a job's steps, for whichever display is installed.
 
 Progress goes to stderr as plain lines unless the command line installs another `Display`.
 """

@@ -1,4 +1,4 @@
-"""What the command line asks for."""
+"""The arguments of `aioflow run`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +10,6 @@ __all__ = ["Request"]
 @dataclass(frozen=True, kw_only=True)
 class Request:
     path: Path
-    overrides: Sequence[str] = ()
-    options: Mapping[str, int | str | None] = field(default_factory=dict)  # by key of the config
+    overrides: Sequence[str] = ()  # each KEY=VALUE of --set
+    options: Mapping[str, int | str | None] = field(default_factory=dict)  # flags, by config key
     trace: Path | None = None

@@ -1,4 +1,4 @@
-"""Users' names and values reach terminals, which must show them rather than obey them."""
+"""Makes users' text safe to print: a terminal would act on their control characters."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""What a run needs from whoever shows it."""
+"""The interface through which a run prints. The command line implements it."""
 
 from typing import Protocol
 
@@ -10,7 +10,7 @@ STDOUT, STDERR = 1, 2
 
 
 class View(Protocol):
-    """Called on any thread. A reader that has gone away raises nothing."""
+    """Called on any thread. No method raises if stdout or stderr has been closed."""
 
     @property
     def draws_bars(self) -> bool: ...
@@ -19,9 +19,10 @@ class View(Protocol):
         """Pass on whole lines that a rank has printed."""
 
     def note(self, lines: str) -> None:
-        """Say something on stderr."""
+        """Print our own text on stderr."""
 
     def show_error(self, outcome: Outcome) -> None:
         """Show the error ahead of `finish`, which then does not repeat it."""
 
-    def finish(self, outcome: Outcome) -> None: ...
+    def finish(self, outcome: Outcome) -> None:
+        """Print the summary or the JSON."""

@@ -1,4 +1,7 @@
-"""The `aioflow` command: options in, views out. The logic lives in `aioflow`."""
+"""The `aioflow` command: `commands` parses options and `views` prints. The logic is in `aioflow`.
+
+Commands import what they need when they run, so that `--help` and the light ones start quickly.
+"""
 
 __all__ = ["main"]
 

@@ -28,18 +28,18 @@ class Encoder:
             query, query_bias = pair(f"{name}.attention.self.query")
             key = weight(f"{name}.attention.self.key.weight")
             value, value_bias = pair(f"{name}.attention.self.value")
-            mix, mix_bias = pair(f"{name}.attention.output.dense")
+            out, out_bias = pair(f"{name}.attention.output.dense")
             scale = (self.dimensions // self.heads) ** -0.5
-            # One wide product serves all three, and only the query needs its bias. Softmax cancels
-            # the key's, and passes the value's on unchanged.
+            # Query, key and value share one matmul, and only the query needs its bias: softmax
+            # cancels the key's, and the value's is folded into the output projection.
             query_bias = af.reshape(query_bias * scale, (self.heads, 1, -1))
             return {
-                "attend": (af.concat([query * scale, key, value]), query_bias),
-                "mix": (mix, mix_bias + mix @ value_bias),
-                "mix_norm": pair(f"{name}.attention.output.LayerNorm"),
-                "widen": pair(f"{name}.intermediate.dense"),
-                "narrow": pair(f"{name}.output.dense"),
-                "narrow_norm": pair(f"{name}.output.LayerNorm"),
+                "qkv": (af.concat([query * scale, key, value]), query_bias),
+                "out": (out, out_bias + out @ value_bias),
+                "attention_norm": pair(f"{name}.attention.output.LayerNorm"),
+                "up": pair(f"{name}.intermediate.dense"),
+                "down": pair(f"{name}.output.dense"),
+                "mlp_norm": pair(f"{name}.output.LayerNorm"),
             }
 
         self.heads = config["num_attention_heads"]
@@ -67,14 +67,16 @@ class Encoder:
     @af.graph
     def transform(self, x: af.Tensor, mask: af.Tensor, layer: Layer) -> af.Tensor:
         rows, length, _ = x.shape
-        attend, query_bias = layer["attend"]
-        projected = af.reshape(x @ attend.T, (rows, length, 3, self.heads, -1))
+        qkv, query_bias = layer["qkv"]
+        projected = af.reshape(x @ qkv.T, (rows, length, 3, self.heads, -1))
         query, key, value = af.permute_dims(projected, (2, 0, 3, 1, 4))
         by_head = af.softmax((query + query_bias) @ key.mT + mask) @ value
         attended = af.reshape(af.permute_dims(by_head, (0, 2, 1, 3)), x.shape)
-        x = af.layer_norm(x + linear(attended, layer["mix"]), *layer["mix_norm"], eps=self.eps)
-        wide = af.gelu(linear(x, layer["widen"]))
-        return af.layer_norm(x + linear(wide, layer["narrow"]), *layer["narrow_norm"], eps=self.eps)
+        x = af.layer_norm(
+            x + linear(attended, layer["out"]), *layer["attention_norm"], eps=self.eps
+        )
+        wide = af.gelu(linear(x, layer["up"]))
+        return af.layer_norm(x + linear(wide, layer["down"]), *layer["mlp_norm"], eps=self.eps)
 
 
 def linear(x: af.Tensor, pair: Pair) -> af.Tensor:

@@ -102,18 +102,18 @@ def padded(rows: list[list[int]]) -> tuple[af.Tensor, af.Tensor]:
 @contextlib.contextmanager
 def npy_file(path: Path, shape: tuple[int, int]) -> Iterator[NDArray[np.float32]]:
     """An array on the disk, which takes the place of `path` only once it is complete."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         if not path.parent.exists():  # if it is a file, writing gives the better message
             path.parent.mkdir(parents=True, exist_ok=True)
-        array = np.lib.format.open_memmap(draft, "w+", np.float32, shape)
-        with draft.open("r+b") as file:  # a full disk is then an error now, not a SIGBUS later
-            os.posix_fallocate(file.fileno(), 0, draft.stat().st_size)
+        array = np.lib.format.open_memmap(temporary, "w+", np.float32, shape)
+        with temporary.open("r+b") as file:  # a full disk is then an error now, not a SIGBUS later
+            os.posix_fallocate(file.fileno(), 0, temporary.stat().st_size)
         yield array
         array.flush()
-        draft.replace(path)
+        temporary.replace(path)
     except OSError as error:
         sys.exit(f"{path}: cannot write it: {error.strerror or error}")
     finally:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            temporary.unlink()

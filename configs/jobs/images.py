@@ -140,8 +140,8 @@ def find_pictures(folder: Path) -> tuple[list[Path], int]:
         folders[:] = [name for name in folders if not name.startswith(".")]
         for path in (Path(parent, name) for name in names):
             # A hidden `._a.jpg` is what macOS leaves beside `a.jpg`. A dead link counts as corrupt.
-            named_so = path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
-            if named_so and (path.is_file() or not path.exists()):
+            is_picture = path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
+            if is_picture and (path.is_file() or not path.exists()):
                 paths.append(path)
             else:
                 strays += 1

@@ -49,7 +49,7 @@ async def reduce_colours(
     centres = initial_centres(sample, colours, random)
     for _ in af.progress(range(iterations), label="cluster"):
         previous, centres = centres, improve(sample, centres)
-        await previous.ready()  # keeps the bar honest while one step stays queued
+        await previous.ready()  # so the bar counts finished steps, while one more is queued
     palette = af.astype(centres + 0.5, af.uint8)
     centres = af.astype(palette, af.float32)
 

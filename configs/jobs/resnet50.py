@@ -41,7 +41,7 @@ async def main(
         )
     if checkpoint is not None and not checkpoint.parent.is_dir():
         sys.exit(f"{checkpoint.parent}: no such folder")
-    pictures_a_step = batch_size * af.dist.world_size()
+    pictures_per_step = batch_size * af.dist.world_size()
     try:
         dataset = Generated(size) if data is None else await af.submit(Labelled, data, size)
     except BadPicture as error:
@@ -51,7 +51,7 @@ async def main(
         dataset, batch_size, shuffle=True, seed=seed, drop_last=True, on_error=_stop
     )
     if not len(loader):
-        sys.exit(f"one step takes {pictures_a_step} pictures, but there are {len(dataset)}")
+        sys.exit(f"one step takes {pictures_per_step} pictures, but there are {len(dataset)}")
     trainer = await aioflow.torch.submit(Trainer, dataset.classes, lr, bfloat16, seed)
     if checkpoint is not None and checkpoint.exists():
         await trainer.load(checkpoint, loader)
@@ -68,7 +68,7 @@ async def main(
                     await trainer.save(checkpoint, loader)
                 if trainer.steps == steps:
                     break
-    rate = len(losses) * pictures_a_step / (time.perf_counter() - began)
+    rate = len(losses) * pictures_per_step / (time.perf_counter() - began)
     return {
         "steps": trainer.steps,
         "classes": len(dataset.classes),
@@ -104,20 +104,20 @@ class Trainer:
 
     async def save(self, path: Path, loader: af.data.Loader) -> None:
         tensors = {name: aioflow.torch.from_torch(each) for name, each in self.state.items()}
-        place = {"steps": self.steps, "classes": self.classes, "loader": loader.state_dict()}
-        await af.save(path, tensors, {"training": json.dumps(place)})
+        training = {"steps": self.steps, "classes": self.classes, "loader": loader.state_dict()}
+        await af.save(path, tensors, {"training": json.dumps(training)})
 
     async def load(self, path: Path, loader: af.data.Loader) -> None:
         try:
             saved = await af.load(path)
-            place = json.loads(saved.metadata.get("training", "{}"))
-            if place.get("classes") != self.classes or saved.keys() != self.state.keys():
+            training = json.loads(saved.metadata.get("training", "{}"))
+            if training.get("classes") != self.classes or saved.keys() != self.state.keys():
                 raise ValueError("it is no checkpoint of this job for these classes")
-            loader.load_state_dict(place["loader"])
+            loader.load_state_dict(training["loader"])
         except (OSError, ValueError) as error:
             sys.exit(f"cannot resume from {path}: {error}")
         await aioflow.torch.submit(self._restore, dict(saved))
-        self.steps = place["steps"]
+        self.steps = training["steps"]
 
     def _restore(self, saved: dict[str, torch.Tensor]) -> None:
         for name, each in self.state.items():

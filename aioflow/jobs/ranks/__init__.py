@@ -1,8 +1,8 @@
 """Jobs of several processes.
 
-    aioflow run (`supervisor`) -> mpiexec -> a `reaper` for each rank -> the `rank`
+    aioflow run (`supervisor`) -> mpiexec -> a reaper for each rank -> the rank (`rank_main`)
 
-mpiexec places the processes and gives them an MPI world. All that a rank has to say comes back
-through its reaper, on mpiexec's stdout. Under someone else's mpiexec or srun, each `aioflow run`
-supervises the reaper of its own rank.
+mpiexec starts the processes and gives them an MPI world. The reaper (`aioflow._platform.reaper`)
+forwards its rank's output and reports over mpiexec's stdout, where `listener` reads them. Under the
+user's own mpiexec or srun, each `aioflow run` supervises the reaper of one rank.
 """

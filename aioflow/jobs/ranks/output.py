@@ -1,11 +1,11 @@
-"""From the pieces that ranks print to whole, tagged lines, and to a file for each rank."""
+"""Turns what ranks print into whole lines tagged with the rank, and writes their log files."""
 
 import contextlib
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-__all__ = ["Lines", "Logs", "tag", "tagged"]
+__all__ = ["LineBuffer", "Logs", "tag", "tagged"]
 
 _LONGEST_LINE = 16 << 20
 # A lone carriage return, as other libraries' progress bars print, ends a line too.
@@ -20,7 +20,7 @@ def tagged(text: str, rank: int) -> str:
     return "".join(f"{tag(rank)}{line}\n" for line in text.removesuffix("\n").split("\n") if text)
 
 
-class Lines:
+class LineBuffer:
     """Holds one stream's unfinished line back, so that no other stream's can cut into it."""
 
     def __init__(self, prefix: str, write: Callable[[bytes], None]) -> None:

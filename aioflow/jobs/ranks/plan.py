@@ -9,10 +9,10 @@ import sys
 import time
 from dataclasses import dataclass
 
+from aioflow._platform import reaper
 from aioflow.jobs.config import hosts
 from aioflow.jobs.config.errors import ConfigError, Location
 from aioflow.jobs.config.schema import JobConfig
-from aioflow.jobs.ranks import reaper
 from aioflow.jobs.request import Request
 from aioflow.jobs.runner.environment import thread_variables
 from aioflow.runtime import GPUS_OF_ALL_RANKS, AioflowError, find_placement
@@ -20,8 +20,8 @@ from aioflow.runtime import GPUS_OF_ALL_RANKS, AioflowError, find_placement
 __all__ = ["Plan", "make_plan"]
 
 _INSTALL = "install aioflow with the `mpi` extra, or `pip install mpi4py mpich`"
-# What an outer launcher of one process has set would confuse the ranks of ours.
-_OF_OTHER_LAUNCHERS = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL", "TORCHELASTIC_")
+# Set by a launcher that started this one process. Our own ranks must not inherit them.
+_LAUNCHER_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL", "TORCHELASTIC_")
 
 
 @dataclass(frozen=True)
@@ -36,24 +36,24 @@ class Plan:
 def make_plan(config: JobConfig, request: Request, *, bars: bool) -> Plan | None:
     """None for a job that runs in this process. Raises `ConfigError`."""
     try:
-        here = find_placement()
+        placement = find_placement()
     except AioflowError as error:
         raise ConfigError(Location("environment"), str(error)) from None
     location = config.locations.get("ranks", Location(str(config.path)))
     env = {"PYTHONUNBUFFERED": "1", **os.environ, **config.env}
-    if here.world_size > 1:
-        _check_fits_world(config, here.world_size)
-        env |= thread_variables(env, here.local_size)
-        mpiexec, ranks, size = [], range(here.rank, here.rank + 1), here.world_size
+    if placement.world_size > 1:
+        _check_fits_world(config, placement.world_size)
+        env |= thread_variables(env, placement.local_size)
+        mpiexec, ranks, size = [], range(placement.rank, placement.rank + 1), placement.world_size
     elif config.ranks > 1 or config.hosts:
-        env = {name: env[name] for name in env if not name.startswith(_OF_OTHER_LAUNCHERS)}
+        env = {name: env[name] for name in env if not name.startswith(_LAUNCHER_PREFIXES)}
         env[GPUS_OF_ALL_RANKS] = env.get("CUDA_VISIBLE_DEVICES", "")
         mpiexec = [_find_mpiexec(location), "-disable-auto-cleanup", "-n", str(config.ranks)]
         if config.hosts:
             mpiexec += ["-hosts", hosts.for_mpiexec(config.hosts)]
-        else:  # named, or a batch system's whole allocation would be used
+        else:  # with no hosts named, mpiexec would use a batch system's whole allocation
             mpiexec += ["-launcher", "fork", "-hosts", "localhost", "-localhost", "localhost"]
-            env |= thread_variables(env, config.ranks)  # saves each rank starting over for them
+            env |= thread_variables(env, config.ranks)  # so that no rank must restart to set them
         ranks, size = range(config.ranks), config.ranks
     elif config.log_dir is not None:
         mpiexec, ranks, size = [], range(1), 1
@@ -63,7 +63,7 @@ def make_plan(config: JobConfig, request: Request, *, bars: bool) -> Plan | None
         raise ConfigError(location, f"{size} ranks need mpi4py; {_INSTALL}")
     _check_files(request)
 
-    orders = {
+    settings = {
         "path": str(request.path),
         "overrides": list(request.overrides),
         "trace": request.trace and str(request.trace),
@@ -73,12 +73,12 @@ def make_plan(config: JobConfig, request: Request, *, bars: bool) -> Plan | None
     }
     mode = reaper.THROUGH_MPIEXEC if mpiexec else reaper.DIRECT
     command = [*mpiexec, sys.executable, "-I", "-S", reaper.__file__, mode]
-    command += [sys.executable, "-P", "-m", "aioflow.jobs.ranks.rank_main", json.dumps(orders)]
+    command += [sys.executable, "-P", "-m", "aioflow.jobs.ranks.rank_main", json.dumps(settings)]
     return Plan(command, env, ranks, size, direct=not mpiexec)
 
 
 def _check_fits_world(config: JobConfig, size: int) -> None:
-    """The outer launcher has placed the ranks, so `hosts` and a file's `ranks: 1` give way."""
+    """Under the user's mpiexec or srun, `ranks` must match it. A config's `ranks: 1` is ignored."""
     location = config.locations.get("ranks")
     if (
         location is None

@@ -7,17 +7,17 @@ from typing import Any
 
 from aioflow.jobs.progress import Progress
 
-__all__ = ["Mirror", "Sender"]
+__all__ = ["BarMirror", "BarSender"]
 
-State = tuple[int, str, float | None, float, str]  # id, label, total, completed, text
+BarState = tuple[int, str, float | None, float, str]  # id, label, total, completed, text
 
 _INTERVAL = 0.125
 
 
-class Sender:
+class BarSender:
     """A rank's display. A thread sends the open bars, so advancing one costs the job nothing."""
 
-    def __init__(self, send: Callable[[list[State]], None]) -> None:
+    def __init__(self, send: Callable[[list[BarState]], None]) -> None:
         self._send = send
         self._lock = threading.RLock()  # guards the two below, and keeps the sending in order
         self._open: tuple[Progress[Any], ...] = ()
@@ -52,7 +52,7 @@ class Sender:
         self._send([_state(bar) for bar in self._open])
 
 
-def _state(bar: Progress[Any]) -> State:
+def _state(bar: Progress[Any]) -> BarState:
     total = None if bar.total is None else float(bar.total)
     return id(bar), bar.label, total, float(bar.completed), str(bar)
 
@@ -64,14 +64,14 @@ class _Copy(Progress[None]):
         return self.text
 
 
-class Mirror:
+class BarMirror:
     """Keeps a bar on this process's display for each one that a rank has open."""
 
     def __init__(self, tag: str) -> None:
         self._tag = tag
         self._copies: dict[int, _Copy] = {}
 
-    def show(self, states: list[State]) -> None:
+    def show(self, states: list[BarState]) -> None:
         for key, label, total, completed, text in states:
             if key not in self._copies:
                 self._copies[key] = _Copy(None, total, self._tag + label)

@@ -1,4 +1,4 @@
-"""Which of the ranks' outcomes is the job's. No I/O and no clock."""
+"""Tells which rank's failure caused the others. It does no I/O and reads no clock."""
 
 import dataclasses
 import signal
@@ -7,12 +7,12 @@ from aioflow.jobs.failure import Failure
 from aioflow.jobs.outcome import EXIT_FAILED, Outcome
 from aioflow.jobs.ranks.output import tagged
 
-__all__ = ["Verdict", "name_ranks"]
+__all__ = ["RankOutcomes", "name_ranks"]
 
 
-class Verdict:
+class RankOutcomes:
     def __init__(self) -> None:
-        self.outcomes: dict[int, Outcome] = {}  # failures are in the order of their arrival
+        self.by_rank: dict[int, Outcome] = {}  # failures are in the order of their arrival
         self.stopping = False  # the supervisor has told the ranks to stop
         self._stopped: set[int] = set()  # those that ended because of that
 
@@ -22,12 +22,12 @@ class Verdict:
             outcome = dataclasses.replace(outcome, error=error)
         if self.stopping and outcome.status == "interrupted":
             self._stopped.add(rank)
-        self.outcomes.pop(rank, None)
-        self.outcomes[rank] = outcome
+        self.by_rank.pop(rank, None)
+        self.by_rank[rank] = outcome
 
     def ended(self, rank: int, code: int) -> None:
         """The rank's process has ended with `code`, which is negative for a signal."""
-        known = self.outcomes.get(rank)
+        known = self.by_rank.get(rank)
         if self.stopping or (known is not None and (known.error is not None or code == 0)):
             return
         when = "before its job had ended" if known is None else "after its job had returned"
@@ -43,8 +43,8 @@ class Verdict:
         )
 
     def failures(self) -> dict[int, Failure]:
-        """By rank, oldest first, less the ranks that merely did as they were told."""
-        errors = {rank: each.error for rank, each in self.outcomes.items() if each.error}
+        """By rank, oldest first, without the ranks that the supervisor has stopped."""
+        errors = {rank: each.error for rank, each in self.by_rank.items() if each.error}
         return {rank: error for rank, error in errors.items() if rank not in self._stopped}
 
     def cause(self, *, final: bool) -> Outcome | None:
@@ -59,18 +59,18 @@ class Verdict:
         suspects, undecided = [first], False
         for rank in suspects:
             if rank not in failures:
-                undecided |= rank not in self.outcomes
+                undecided |= rank not in self.by_rank
             elif not failures[rank].blames:
-                return self.outcomes[rank]
+                return self.by_rank[rank]
             else:
                 suspects += [each for each in failures[rank].blames if each not in suspects]
-        return None if undecided and not final else self.outcomes[first]
+        return None if undecided and not final else self.by_rank[first]
 
-    def aftermath(self, cause: Outcome) -> str:
-        """What the other ranks had to say, each thing once. A mere consequence gets one line."""
+    def other_failures(self, cause: Outcome) -> str:
+        """The other ranks' errors, equal ones grouped. One that `cause` led to gets one line."""
         shown = cause.error or Failure("", "")
         alike: dict[tuple[str, str], list[int]] = {}
-        for rank, outcome in self.outcomes.items():
+        for rank, outcome in self.by_rank.items():
             error = outcome.error
             if error is None or rank == shown.rank:
                 continue

@@ -10,16 +10,17 @@ from aioflow.monitor.protocol import TRACE_END
 __all__ = ["clear", "join", "part"]
 
 _BATCH_BYTES = 1 << 20
-_ARROW = re.compile(rb'("name":"needs","id":) *(\d+)')
-_HEADING = b'{"displayTimeUnit":"ms","otherData":{"ranks":%s,"truncated":%s},"traceEvents":[\n'
+_FLOW_ID = re.compile(rb'("name":"needs","id":) *(\d+)')
+_HEADER = b'{"displayTimeUnit":"ms","otherData":{"ranks":%s,"truncated":%s},"traceEvents":[\n'
 
 
 def part(trace: Path, rank: int) -> Path:
+    """The file to which a rank writes its own trace."""
     return trace if rank == 0 else trace.with_name(f"{trace.stem}.rank{rank}{trace.suffix}")
 
 
 def clear(trace: Path, ranks: int) -> None:
-    """So that a part from an earlier run is not taken for one of this run."""
+    """Empty the parts, so that one from an earlier run is not joined with this run's."""
     for rank in range(ranks):
         with contextlib.suppress(OSError):  # the rank will say what is wrong with the path
             os.truncate(part(trace, rank), 0)
@@ -38,13 +39,13 @@ def join(trace: Path, ranks: int) -> None:
     joined = trace.with_name(f"{trace.name}.joining")
     try:
         with joined.open("wb") as out:
-            out.write(_HEADING % (str(list(whole)).encode(), b"true" if truncated else b"false"))
+            out.write(_HEADER % (str(list(whole)).encode(), b"true" if truncated else b"false"))
             for rank, path in whole.items():
                 with path.open("rb") as file:
                     file.readline()
                     out.write(b"" if rank == min(whole) else b",")
                     while lines := file.readlines(_BATCH_BYTES):
-                        out.write(_marked(b"".join(lines).removesuffix(b"]}\n"), rank))
+                        out.write(_for_rank(b"".join(lines).removesuffix(b"]}\n"), rank))
             out.write(b"]}\n")
         joined.replace(os.path.realpath(trace))
     finally:
@@ -60,8 +61,8 @@ def _is_whole(path: Path) -> bool:
     return False
 
 
-def _marked(events: bytes, rank: int) -> bytes:
-    """Ids of arrows repeat between ranks, and those of processes between machines."""
+def _for_rank(events: bytes, rank: int) -> bytes:
+    """Make the ids of flow events and of processes unique to the rank, and name it."""
     events = re.sub(rb'"pid":\d+', b'"pid":%d' % (rank + 1), events)
-    events = _ARROW.sub(lambda found: b"%s%d" % (found[1], rank << 32 | int(found[2])), events)
+    events = _FLOW_ID.sub(lambda found: b"%s%d" % (found[1], rank << 32 | int(found[2])), events)
     return re.sub(rb'("process_name".*?"args":\{"name":")', rb"\1rank %d: " % rank, events)

@@ -21,7 +21,7 @@ def run_coroutine(coroutine: Coroutine[Any, Any, object], watchdog: Watchdog) ->
                 try:
                     loop.run_until_complete(task)
                 except KeyboardInterrupt:
-                    # It came out of another task or a callback; the job's own has yet to unwind.
+                    # If it hit another task or a callback, run on until the job's task ends.
                     if watchdog.reason is None:
                         raise
         return task.result()
@@ -36,6 +36,7 @@ class _TaskCancellation:
         self._delivered = False
 
     def attempt(self, overdue: bool) -> bool:
+        """Whether the task has been cancelled. If `overdue`, interrupts what blocks the loop."""
         if self._delivered or self._task.done():
             return True
         self._loop.call_soon_threadsafe(self._cancel)

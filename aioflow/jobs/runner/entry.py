@@ -19,8 +19,8 @@ from aioflow.runtime import type_name
 __all__ = ["import_in_child", "load_entry"]
 
 _FORMS = "file.py:function, package.module:function or script.py"
-_STAND_IN = "aioflow.jobs.job_file"
-_FILE_VARIABLE = "_AIOFLOW_JOB_FILE"  # tells child processes which file that stands for
+_FALLBACK_MODULE = "aioflow.jobs.job_file"  # for a file whose own name cannot be imported
+_FILE_VARIABLE = "_AIOFLOW_JOB_FILE"  # tells child processes which file that module is
 
 
 def load_entry(config: JobConfig) -> Callable[[], object]:
@@ -53,9 +53,9 @@ def load_entry(config: JobConfig) -> Callable[[], object]:
 
 
 def import_in_child() -> None:
-    """Load the file that the parent process loaded under the stand-in name, if there is one."""
+    """Load the file that the parent process loaded as `_FALLBACK_MODULE`, if there is one."""
     if path := os.environ.get(_FILE_VARIABLE):
-        _execute(Path(path), _STAND_IN, importable=True)
+        _execute(Path(path), _FALLBACK_MODULE, importable=True)
 
 
 def _is_dotted_name(text: str) -> bool:
@@ -93,7 +93,7 @@ def _execute(path: Path, name: str, *, importable: bool, alias: str | None = Non
 def _run_script(path: Path) -> None:
     sys.argv = [str(path)]
     _add_folder(path)
-    # The alias is what spawned children call it in their pickles.
+    # multiprocessing's spawned children call the main script `__mp_main__` in their pickles.
     _execute(path, "__main__", importable=False, alias="__mp_main__")
 
 
@@ -105,9 +105,9 @@ def _import_file(path: Path) -> ModuleType:
     if path.name == f"{name}.py" and not taken and not hidden_by_package:
         return _execute(path, name, importable=True)
     os.environ[_FILE_VARIABLE] = str(path)
-    # The alias is its name in pickles from version 0.1.0.
+    # Pickles written by version 0.1.0 know the module by this alias.
     alias = f"_aioflow_job_{name}" if taken else name
-    return _execute(path, _STAND_IN, importable=True, alias=alias)
+    return _execute(path, _FALLBACK_MODULE, importable=True, alias=alias)
 
 
 def _is_taken(name: str) -> bool:

@@ -10,7 +10,7 @@ from aioflow.runtime import Placement, core_share
 
 __all__ = ["apply_env", "thread_variables"]
 
-# Python, the loader, NumPy and its BLAS have all read theirs before any config can be.
+# Python, the dynamic loader, NumPy and its BLAS have all read theirs before any config can be.
 _READ_AT_START = (
     "BLIS_",
     "GLIBC_",
@@ -36,15 +36,15 @@ def thread_variables(env: Mapping[str, str], local_size: int) -> dict[str, str]:
     return {name: share for name in ("OMP_NUM_THREADS", "AIOFLOW_CORES") if not env.get(name)}
 
 
-def apply_env(config: JobConfig, here: Placement | None) -> None:
-    """Set the variables. If one of them comes too late, run this command again in this process."""
+def apply_env(config: JobConfig, placement: Placement | None) -> None:
+    """Set the variables. If one is read only at start-up, `exec` this command again with it set."""
     already_restarted = os.environ.pop(_RESTARTED, None) is not None
     env = dict(config.env)
-    if here is not None:
+    if placement is not None:
         names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
-        env |= dict(zip(names, map(str, here), strict=True))
-        if here.world_size > 1:
-            env |= thread_variables({**os.environ, **env}, here.local_size)
+        env |= dict(zip(names, map(str, placement), strict=True))
+        if placement.world_size > 1:
+            env |= thread_variables({**os.environ, **env}, placement.local_size)
     too_late = any(
         name.startswith(_READ_AT_START) and os.environ.get(name) != value
         for name, value in env.items()

@@ -30,15 +30,17 @@ from aioflow.runtime import Placement, close_session, mpi_placement, note_progra
 
 __all__ = ["JobRun", "Rank"]
 
-_REPORT_SECONDS = 1.0  # what reporting may take once the process has to end
-_TRACE_SECONDS = 10.0  # and writing the trace
+_REPORT_SECONDS = 1.0  # time limit on reporting, after giving up on a job
+_TRACE_SECONDS = 10.0  # the same for writing the trace
 
 
 class Rank(NamedTuple):
+    """What a run needs to be one rank of a job. Its supervisor then keeps the timeout."""
+
     placement: Placement
     launched_at: float  # by the wall clock, which machines share
-    connect: Callable[[], object]  # called once the session has its options
-    begin: Callable[[], None]  # and this just before the job is imported
+    connect: Callable[[], object]  # joins the MPI world; called once the session has started
+    begin: Callable[[], None]  # called just before the job is imported
 
 
 class JobRun:
@@ -67,6 +69,7 @@ class JobRun:
         self._device_fallback: str | None = None
 
     def execute(self) -> int:
+        """Returns the exit code."""
         pid, request = os.getpid(), self._request
         self._watchdog.start()
         result: Json = None
@@ -79,29 +82,29 @@ class JobRun:
                 if supervised := self._supervise(config):
                     return supervised.exit_code
                 self._prepare(config)
-                result = self._work(config, pid)
+                result = self._run_entry(config, pid)
         except BaseException as raised:
             if os.getpid() != pid:
                 raise  # a child that the job forked has no run to report
             error = raised
 
-        # Settled here: a timeout that passes while closing did not end the job.
+        # Read once, now: a timeout that passes during shutdown is not what ended the job.
         reason = self._watchdog.reason
         if reason is None and isinstance(error, KeyboardInterrupt):
             reason = signal.SIGINT
         if error is not None or reason is not None:
-            self._watchdog.postpone_giving_up(self._watchdog.patience() + _REPORT_SECONDS)
+            self._watchdog.postpone_giving_up(self._watchdog.grace() + _REPORT_SECONDS)
             if self._rank is not None:  # at once: closing waits for the other ranks
-                self._report_once(self._judge(reason, error, result))
+                self._report_once(self._outcome(reason, error, result))
             close_session(cancel=True)
-        outcome = self._judge(reason, error, result)
+        outcome = self._outcome(reason, error, result)
         self._save_trace()
         return self._report_once(outcome)
 
     def _is_rank(self) -> bool:
         return self._rank is not None or mpi_placement().world_size > 1
 
-    def _judge(
+    def _outcome(
         self, reason: StopReason | None, error: BaseException | None, result: Json
     ) -> Outcome:
         if reason is not None:
@@ -110,18 +113,22 @@ class JobRun:
             return self._stopped(reason, "", clean_up)
         if isinstance(error, ConfigError):
             failure = Failure("ConfigError", str(error))
-            return self._completed(Outcome(status="invalid", exit_code=EXIT_INVALID, error=failure))
+            return self._with_details(
+                Outcome(status="invalid", exit_code=EXIT_INVALID, error=failure)
+            )
         if error is not None:
             failure = Failure.of(error)
-            return self._completed(Outcome(status="failed", exit_code=EXIT_FAILED, error=failure))
-        return self._completed(Outcome(status="ok", exit_code=0, result=result))
+            return self._with_details(
+                Outcome(status="failed", exit_code=EXIT_FAILED, error=failure)
+            )
+        return self._with_details(Outcome(status="ok", exit_code=0, result=result))
 
     def _save_trace(self) -> None:
         if self._trace is not None:
             self._trace.save_or_warn()
 
     def _prepare(self, config: JobConfig) -> None:
-        # Unasked for, LOCAL_RANK would make other libraries look for a distributed job.
+        # Only if the config has `ranks`: LOCAL_RANK makes other libraries expect a distributed job.
         alone = Placement() if "ranks" in config.locations else None
         apply_env(config, self._rank.placement if self._rank else alone)
         identity.set_name(config.name)
@@ -134,7 +141,7 @@ class JobRun:
             raise ConfigError(
                 config.locations["env"] if in_config else environment, str(error)
             ) from None
-        self._watchdog.patience = lambda: session.options.shutdown_timeout
+        self._watchdog.grace = lambda: session.options.shutdown_timeout
         if self._rank is not None:
             self._rank.connect()
         try:
@@ -147,12 +154,13 @@ class JobRun:
         self._device_fallback = auto_fallback_reason()
         if self._trace is not None:
             try:
+                # A rank's trace counts from the launch, so that all ranks' times line up.
                 self._trace.start(max(time.time() - self._rank.launched_at, 0) if self._rank else 0)
             except OSError as error:
                 cause = f"cannot write {self._trace.path}: {error.strerror}"
                 raise ConfigError(Location("--trace"), cause) from None
 
-    def _work(self, config: JobConfig, pid: int) -> Json:
+    def _run_entry(self, config: JobConfig, pid: int) -> Json:
         self._started = time.monotonic()
         if self._rank is not None:
             self._rank.begin()
@@ -177,9 +185,9 @@ class JobRun:
 
     def _stopped(self, reason: StopReason, remark: str, traceback: str | None) -> Outcome:
         timeout = self._config.timeout if self._config else None
-        return self._completed(stopped(reason, timeout, remark, traceback))
+        return self._with_details(stopped(reason, timeout, remark, traceback))
 
-    def _completed(self, outcome: Outcome) -> Outcome:
+    def _with_details(self, outcome: Outcome) -> Outcome:
         return dataclasses.replace(
             outcome,
             name=self._config.name if self._config else None,
@@ -197,6 +205,7 @@ class JobRun:
             return self._reported.exit_code
 
     def _give_up(self, why: str) -> None:
+        """Report where the job is stuck, and end the process. Runs on the watchdog's thread."""
         stack = user_stack(frames_of_threads()[threading.main_thread().ident or 0])
         outcome = self._stopped(
             self._watchdog.reason or signal.SIGINT,
@@ -204,16 +213,19 @@ class JobRun:
             f"The job was at (most recent call last):\n{stack}" if stack else None,
         )
 
-        def last_words() -> None:
+        def report_and_close() -> None:
             self._report_once(outcome)
             if self._device is not None:
                 af.configure(shutdown_timeout=0)
                 close_session(cancel=True)  # names the instructions that are stuck
 
-        # On a thread of its own, as a full pipe or a lock that the job holds can block it.
-        # If the report is out already, threads or exit handlers of the job are what remains.
+        # Each step gets a thread and a time limit, as a full pipe or a lock that the job holds can
+        # block it. The outcome may be out already, if the job's threads or exit handlers are stuck.
         with contextlib.suppress(RuntimeError):  # no thread can start during interpreter exit
-            for step, limit in ((self._save_trace, _TRACE_SECONDS), (last_words, _REPORT_SECONDS)):
+            for step, limit in (
+                (self._save_trace, _TRACE_SECONDS),
+                (report_and_close, _REPORT_SECONDS),
+            ):
                 helper = threading.Thread(target=step, daemon=True)
                 helper.start()
                 helper.join(limit)

@@ -53,7 +53,7 @@ def run(
 
 
 class RunCommand(TyperCommand):
-    """Keeps the promise of --json when the other options cannot be parsed."""
+    """With --json, prints the JSON object even if the other options cannot be parsed."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         wants_json = "--json" in args

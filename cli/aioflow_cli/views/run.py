@@ -1,12 +1,12 @@
 """Everything that `aioflow run` prints around the job's own output."""
 
 import contextlib
-import ctypes
 import os
 import sys
 import threading
 from typing import TextIO
 
+from aioflow._platform import c_stdio
 from aioflow.jobs.failure import Failure
 from aioflow.jobs.outcome import Outcome
 from aioflow.jobs.progress import set_display
@@ -23,7 +23,7 @@ __all__ = ["RunView"]
 class RunView:
     def __init__(self, *, as_json: bool) -> None:
         self._as_json = as_json
-        # Copies of our own, as the job may close, replace or be stuck inside the usual ones.
+        # Duplicates, as the job may close or replace sys.stdout, or be stuck holding its lock.
         self._stdout = _duplicate(STDOUT)
         self._stderr = _duplicate(STDERR)
         self._lock = threading.RLock()  # one writer at a time, as the two may be one pipe
@@ -65,7 +65,7 @@ class RunView:
         # A reader that has gone away does not change the exit code.
         with self._lock, contextlib.suppress(OSError), self._stdout:
             if self._as_json:
-                # Threads and exit handlers of the job may print yet, but not after the JSON.
+                # Threads and exit handlers of the job may still print, but not after the JSON.
                 os.dup2(self._stderr.fileno(), STDOUT)
                 # The job, its C libraries or its children may have left a line unfinished.
                 self._stdout.write(f"\n{outcome.to_json_line()}\n")
@@ -100,4 +100,4 @@ def _flush_job_output() -> None:
         with contextlib.suppress(Exception):
             if stream is not None:
                 stream.flush()
-    ctypes.CDLL(None).fflush(None)  # what C libraries have buffered
+    c_stdio.flush()

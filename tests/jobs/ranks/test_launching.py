@@ -14,9 +14,9 @@ from aioflow.jobs.config.errors import ConfigError
 from aioflow.jobs.config.schema import load_config
 from aioflow.jobs.failure import Failure
 from aioflow.jobs.outcome import Outcome, stopped
-from aioflow.jobs.ranks.output import Lines
+from aioflow.jobs.ranks.output import LineBuffer
 from aioflow.jobs.ranks.plan import make_plan
-from aioflow.jobs.ranks.root_cause import Verdict
+from aioflow.jobs.ranks.root_cause import RankOutcomes
 from aioflow.jobs.request import Request
 from aioflow.jobs.runner.environment import thread_variables
 from aioflow.monitor import identity
@@ -200,7 +200,7 @@ def test_lines_do_not_depend_on_how_the_bytes_arrive():
     data, rng = b"a\r\n\nbar 1\rbar 2\r\xff\r\r\nend", random.Random(0)
     for _ in range(200):
         written = []
-        lines = Lines("> ", written.append)
+        lines = LineBuffer("> ", written.append)
         cuts = [0, *sorted(rng.sample(range(1, len(data)), rng.randrange(12))), len(data)]
         for start, end in itertools.pairwise(cuts):
             lines.feed(data[start:end])
@@ -215,32 +215,32 @@ def failed(message, *blames):
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_a_chain_of_blame_leads_to_its_cause_in_any_order(order):
-    outcomes, verdict = [failed("a", 1), failed("b", 2), failed("c")], Verdict()
+    outcomes, ranks = [failed("a", 1), failed("b", 2), failed("c")], RankOutcomes()
     for rank in order:
-        verdict.reported(rank, outcomes[rank])
-        cause = verdict.cause(final=False)
+        ranks.reported(rank, outcomes[rank])
+        cause = ranks.cause(final=False)
         assert cause is None or cause.error.rank == 2
     assert cause.error.message == "c"
 
 
 def test_blame_for_a_rank_that_has_no_failure_of_its_own():
-    verdict = Verdict()
-    verdict.reported(0, failed("rank 1 never came", 1))
-    assert verdict.cause(final=False) is None
-    verdict.stopping = True
-    verdict.reported(1, stopped(signal.SIGTERM, None))
-    verdict.ended(1, -signal.SIGKILL)
-    assert verdict.cause(final=True).error.rank == 0
-    assert verdict.aftermath(verdict.cause(final=True)) == ""
+    ranks = RankOutcomes()
+    ranks.reported(0, failed("rank 1 never came", 1))
+    assert ranks.cause(final=False) is None
+    ranks.stopping = True
+    ranks.reported(1, stopped(signal.SIGTERM, None))
+    ranks.ended(1, -signal.SIGKILL)
+    assert ranks.cause(final=True).error.rank == 0
+    assert ranks.other_failures(ranks.cause(final=True)) == ""
 
 
 def test_ranks_that_blame_each_other_and_a_crash_at_exit():
-    verdict = Verdict()
-    verdict.reported(1, failed("mismatch", 0, 1))
-    verdict.reported(0, failed("mismatch", 0, 1))
-    verdict.reported(2, Outcome(status="ok", exit_code=0))
-    verdict.ended(2, -signal.SIGABRT)
-    assert verdict.aftermath(verdict.cause(final=False)) == (
+    ranks = RankOutcomes()
+    ranks.reported(1, failed("mismatch", 0, 1))
+    ranks.reported(0, failed("mismatch", 0, 1))
+    ranks.reported(2, Outcome(status="ok", exit_code=0))
+    ranks.ended(2, -signal.SIGABRT)
+    assert ranks.other_failures(ranks.cause(final=False)) == (
         "rank 0 failed in the same way\n"
         "rank 2 then failed: the process was killed by SIGABRT after its job had returned\n"
     )

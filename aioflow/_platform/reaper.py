@@ -1,10 +1,13 @@
-"""Stays beside one rank: passes on its output and how it ended, and leaves none of its processes.
+"""The parent of one rank of a job: forwards its output and exit status, and kills its leftovers.
 
-Run as a script, on the standard library alone: `reaper.py MODE COMMAND...`. It forks in two. The
-half that was started can be killed at any time, by mpiexec or with its parent. The other half, in
-a session of its own, outlives that just long enough to kill what the rank has left.
+Run as a script, on the standard library alone: `reaper.py MODE COMMAND...`. It forks in two:
 
-Each message is a line, `MARK rank kind base64`, short enough for a pipe to keep in one piece.
+- The outer process relays signals to the inner one through a pipe. mpiexec may kill it at any
+  time, and Linux does so when its parent dies.
+- The inner process, in a session of its own, starts the rank. It is a subreaper, so Linux hands it
+  every orphan below it. When the rank ends or the pipe closes, it kills them all.
+
+Messages go to stdout as lines, `MARK rank kind base64`, short enough for a pipe to keep whole.
 """
 
 import binascii
@@ -23,51 +26,52 @@ STARTED, STDOUT, STDERR, REPORT, ENDED = b"s", b"o", b"e", b"r", b"x"
 REPORT_VARIABLE = "_AIOFLOW_REPORT_FD"
 DIRECT, THROUGH_MPIEXEC = "direct", "mpiexec"
 
-STOPS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 KILL = signal.SIGQUIT  # stands for SIGKILL, which mpiexec cannot pass on
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
-_HEARD = {*STOPS, KILL, *USER_SIGNALS, signal.SIGCHLD}
-_PIECE = 3000  # bytes; in base64 and with its heading, still under PIPE_BUF
+_HANDLED = {*STOP_SIGNALS, KILL, *USER_SIGNALS, signal.SIGCHLD}
+_CHUNK_BYTES = 3000  # bytes; in base64 and with its header, still under PIPE_BUF
 _LEFTOVER_SECONDS = 1.0  # multiprocessing's helper removes shared memory after the rank has gone
-_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _libc = ctypes.CDLL(None)
 
 
 def die_with_parent(parent: int) -> None:
-    _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
 
 
 def main(mode: str, command: list[str]) -> None:
     die_with_parent(os.getppid())
-    signal.pthread_sigmask(signal.SIG_SETMASK, _HEARD)
+    signal.pthread_sigmask(signal.SIG_SETMASK, _HANDLED)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    _prctl(_SET_CHILD_SUBREAPER, 1)
-    if mode == THROUGH_MPIEXEC:  # which gives most ranks an input that never ends
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    if mode == THROUGH_MPIEXEC:  # mpiexec gives most ranks a stdin that never reaches EOF
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    orders, relay = os.pipe()
-    if (reaper := os.fork()) == 0:
-        os.close(relay)
-        _keep(command, orders)
+    signals_in, signals_out = os.pipe()
+    if (inner := os.fork()) == 0:
+        os.close(signals_out)
+        _run_rank(command, signals_in)
         return
     while True:
-        number = signal.sigwait(_HEARD)
+        number = signal.sigwait(_HANDLED)
         if number == signal.SIGCHLD:
-            ended, status = os.waitpid(reaper, os.WNOHANG)
+            ended, status = os.waitpid(inner, os.WNOHANG)
             if ended:
                 break
-        elif mode == DIRECT or number not in USER_SIGNALS:  # mpiexec's word that a rank has died
-            os.write(relay, bytes([number]))
+        # mpiexec sends SIGUSR1 when another rank has died, which must not kill this one.
+        elif mode == DIRECT or number not in USER_SIGNALS:
+            os.write(signals_out, bytes([number]))
     if status:
         _send(ENDED, b"%d" % os.waitstatus_to_exitcode(status))
         _end_descendants(0)
 
 
-def _keep(command: list[str], orders: int) -> None:
+def _run_rank(command: list[str], signals_in: int) -> None:
     os.setsid()
-    _prctl(_SET_CHILD_SUBREAPER, 1)  # orphans of the rank become this process's children
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans of the rank become this process's children
     pipes = {kind: os.pipe() for kind in (STDOUT, STDERR, REPORT)}
     rank = _start(command, *[write_end for _, write_end in pipes.values()])
     for read_end, write_end in pipes.values():
@@ -76,30 +80,32 @@ def _keep(command: list[str], orders: int) -> None:
     sources = {kind: read_end for kind, (read_end, _) in pipes.items()}
     _send(STARTED, b"%d" % rank)
 
-    # On threads, as a reader that does not keep up blocks this one.
-    news, announce = os.pipe()
-    threading.Thread(target=_obey, args=(orders, rank), daemon=True).start()
-    threading.Thread(target=_await_end, args=(rank, announce), daemon=True).start()
+    # These run on threads, because a slow reader of stdout blocks the loop below.
+    status_in, status_out = os.pipe()
+    threading.Thread(target=_deliver_signals, args=(signals_in, rank), daemon=True).start()
+    threading.Thread(target=_wait_for_rank, args=(rank, status_out), daemon=True).start()
     while True:
         poller = select.poll()
-        for descriptor in (news, *sources.values()):
+        for descriptor in (status_in, *sources.values()):
             poller.register(descriptor, select.POLLIN)
-        has_news = news in dict(poller.poll())
-        _pass_on(sources)
-        if has_news:
-            if not (status := os.read(news, 16)):
+        has_status = status_in in dict(poller.poll())
+        _forward(sources)
+        if has_status:
+            if not (status := os.read(status_in, 16)):
                 return
             _send(ENDED, status)
 
 
 def _start(command: list[str], stdout: int, stderr: int, report: int) -> int:
-    reaper = os.getpid()
+    parent = os.getpid()
     if rank := os.fork():
         return rank
     try:
-        die_with_parent(reaper)
+        die_with_parent(parent)
         os.setpgid(0, 0)
-        signal.pthread_sigmask(signal.SIG_SETMASK, STOPS)  # until the rank can handle them
+        signal.pthread_sigmask(
+            signal.SIG_SETMASK, STOP_SIGNALS
+        )  # blocked until it has its handlers
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
         os.set_inheritable(report, True)
@@ -110,7 +116,7 @@ def _start(command: list[str], stdout: int, stderr: int, report: int) -> int:
         os._exit(127)
 
 
-def _pass_on(sources: dict[bytes, int]) -> None:
+def _forward(sources: dict[bytes, int]) -> None:
     """Read in reverse, so that what was printed before a report is sure to be sent before it."""
     taken = []
     for kind, descriptor in reversed(list(sources.items())):
@@ -124,41 +130,41 @@ def _pass_on(sources: dict[bytes, int]) -> None:
 
 
 def _send(kind: bytes, data: bytes) -> None:
-    heading = b"%s%s %s " % (MARK, os.environb.get(b"PMI_RANK", b"0"), kind)
-    with contextlib.suppress(OSError):  # nobody listens, so the other half is about to die
-        for start in range(0, len(data), _PIECE):
-            os.write(1, heading + binascii.b2a_base64(data[start : start + _PIECE]))
+    header = b"%s%s %s " % (MARK, os.environb.get(b"PMI_RANK", b"0"), kind)
+    with contextlib.suppress(OSError):  # the reader has gone, so we are about to be ended
+        for start in range(0, len(data), _CHUNK_BYTES):
+            os.write(1, header + binascii.b2a_base64(data[start : start + _CHUNK_BYTES]))
 
 
-def _obey(orders: int, rank: int) -> None:
+def _deliver_signals(signals_in: int, rank: int) -> None:
     stopping = False
-    while order := os.read(orders, 1):
-        if order[0] == KILL:
+    while received := os.read(signals_in, 1):
+        if received[0] == KILL:
             _signal([-rank, rank], signal.SIGKILL)
-        elif order[0] in USER_SIGNALS:
-            _signal([rank], order[0])
+        elif received[0] in USER_SIGNALS:
+            _signal([rank], received[0])
         elif not stopping:
             stopping = True
-            _signal([rank], order[0])
-    _signal([-rank, rank], signal.SIGKILL)
+            _signal([rank], received[0])
+    _signal([-rank, rank], signal.SIGKILL)  # the pipe has closed: the outer process is dead
     _end_descendants(0)
     time.sleep(_LEFTOVER_SECONDS)  # for the last messages, should anyone still read them
     os._exit(0)
 
 
-def _await_end(rank: int, announce: int) -> None:
-    with contextlib.suppress(ChildProcessError):  # `_obey` has been quicker
+def _wait_for_rank(rank: int, status_out: int) -> None:
+    with contextlib.suppress(ChildProcessError):  # `_deliver_signals` has reaped it
         while (ended := os.wait())[0] != rank:
             pass
-        os.write(announce, b"%d" % os.waitstatus_to_exitcode(ended[1]))
+        os.write(status_out, b"%d" % os.waitstatus_to_exitcode(ended[1]))
     _signal({-rank, *_children()}, signal.SIGTERM)
     _end_descendants(_LEFTOVER_SECONDS)
-    os.close(announce)
+    os.close(status_out)
 
 
-def _end_descendants(patience: float) -> None:
-    """Each child that dies hands its own children to this process."""
-    deadline = time.monotonic() + patience
+def _end_descendants(grace: float) -> None:
+    """Wait for the children, killing them after `grace` seconds. Orphans become children too."""
+    deadline = time.monotonic() + grace
     with contextlib.suppress(ChildProcessError):
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:
@@ -168,6 +174,7 @@ def _end_descendants(patience: float) -> None:
 
 
 def _children() -> list[int]:
+    """Without psutil, which this script cannot import under `python -S`."""
     children = []
     for name in filter(str.isdecimal, os.listdir("/proc") if os.path.isdir("/proc") else ()):
         with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
