@@ -1,5 +1,6 @@
 """Everything that `aioflow run` prints around the job's own output."""
 
+import atexit
 import contextlib
 import os
 import sys
@@ -29,6 +30,7 @@ class RunView:
         self._lock = threading.RLock()  # one writer at a time, as the two may be one pipe
         self._error_shown = False
         self._bars: Bars | None = None
+        atexit.register(_flush_job_output)  # Python flushes only the stream now in sys.stdout
         console = literal_console(self._stderr)
         if self._stderr.isatty() and console.is_interactive:
             self._bars = Bars(console)
