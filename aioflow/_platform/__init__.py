@@ -37,6 +37,7 @@ from aioflow._platform.interrupts import uninterrupted
 from aioflow._platform.tasks import (
     AsyncGeneratorWatch,
     clear_wrapper_later,
+    completed_by,
     generator_entering,
     is_awaited_by,
 )
@@ -50,6 +51,7 @@ __all__ = [
     "caller_frames",
     "clear_our_callers",
     "clear_wrapper_later",
+    "completed_by",
     "core_status",
     "drop_our_frames",
     "end_by_sigint",

@@ -15,7 +15,13 @@ from typing import Any
 _generator_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(
     ("PyFrame_GetGenerator", ctypes.pythonapi)
 )
-_ENTER_FOR_THEIR_CALLER = "__aenter__", "enter_async_context"
+_ENTER_FOR_THEIR_CALLER = (
+    "__aenter__",
+    "enter_async_context",
+    "__enter__",
+    "__exit__",
+    "enter_context",
+)
 
 
 def is_awaited_by(task: asyncio.Future[Any], outer: asyncio.Future[Any]) -> bool:
@@ -26,13 +32,13 @@ def is_awaited_by(task: asyncio.Future[Any], outer: asyncio.Future[Any]) -> bool
         if (future := stack.pop()) is outer:
             return True
         for callback, _ in list(getattr(future, "_callbacks", None) or ()):
-            if (further := _completed_by(callback)) is not None and further not in seen:
+            if (further := completed_by(callback)) is not None and further not in seen:
                 seen.add(further)
                 stack.append(further)
     return False
 
 
-def _completed_by(callback: Any) -> Any:
+def completed_by(callback: Any) -> Any:
     """The future or task that one of asyncio's own done callbacks lets go on."""
     owner = getattr(callback, "__self__", None)
     if isinstance(owner, asyncio.Task):
@@ -81,6 +87,10 @@ class AsyncGeneratorWatch:
             frame = frame.f_back
         return frame is not None
 
+    def has_ended(self) -> bool:
+        generator = self._generator()
+        return generator is None or generator.ag_frame is None
+
     def is_producing(self) -> bool:
         """Whether it is running or awaiting, rather than stopped at a `yield`."""
         generator = self._generator()
@@ -88,7 +98,7 @@ class AsyncGeneratorWatch:
 
 
 def generator_entering() -> AsyncGeneratorWatch | None:
-    """For an `__aenter__`: the async generator that has the `async with`, if one does.
+    """For a context manager's method: the async generator that has the `with`, if one does.
 
     One under `asynccontextmanager` does not count, as its `yield` stands for its caller's block.
     """
@@ -96,7 +106,7 @@ def generator_entering() -> AsyncGeneratorWatch | None:
     while frame is not None:
         code, caller = frame.f_code, frame.f_back
         if code.co_flags & inspect.CO_ASYNC_GENERATOR:
-            if caller is None or caller.f_code.co_name != "__aenter__":
+            if caller is None or caller.f_code.co_name not in ("__aenter__", "__aexit__"):
                 return AsyncGeneratorWatch(frame)
         elif code.co_name not in _ENTER_FOR_THEIR_CALLER:
             return None

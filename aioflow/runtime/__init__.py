@@ -13,6 +13,7 @@ from aioflow.runtime.callsite import Callsite, format_line, format_stack, locate
 from aioflow.runtime.context import (
     EnteredStream,
     current_node,
+    current_stream,
     current_worker,
     detached_context,
     entered_scope,
@@ -235,6 +236,7 @@ __all__ = [
     "coroutine_queue",
     "cpu_queue",
     "current_node",
+    "current_stream",
     "current_worker",
     "describe_failures",
     "describe_unseen",

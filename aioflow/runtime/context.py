@@ -10,12 +10,17 @@ if TYPE_CHECKING:
     from aioflow.runtime.core.node import Node
     from aioflow.runtime.core.ownership import Owner
     from aioflow.runtime.execution.worker import ThreadWorker
+    from aioflow.runtime.generator_scope import Boundary
     from aioflow.runtime.stream import Stream
 
 
 class EnteredStream(NamedTuple):
     stream: Stream
     outer: EnteredStream | None
+    boundary: Boundary | None = None  # in an async generator: tells that from its consumer
+
+    def runs(self, node: Node) -> bool:
+        return node.queue is self.stream._queue
 
 
 class _ThisThread(threading.local):
@@ -28,6 +33,18 @@ entered_scope: ContextVar[Owner | None] = ContextVar("aioflow.scope", default=No
 # Set for coroutines only: for a function, `worker.current` says the same at no cost.
 running: ContextVar[Node | None] = ContextVar("aioflow.running", default=None)
 this_thread = _ThisThread()
+
+
+def current_stream() -> Stream | None:
+    """The stream whose `with` block the calling code is in."""
+    entered = entered_stream.get()
+    while entered is not None and entered.boundary is not None:
+        if entered.boundary.has_caller(entered.runs):
+            break
+        if entered.boundary.has_ended() and entered is entered_stream.get():
+            entered_stream.set(entered.outer)  # another task closed it, and could not do this
+        entered = entered.outer
+    return None if entered is None else entered.stream
 
 
 def current_worker() -> ThreadWorker | None:

@@ -1,17 +1,20 @@
-"""Keeps a scope inside an async generator from reaching the generator's consumer.
+"""Keeps a scope or `with stream` inside an async generator from reaching the generator's consumer.
 
-The two share a task and its context variables, and nothing is told of a `yield`. So the scope stays
+The two share a task and its context variables, and nothing is told of a `yield`. So the block stays
 entered, and each issue asks on whose behalf it is made.
 """
 
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
+from functools import partial
 from types import TracebackType
 from typing import Any
 
 from aioflow._platform import AsyncGeneratorWatch, is_awaited_by, running_loop
 from aioflow.runtime.context import current_node, entered_scope
+from aioflow.runtime.core.node import Node
 from aioflow.runtime.core.ownership import Owner, surrounding
 from aioflow.runtime.errors import InstructionCancelled
 
@@ -19,7 +22,7 @@ _OVERDUE_PERIOD = 0.01
 
 
 class Boundary:
-    """The `boundary` of a generator's scope."""
+    """The `boundary` of a block in a generator."""
 
     def __init__(self, generator: AsyncGeneratorWatch, entered_from: Owner | None) -> None:
         self.generator: AsyncGeneratorWatch | None = generator  # None once the scope has ended
@@ -35,21 +38,29 @@ class Boundary:
         if owner is not entered:  # another task closed the generator, and could not reset this
             entered_scope.set(owner)
         while owner is not None and owner.boundary is not None:
-            if owner.boundary.has_caller(owner):
+            if owner.boundary.has_caller(partial(_owns, owner)):
                 break
             owner = owner.boundary.entered_from
         return owner
 
-    def has_caller(self, owner: Owner) -> bool:
+    def has_ended(self) -> bool:
+        return self.generator is None or self.generator.has_ended()
+
+    def has_caller(self, issued_here: Callable[[Node], bool]) -> bool:
+        """Whether the calling code is the generator, a task that it awaits, or its instruction."""
         generator, host = self.generator, self._task
         if generator is None or host is None:
             return False
         if generator.is_calling():
             return True
         if (node := current_node()) is not self._node:
-            return node is not None and owner in surrounding(node.owner)
+            return node is not None and issued_here(node)
         task = asyncio.current_task() if running_loop() is not None else None
         return task is not None and generator.is_producing() and is_awaited_by(task, host)
+
+
+def _owns(owner: Owner, node: Node) -> bool:
+    return owner in surrounding(node.owner)
 
 
 def without_ended(owner: Owner | None) -> Owner | None:

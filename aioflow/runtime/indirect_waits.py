@@ -10,7 +10,7 @@ import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import Context
 
-from aioflow._platform import is_awaited_by, running_loop
+from aioflow._platform import completed_by, is_awaited_by, running_loop
 from aioflow.runtime.context import current_node
 from aioflow.runtime.core import deadlock
 from aioflow.runtime.core.node import Node
@@ -67,6 +67,19 @@ class IndirectWait:
             assert self._waiter is not None
             _look(self._waiter)
             period = min(2 * period, _LONGEST_PERIOD)
+
+
+def watch_asyncio_wait(target: Node, callback: object) -> None:
+    """If `callback` is that of an `asyncio.wait` that needs `target`, have it raise on a cycle."""
+    if current_node() is None or (waiter := completed_by(callback)) is None:
+        return
+
+    def refuse() -> None:
+        if not waiter.done():
+            waiter.set_exception(DeadlockError(wait.cycle))
+
+    wait = IndirectWait(lambda: [] if target.done else [target], refuse).__enter__()
+    waiter.add_done_callback(lambda _: wait.__exit__(asyncio.CancelledError))
 
 
 def _look_later(waiter: Node, loop: asyncio.AbstractEventLoop, period: float) -> None:

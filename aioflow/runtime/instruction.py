@@ -15,6 +15,7 @@ from aioflow.runtime import waiting
 from aioflow.runtime.core.node import COLLECTIVE, RUNNING, Node
 from aioflow.runtime.core.record import Record
 from aioflow.runtime.errors import InstructionCancelled, type_name
+from aioflow.runtime.indirect_waits import watch_asyncio_wait
 from aioflow.runtime.operations import cancel
 from aioflow.runtime.session_state import locked
 
@@ -121,6 +122,7 @@ class Instruction(Generic[Result]):
         if not callable(callback):
             raise TypeError(f"add_done_callback: expected a function, not {type_name(callback)}")
         waiting.subscribe(self._node, _Callback(callback, self, context or copy_context()), None)
+        watch_asyncio_wait(self._node, callback)
 
     def remove_done_callback(self, callback: Callable[[Self], object], /) -> int:
         """Undo every `add_done_callback(callback)` that is still waiting; returns how many."""

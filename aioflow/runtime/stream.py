@@ -5,10 +5,12 @@ from __future__ import annotations
 import itertools
 from typing import Any, Self
 
+from aioflow._platform import generator_entering
 from aioflow.runtime.context import EnteredStream, entered_stream
 from aioflow.runtime.core.run_queue import RunQueue
 from aioflow.runtime.errors import type_name
 from aioflow.runtime.execution.worker import new_queue, threads_of
+from aioflow.runtime.generator_scope import Boundary
 from aioflow.runtime.issuing import queue_of
 from aioflow.runtime.lifecycle.hooks import hooks
 from aioflow.runtime.operations import close_queue
@@ -39,13 +41,25 @@ class Stream:
 
     def __enter__(self) -> Self:
         queue_of(self)
-        entered_stream.set(EnteredStream(self, entered_stream.get()))
+        generator = generator_entering()
+        boundary = None if generator is None else Boundary(generator, None)
+        entered_stream.set(EnteredStream(self, entered_stream.get(), boundary))
         return self
 
     def __exit__(self, *exception: object) -> None:
         entered = entered_stream.get()
-        if entered is not None and entered.stream is self:
+        if entered is not None and entered.stream is self and entered.boundary is None:
             entered_stream.set(entered.outer)
+        else:
+            entered_stream.set(self._left(entered, generator_entering() is not None))
+
+    def _left(self, entered: EnteredStream | None, in_generator: bool) -> EnteredStream | None:
+        """`entered` less this block. Those of generators and their consumers can interleave."""
+        if entered is None:
+            return None
+        if entered.stream is self and (entered.boundary is not None) == in_generator:
+            return entered.outer
+        return entered._replace(outer=self._left(entered.outer, in_generator))
 
     def close(self) -> None:
         """Take no more work, and end the thread once what is queued has finished.

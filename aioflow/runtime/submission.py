@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any, Final
 
 from aioflow.runtime.arguments import Binding, call_loaded
-from aioflow.runtime.context import entered_stream
+from aioflow.runtime.context import current_stream, entered_stream
 from aioflow.runtime.core.node import USER, WAITING, Node
 from aioflow.runtime.core.run_queue import RunQueue
 from aioflow.runtime.errors import type_name
@@ -84,9 +84,9 @@ def choose_queue(stream: Any, operands: list[Any], is_coroutine: bool) -> RunQue
             gpu = operand.device
     if stream is not None and gpu not in (None, stream.device):
         raise ValueError(f"submit: {stream!r} cannot work on a tensor on {gpu}")
-    entered = _entered_stream()
-    if stream is None and entered is not None and gpu in (None, entered.stream.device):
-        stream = entered.stream
+    if stream is None and _entered_stream() is not None:
+        current: Any = current_stream()
+        stream = current if current is not None and gpu in (None, current.device) else None
     if stream is not None:
         return queue_of(stream)
     if gpu is not None:

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from aioflow import runtime
 from aioflow.devices import CPU
-from aioflow.runtime import Instruction, Resource, Stream, entered_stream
+from aioflow.runtime import Instruction, Resource, Stream, current_stream
 from aioflow.tensor import Tensor
 from aioflow.torch.tensors import wrapped
 
@@ -118,8 +118,7 @@ def _declared(objects: Any) -> list[Any]:
 
 def _choose_stream(objects: list[Any]) -> Stream | None:
     """The current one, unless the module or a tensor is on another GPU."""
-    entered = entered_stream.get()
-    current = entered and entered.stream
+    current = current_stream()
     for each in objects:
         if isinstance(each, torch.nn.Module):
             each = next(each.parameters(), None)

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import threading
 
 import anyio
@@ -16,6 +17,20 @@ async def forever(started, cleaned_up):
         await asyncio.Event().wait()
     finally:
         cleaned_up.append(True)
+
+
+@pytest.fixture(params=["its own", "asyncio", "anyio"])
+def brief_scope(request):
+    """A scope that times out, in each of three ways."""
+
+    @contextlib.asynccontextmanager
+    async def scope():
+        async with asyncio.timeout(0.001 if request.param == "asyncio" else None):
+            with anyio.fail_after(0.001 if request.param == "anyio" else None):
+                async with af.scope(timeout=0.001 if request.param == "its own" else None):
+                    yield
+
+    return scope
 
 
 def test_a_cancelled_instruction_is_done_at_once_but_keeps_its_place(gate):
@@ -179,10 +194,10 @@ async def test_an_abandoned_scope_cancels_what_it_can_and_waits_for_the_rest(gat
     assert all(each.done() for each in work.values()) and cleaned_up == [True]
 
 
-async def test_a_timeout_does_not_wait_for_work_outside_the_scope(gate):
+async def test_a_timeout_does_not_wait_for_work_outside_the_scope(gate, brief_scope):
     outside = gate.hold()
     with pytest.raises(TimeoutError):
-        async with af.scope(timeout=0.001):
+        async with brief_scope():
             await af.submit(str, outside)
     assert not outside.done()
     gate.open()
@@ -197,10 +212,10 @@ async def test_a_timeout_while_unwinding_does_not_hide_the_exception(gate):
     assert asyncio.current_task().cancelling() == 0
 
 
-async def test_shielded_work_still_runs(gate):
+async def test_shielded_work_still_runs(gate, brief_scope):
     state, held = af.zeros(1), gate.hold()
     with pytest.raises(TimeoutError):
-        async with af.scope(timeout=0.001):
+        async with brief_scope():
             unshielded = af.submit(str, held)
             async with af.scope(shield=True):
                 af.submit(lambda array, _: array.fill(1), state, held, writes=[state])
@@ -293,6 +308,18 @@ async def test_shielded_work_still_runs_when_an_anyio_task_group_is_cancelled(ga
     async with anyio.create_task_group() as group:
         group.start_soon(update)
     assert (await state).tolist() == [1]
+
+
+async def test_a_timeout_leaves_no_fetch_or_coroutine_behind(gate, brief_scope):
+    tensor, started, cleaned_up = af.ones(3), threading.Event(), []
+    gate.hold(tensor)
+    with pytest.raises(TimeoutError):
+        async with brief_scope():
+            af.submit(forever, started, cleaned_up)
+            assert started.wait(LIMIT)
+            await (tensor + 1)
+    assert cleaned_up == [True] and queued() == 1
+    gate.open()
 
 
 def queued():

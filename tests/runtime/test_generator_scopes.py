@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import threading
 
 import pytest
 
 import aioflow as af
+from aioflow.runtime import entered_stream
 from tests.support import boom
 
 
@@ -86,3 +88,31 @@ async def test_a_context_manager_lends_its_scope_to_its_block(gate):
             queued = af.submit(str, held)
             raise KeyError
     assert queued.cancelled()
+
+
+@pytest.mark.parametrize("leaving", ["closed", "dropped"])
+async def test_a_generators_stream_is_not_its_consumers(leaving):
+    def where():
+        return threading.current_thread().name.split("-")[1]
+
+    async def in_child():
+        return await af.submit(where)
+
+    async def produce():
+        with af.Stream(name="theirs"):
+            while True:
+                yield [await af.submit(where), *await asyncio.gather(in_child())]
+
+    generator = produce()
+    with af.Stream(name="ours"):
+        assert await anext(generator) == ["theirs"] * 2
+        assert [await af.submit(where), *await asyncio.gather(in_child())] == ["ours"] * 2
+    assert await af.submit(where) == "cpu"
+    assert await anext(generator) == ["theirs"] * 2
+    if leaving == "closed":
+        await generator.aclose()
+    del generator
+    for _ in range(3):  # asyncio closes a dropped generator from a task of its own
+        assert await af.submit(where) == "cpu"
+        await asyncio.sleep(0)
+    assert entered_stream.get() is None

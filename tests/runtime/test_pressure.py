@@ -183,6 +183,46 @@ def test_producers_do_not_run_far_ahead_of_a_slow_consumer(gate, source, slow):
     assert len(sizes) == 100 and max(sizes) <= 16 * MEGABYTE
 
 
+@pytest.mark.parametrize("producers", ["on a stream", "coroutines"])
+def test_producers_on_one_thread_are_held_back_too_and_keep_their_order(gate, producers):
+    af.configure(high_water_bytes="4MiB")
+    reader, writer = af.Stream() if producers == "on a stream" else None, af.Stream()
+    started, order, sizes = gate.hold(), [], []
+
+    def produce(number):
+        order.append(number)
+        return bytes(MEGABYTE)
+
+    async def fetch(number):
+        return produce(number)
+
+    def consume(_):
+        time.sleep(0.002)
+        sizes.append(stats().pending_bytes)
+
+    for number in range(100):
+        made = af.submit(produce if reader else fetch, number, reads=started, stream=reader)
+        af.submit(consume, made, stream=writer)
+    del made
+    gate.open()
+    af.synchronize()
+    assert order == list(range(100)) and max(sizes) <= 16 * MEGABYTE
+
+
+def test_later_work_on_a_stream_never_overtakes_its_held_producers(gate):
+    af.configure(high_water_bytes="2MiB", stall_timeout=2 * LIMIT)
+    reader, writer, start, order = af.Stream(), af.Stream(), type(gate)(), []
+    gate.hold(stream=writer)
+    start.hold(stream=reader)
+    for number in range(30):
+        made = af.submit(lambda n: order.append(n) or bytes(MEGABYTE), number, stream=reader)
+        af.submit(len, made, stream=writer)
+    last = af.submit(order.append, 30, stream=reader)
+    start.open()
+    last.result(LIMIT)
+    assert order == list(range(31))
+
+
 @pytest.mark.parametrize("needed_by", ["a wait", "new work", "an event"])
 def test_a_held_producer_runs_when_something_needs_it(gate, monkeypatch, needed_by):
     monkeypatch.setattr(standstill, "_TIMEOUT", 0.01 if needed_by == "an event" else 2 * LIMIT)

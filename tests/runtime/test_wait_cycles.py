@@ -50,12 +50,22 @@ def behind_its_own_waiter(gate, wait):
         in_task_group,
         awaited_later,
         by_wait,
+        lambda each: asyncio.wait([each, af.submit(int)]),
     ],
 )
 def test_a_cycle_through_a_child_task(gate, wait):
     lines = r"writer \(issued at .*test_wait_cycles.py:\d+\)\n  reader \(issued at"
     with pytest.raises(af.DeadlockError, match=lines):
         behind_its_own_waiter(gate, wait).result(LIMIT)
+
+
+@pytest.mark.parametrize("limit", [{"timeout": 0.2}, {"return_when": asyncio.FIRST_COMPLETED}])
+def test_a_wait_that_can_end_without_the_instruction_is_no_cycle(gate, limit):
+    async def wait(reader):
+        others = [] if "timeout" in limit else [asyncio.create_task(asyncio.sleep(0.2))]
+        return (await asyncio.wait([reader, *others], **limit))[1] == {reader}
+
+    assert behind_its_own_waiter(gate, wait).result(LIMIT)
 
 
 def test_a_task_that_the_instruction_can_leave_behind_may_wait_for_it(gate):

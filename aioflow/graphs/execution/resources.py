@@ -11,7 +11,7 @@ from aioflow.runtime import (
     RunQueue,
     close_and_join,
     close_queue,
-    entered_stream,
+    current_stream,
     get_options,
     new_queue,
     queue_of,
@@ -31,9 +31,9 @@ class Resources:
 
     def queue(self, device: Device, branch: int) -> RunQueue:
         """Where a task of this branch runs."""
-        entered = entered_stream.get()
-        if entered is not None and entered.stream.device is device:
-            return queue_of(entered.stream)
+        stream = current_stream()
+        if stream is not None and stream.device is device:
+            return queue_of(stream)
         key = device.name, 0 if device is CPU else branch % GPU_STREAMS
         queue = self._streams.get(key)
         if queue is None:

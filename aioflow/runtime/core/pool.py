@@ -84,6 +84,11 @@ class WorkerPool:
                     break
                 chosen = queue.dequeue()
             if self._is_queued(chosen, queue) and not (short_of_memory and self._put_off(chosen)):
+                if self.held.nodes and (older := self.held.older_than(chosen)):
+                    for node in [*older, chosen]:
+                        queue.enqueue(node)
+                    chosen = None
+                    continue
                 chosen.state = RUNNING
                 worker.current = chosen
                 if queue.ready and chosen.kind != TINY and queue.pooled:

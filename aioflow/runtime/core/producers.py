@@ -11,7 +11,7 @@ from collections import deque
 from heapq import heappop, heappush
 from typing import Any, Final
 
-from aioflow.runtime.core.node import RETIRED, USER, WAITING, Node
+from aioflow.runtime.core.node import FETCH, RETIRED, USER, WAITING, Node
 from aioflow.runtime.core.run_queue import RunQueue
 from aioflow.runtime.core.temporaries import makes_temporary
 
@@ -28,19 +28,35 @@ class HeldProducers:
         self._outbox = outbox
         # Heaps of (root, number, node), by the slow queue. Some in them may have been let go.
         self._behind: dict[RunQueue, list[Any]] = {}
+        self._of_stream: dict[RunQueue, list[Any]] = {}  # heaps of (number, node), by their own
 
     def hold(self, ready: Node) -> bool:
-        # A named stream promises to start its work in order.
-        if not ready.queue.pooled or ready.number <= self.exempt_through:
+        queue = ready.queue
+        if queue.new_launcher is not None or queue.poller is not None:
+            return False
+        if ready.number <= max(self.exempt_through, queue.exempt_through):
             return False
         blocker = blocker_of(ready)
-        if blocker is None:
+        if blocker is None or (blocker.queue is queue and not queue.pooled):
             return False
+        if not queue.pooled:
+            heappush(self._of_stream.setdefault(queue, []), (ready.number, ready))
         if not self.nodes:
             self._changed()
         self.nodes.add(ready)
         heappush(self._behind.setdefault(blocker.queue, []), (ready.root, ready.number, ready))
         return True
+
+    def older_than(self, taken: Node) -> list[Node]:
+        """Those that must start first, since a stream starts its work in the order of issue."""
+        found: list[Node] = []
+        heap = None if taken.kind == FETCH else self._of_stream.get(taken.queue)
+        while heap and heap[0][0] < taken.number:
+            oldest: Node = heappop(heap)[1]
+            if self.discard(oldest):
+                taken.queue.exempt_through = max(taken.queue.exempt_through, oldest.number)
+                found.append(oldest)
+        return found
 
     def due(self, short_of_memory: bool, most: int) -> list[Node]:
         """The oldest for each slow queue, if there is room now or that queue has caught up."""
@@ -74,7 +90,7 @@ class HeldProducers:
         return True
 
     def clear(self) -> None:
-        self.nodes, self._behind = set(), {}
+        self.nodes, self._behind, self._of_stream = set(), {}, {}
 
     def _changed(self) -> None:
         if self.on_change is not None:

@@ -66,6 +66,7 @@ class RunQueue:
         self.owner = owner  # what `aioflow inspect` says that its threads are for
         self.poller: Any = None
         self.closing = False
+        self.exempt_through = 0  # no producer up to this number is held back again
         self.pending = 0
         self.completed = 0  # this and the next are only reported, so they go without the lock
         self.busy_seconds = 0.0
@@ -125,7 +126,7 @@ class RunQueue:
 
     def clear(self) -> None:
         """Forget all work and workers, as a forked child must."""
-        self.pending = self.completed = self.blocked = 0
+        self.pending = self.completed = self.blocked = self.exempt_through = 0
         self.busy_seconds = 0.0
         self.workers, self.idle, self._last_in_order = [], [], 0
         self.drop_ready()

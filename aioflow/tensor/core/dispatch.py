@@ -14,6 +14,7 @@ from aioflow.runtime import (
     TINY,
     Record,
     RunQueue,
+    current_stream,
     entered_stream,
     issue,
     prepare,
@@ -30,6 +31,7 @@ Values = tuple[Any, ...]  # tensors, host arrays or Python numbers
 NUMBERS: Final[frozenset[type]] = frozenset({bool, int, float, complex})
 NO_PARAMS: Final[dict[str, Any]] = {}
 
+_current_stream: Final[Any] = current_stream
 _entered_stream: Final[Any] = entered_stream.get
 _tracer: Final[Any] = tracer.get
 
@@ -151,8 +153,9 @@ def queue_for(device: Device) -> RunQueue:
     if entered is not None:
         if (trace := _tracer()) is not None:
             trace.refuse("share memory or issue work of this kind")
-        if entered[0].device is device:
-            return queue_of(entered[0])
+        stream = entered[0] if entered[2] is None else _current_stream()
+        if stream is not None and stream.device is device:
+            return queue_of(stream)
     queue: RunQueue = device._queue
     return queue
 
