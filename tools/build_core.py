@@ -18,7 +18,7 @@ MODULES = """
     _platform/frames _platform/interrupts
     runtime/core/failure runtime/core/nesting runtime/core/node runtime/core/ownership
     runtime/core/pool runtime/core/record runtime/core/run_queue runtime/core/scheduler
-    runtime/core/producers runtime/core/temporaries runtime/pytree
+    runtime/core/producers runtime/pytree
     runtime/arguments runtime/issuing runtime/operations runtime/session_state runtime/submission
     runtime/execution/call runtime/execution/in_caller runtime/execution/polling
     runtime/execution/worker

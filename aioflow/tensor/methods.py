@@ -6,11 +6,12 @@ type checkers it derives from `Methods`.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import types
-from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Generator, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +46,22 @@ if TYPE_CHECKING:
     from aioflow.tensor.core.storage import Handle as _Fields
 else:
     _Fields = object  # a compiled class cannot be derived from
+
+Result = TypeVar("Result")
+
+
+def _blocks(method: Callable[[Any], Result]) -> Callable[[Any], Result]:
+    """A failure that it raises keeps none of our frames, which lead back to it by the tensor."""
+
+    @functools.wraps(method)
+    def read(self: Any) -> Result:
+        try:
+            return method(self)
+        except Exception as error:
+            drop_our_frames(error)
+            raise
+
+    return read
 
 
 class Methods(_Fields):
@@ -141,10 +158,12 @@ class Methods(_Fields):
             drop_our_frames(error)
             raise
 
+    @_blocks
     def tolist(self) -> Any:
         """Block for the value, as nested lists of Python numbers."""
         return self.numpy().tolist()
 
+    @_blocks
     def tobytes(self) -> bytes:
         """Block for the value, as bytes in C order."""
         return self.numpy().tobytes()
@@ -219,18 +238,23 @@ class Methods(_Fields):
     def __rdivmod__(self: Any, other: Any) -> tuple[Tensor, Tensor]:
         return other // self, other % self
 
+    @_blocks
     def __bool__(self) -> bool:
         return bool(fetch.element(self))
 
+    @_blocks
     def __int__(self) -> int:
         return int(fetch.element(self))
 
+    @_blocks
     def __float__(self) -> float:
         return float(fetch.element(self))
 
+    @_blocks
     def __complex__(self) -> complex:
         return complex(fetch.element(self))
 
+    @_blocks
     def __index__(self) -> int:
         if self.shape or self.dtype.kind not in "iu":
             raise TypeError(f"only a 0-d integer tensor is an index, not {self.shape} {self.dtype}")
@@ -239,7 +263,11 @@ class Methods(_Fields):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a tensor's value is always handed over as a copy")
-        return np.asarray(self.numpy(), dtype=dtype)
+        try:
+            return np.asarray(self.numpy(), dtype=dtype)
+        except Exception as error:
+            drop_our_frames(error)
+            raise
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return protocols.ufunc_call(ufunc, method, inputs, options)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter, deque
 from typing import Any, Final
 
-from aioflow.runtime.core import temporaries
 from aioflow.runtime.core.node import FETCH, READY, RUNNING, TINY, Node
 from aioflow.runtime.core.producers import HeldProducers
 from aioflow.runtime.core.run_queue import RunQueue, Worker
@@ -83,7 +82,7 @@ class WorkerPool:
                 if not queue.ready or worker.dismissed or (surplus and queue.first().kind != FETCH):
                     break
                 chosen = queue.dequeue()
-            if self._is_queued(chosen, queue) and not (short_of_memory and self._put_off(chosen)):
+            if self._is_queued(chosen, queue) and not (short_of_memory and self.held.hold(chosen)):
                 if self.held.nodes and (older := self.held.older_than(chosen)):
                     for node in [*older, chosen]:
                         queue.enqueue(node)
@@ -174,9 +173,6 @@ class WorkerPool:
         """False for an entry whose node has since been cancelled, taken, moved or held."""
         held = self.held.nodes
         return node.state == READY and node.queue is queue and not (held and node in held)
-
-    def _put_off(self, ready: Node) -> bool:
-        return temporaries.postpone(ready) or self.held.hold(ready)
 
     def _wake(self, worker: Worker) -> None:
         worker.awake = True

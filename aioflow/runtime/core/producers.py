@@ -11,9 +11,8 @@ from collections import deque
 from heapq import heappop, heappush
 from typing import Any, Final
 
-from aioflow.runtime.core.node import FETCH, RETIRED, USER, WAITING, Node
+from aioflow.runtime.core.node import FETCH, KERNEL, RETIRED, USER, WAITING, Node
 from aioflow.runtime.core.run_queue import RunQueue
-from aioflow.runtime.core.temporaries import makes_temporary
 
 _SEARCH_STEPS: Final = 32
 
@@ -32,8 +31,6 @@ class HeldProducers:
 
     def hold(self, ready: Node) -> bool:
         queue = ready.queue
-        if queue.new_launcher is not None or queue.poller is not None:
-            return False
         if ready.number <= max(self.exempt_through, queue.exempt_through):
             return False
         blocker = blocker_of(ready)
@@ -119,7 +116,11 @@ def blocker_of(producer: Node) -> Node | None:
 
 
 def _is_producer(node: Node) -> bool:
-    return (node.kind == USER and not node.writes) or makes_temporary(node)
+    """A function that only returns something, or an op whose result only queued work can reach."""
+    if node.kind != KERNEL or len(node.writes) != 1:
+        return node.kind == USER and not node.writes
+    weight = node.writes[0].weight
+    return weight is not None and weight.orphaned and not weight.nbytes
 
 
 def _backlog_before(consumer: Node, producer: Node) -> Node | None:
