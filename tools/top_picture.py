@@ -13,7 +13,7 @@ from rich.console import Console
 
 from aioflow.monitor.client.history import LENGTH, History
 from aioflow.monitor.client.sampler import Sampler
-from aioflow_cli.views import top
+from aioflow_cli.views.monitor import top
 
 PICTURE = Path(__file__).resolve().parents[1] / "docs" / "top.svg"
 WIDTH, HEIGHT = 92, 30
@@ -78,7 +78,7 @@ def _watch(pid: int) -> Console:
         time.sleep(INTERVAL)
         history.add(report := sampler.report())
     console = Console(file=io.StringIO(), record=True, width=WIDTH, color_system="standard")
-    console.print(top.picture(report, history, HEIGHT))
+    console.print(top.render(report, history, HEIGHT))
     return console
 
 

@@ -1,4 +1,24 @@
-"""Collectives between the ranks of a job. They complete, or fail on every rank with the cause."""
+"""Collectives between the ranks of a job. They complete, or fail on every rank with the cause.
+
+Each call returns at once, and cannot be cancelled. Its input is a tensor, an array or a number, of
+any size. The collectives on tensors, and `average_gradients`, also work inside `@af.graph`.
+
+Keywords:
+    out: A tensor to fill. `out=t` works in place.
+    group: The ranks that take part. `root`, `to` and `source` are still ranks of the whole job.
+    key: A string, an integer or a tuple of them. The nth call with a key is matched with each
+        other rank's nth. Calls without one are matched by issue order, and each launches only
+        after those before it have; they may complete in any order.
+    overlap: By default a call runs beside compute. With False it waits for its turn on the current
+        stream, and on a GPU runs on that CUDA stream.
+
+The dtype is kept, except that the mean of integers or bools is float64. For bools, "sum" is or and
+"prod" (or "product") is and. On the CPU, float16 is summed in float32, and all ranks get the same
+bits. On a GPU the ranks first agree on NCCL's launch order, which takes one more round of messages.
+
+In the source, `collectives` has the calls and `issuing` makes their instructions. `engine` drives
+each to its end, in the order that `ordering` gives, and `transports` move the data.
+"""
 
 from aioflow.dist.collectives import (
     all_gather,

@@ -27,8 +27,19 @@ class DistributedDataParallel(torch.nn.Module):
     """Keeps the ranks' copies of `module` equal: after `backward`, gradients are their mean.
 
     Making one blocks until every rank has the first rank's parameters and buffers. All ranks must
-    wrap their modules in the same order. Parameters that a pass does not use need no option;
-    `find_unused_parameters` is accepted only so that code written for torch's class runs.
+    wrap their modules in the same order; modules that differ raise `CollectiveMismatch`.
+
+    - Gradients are views of buckets, which are averaged while backward runs. Copy one to keep it
+      past the next pass. Sparse gradients become dense.
+    - A parameter that some ranks do not use counts as zero there, and one that none uses keeps
+      `grad=None`. `find_unused_parameters` is accepted only so that code for torch's class runs.
+    - A frozen parameter is averaged from the first forward pass after it is unfrozen, which all
+      ranks must do together.
+    - Buffers are copied from the first rank before each forward pass that trains. Apart from that,
+      evaluation and `torch.autograd.grad` need no other rank, and average nothing.
+    - A backward pass that raises fails on the other ranks too, once this rank exits or begins its
+      next forward pass.
+    - Its collectives have a key, so they are never matched with the program's own.
     """
 
     def __init__(

@@ -59,7 +59,7 @@ def submit(
     It runs under the caller's grad mode and autocast, and aioflow tensors arrive as torch tensors.
     With neither `reads` nor `writes`, such calls run one at a time, in issue order. Those two also
     take modules, optimizers and torch tensors. On a GPU, torch launches on the stream's CUDA
-    stream, and the instruction ends when the device has finished.
+    stream after the caller's earlier work, and the instruction ends when the device has finished.
     """
     keywords: dict[str, Any] = {}
     while isinstance(fn, functools.partial):

@@ -11,7 +11,7 @@ import termios
 import pytest
 from rich.console import Console
 
-from aioflow_cli.views import activities
+from aioflow_cli.views.monitor import activities
 from tests.support import LIMIT, REAL_GPU, SIMULATOR_PATH
 
 pytestmark = pytest.mark.usefixtures("runtime_dir")
@@ -167,15 +167,15 @@ def test_streaming_functions_show_among_the_batchers(cli, start_job):
     assert ["generate", "1", "1", "3"] in [row.split()[:4] for row in top.finish().out.splitlines()]
 
 
-@pytest.mark.parametrize("most_rows", [None, 1])
-def test_activities_fit_a_narrow_terminal(most_rows):
+@pytest.mark.parametrize("max_rows", [None, 1])
+def test_activities_fit_a_narrow_terminal(max_rows):
     record = {"name": "n" * 70} | {f"figure_{n}": 100_000 + n for n in range(10)}
     console = Console(width=60, file=io.StringIO())
-    console.print(*activities.listings({"mills": [record]}, most_rows))
+    console.print(*activities.activity_tables({"mills": [record]}, max_rows))
     text = console.file.getvalue()
     shown = [n for n in range(10) if f"100,00{n}" in text]
-    assert shown == list(range(3 if most_rows else 10))
-    assert not most_rows or len(text.splitlines()) == 2
+    assert shown == list(range(3 if max_rows else 10))
+    assert not max_rows or len(text.splitlines()) == 2
 
 
 def test_with_no_session_and_with_an_unknown_pid(cli):
@@ -287,7 +287,7 @@ def test_top_on_a_terminal_redraws_and_gives_the_terminal_back(cli, start_job, e
     job = start_job("af.session(); pause(); af.submit(hold, name='newcomer'); pause()")
     job.paused()
     ours, theirs = pty.openpty()
-    usual = termios.tcgetattr(theirs)
+    saved = termios.tcgetattr(theirs)
 
     def wait_for(text):
         seen = b""
@@ -304,7 +304,7 @@ def test_top_on_a_terminal_redraws_and_gives_the_terminal_back(cli, start_job, e
         os.write(ours, b"q") if ending == "q" else top.signal(ending)
         wait_for(b"\x1b[?1049l")  # leaves the alternate screen
         assert vars(top.finish()) == {"code": 0, "out": "", "err": ""}
-        assert termios.tcgetattr(theirs) == usual
+        assert termios.tcgetattr(theirs) == saved
     finally:
         os.close(ours)
         os.close(theirs)

@@ -33,8 +33,12 @@ def trace_to(path: str | os.PathLike[str]) -> Trace:
     """Record what runs on every stream during a `with` or `async with` block.
 
     Leaving normally waits for the work issued in the block, for as long as some of it keeps
-    finishing; a plain `with` on an event loop does not wait. The file is written however the block
-    ends, and holds the latest 200,000 instructions. Tracing cancels nothing.
+    finishing within `stall_timeout`. On an event loop a plain `with` does not wait, and writes on
+    the loop; `async with` does both without blocking it.
+
+    The file is opened at the start and written however the block ends; a process that is killed
+    leaves an empty, valid trace. It holds the latest 200,000 instructions. Traces may nest, and
+    cancel nothing. GPU spans come from CUDA events, which are recorded only while tracing.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"trace_to: expected the path of a file, not {type_name(path)}")

@@ -23,12 +23,23 @@ def reset(
 ) -> None:
     """Free a live session's threads and cached memory. Its job carries on.
 
-    Exits 0, 1 (a session was not reset, or there is none with that pid) or 2 (bad usage).
+    A stream that the job goes on using keeps its thread. With --cancel, a job that awaits pending
+    work gets InstructionCancelled, even if the reset then times out.
+
+    Exits 0, 1 (a session was not reset, or there is none with that pid) or 2 (bad usage, or
+    several sessions and neither --pid nor --all).
+
+    \b
+    JSON fields of each session:
+      reset          whether it was; if not, problem says why
+      before, after  pending, threads, resident, live, cached
+      held_by        up to 20 pending instructions, as `inspect` lists them
     """
     from aioflow.monitor import protocol
     from aioflow.monitor.client import rpc
     from aioflow.monitor.client.reset import reset_sessions
-    from aioflow_cli.views import plain, resets
+    from aioflow_cli.views import plain
+    from aioflow_cli.views.monitor.reset import show
 
     check_seconds("--timeout", timeout, 0, protocol.MAX_SECONDS)
     if every and pid is not None:
@@ -43,5 +54,5 @@ def reset(
     if as_json:
         plain.print_json(report)
     else:
-        resets.show(report, cancelled=cancel)
+        show(report, cancelled=cancel)
     raise typer.Exit(0 if all(each["reset"] for each in report["sessions"]) else 1)

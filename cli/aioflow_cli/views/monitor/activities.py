@@ -8,23 +8,32 @@ from rich.table import Table
 
 from aioflow.jobs.text import printable
 from aioflow.monitor.client.reports import activities_of
-from aioflow_cli.views.cells import Place, Record, count, duration, grid, literal, percent, size
+from aioflow_cli.views.monitor.cells import (
+    Record,
+    SourceLine,
+    count,
+    duration,
+    grid,
+    literal,
+    percent,
+    size,
+)
 
-__all__ = ["Listing", "listings"]
+__all__ = ["ActivityTable", "activity_tables"]
 
 Column = tuple[str, list[RenderableType]]  # a header and its cells
 
 
-def listings(session: Record, most_rows: int | None = None) -> list["Listing"]:
-    """With `most_rows` they are for a screen, where what does not fit is left out."""
+def activity_tables(session: Record, max_rows: int | None = None) -> list["ActivityTable"]:
+    """With `max_rows`, as for `top`, rows and columns that do not fit are left out."""
     return [
-        Listing(kind, records[:most_rows], clipped=most_rows is not None)
+        ActivityTable(kind, records[:max_rows], clipped=max_rows is not None)
         for kind, records in activities_of(session).items()
         if records
     ]
 
 
-class Listing:
+class ActivityTable:
     """The records of one kind. Columns beyond the terminal's width go on in a table below."""
 
     def __init__(self, kind: str, records: list[Record], *, clipped: bool) -> None:
@@ -35,7 +44,7 @@ class Listing:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         def width(header: str, cells: list[RenderableType]) -> int:
             widths = [console.measure(cell, options=options).minimum for cell in cells]
-            texts = [cell_len(str(cell)) for cell in cells if not isinstance(cell, Place)]
+            texts = [cell_len(str(cell)) for cell in cells if not isinstance(cell, SourceLine)]
             return max(cell_len(header.removeprefix(">")), *widths, *texts)
 
         names: list[RenderableType] = [
@@ -63,7 +72,7 @@ class Listing:
     def _table(self, columns: list[Column], name_width: int) -> Table:
         table = grid(*[header for header, _ in columns])
         table.columns[0].width = name_width
-        if self._clipped:  # a folded row would push the rest off the screen
+        if self._clipped:  # a wrapped row would push the rest off the screen
             table.columns[0].no_wrap, table.columns[0].overflow = True, "ellipsis"
         for row in zip(*[cells for _, cells in columns], strict=True):
             table.add_row(*row)
@@ -82,7 +91,7 @@ def _cell(field: str, value: str | float | None) -> RenderableType:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, str):
-        return Place(value) if field.endswith("_at") else literal(value)
+        return SourceLine(value) if field.endswith("_at") else literal(value)
     unit = field.rpartition("_")[2]
     if unit == "seconds":
         return f"{value * 1000:.1f}ms" if 0 < value < 0.01 else duration(value)

@@ -8,8 +8,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from aioflow.jobs.text import printable
-from aioflow_cli.views import activities, tables
-from aioflow_cli.views.cells import Place, Record, literal, output, size, title
+from aioflow_cli.views.monitor import activities, tables
+from aioflow_cli.views.monitor.cells import Record, SourceLine, literal, output, size, title
 from aioflow_cli.views.plain import NO_SESSION
 
 __all__ = ["show", "thread_counts"]
@@ -62,8 +62,10 @@ def _threads(session: Record) -> Parts:
 
 def _frame(frame: Record) -> Text:
     file, number = frame["file"], frame["line"]
-    line = Text.assemble("  ", Place(f"{file}:{number}").text, " in ", literal(frame["function"]))
-    # A relative name is relative to the job's folder, and a device or a pipe is no source file.
+    line = Text.assemble(
+        "  ", SourceLine(f"{file}:{number}").text, " in ", literal(frame["function"])
+    )
+    # A relative path is relative to the job's folder, not ours. Reading a pipe could block.
     readable = number and os.path.isabs(file) and os.path.isfile(file)
     source = linecache.getline(file, number).strip() if readable else ""
     return line.append(f"\n    {printable(source)}", "dim") if source else line
@@ -79,9 +81,9 @@ def _streams(session: Record) -> Parts:
 
 
 def _activities(session: Record) -> Parts:
-    for listing in activities.listings(session):
+    for table in activities.activity_tables(session):
         yield ""
-        yield listing
+        yield table
 
 
 def _instructions(session: Record) -> Parts:

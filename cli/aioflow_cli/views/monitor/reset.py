@@ -2,8 +2,8 @@
 
 import sys
 
-from aioflow_cli.views import tables
-from aioflow_cli.views.cells import Record, count, grid, output, size, title
+from aioflow_cli.views.monitor import tables
+from aioflow_cli.views.monitor.cells import Record, count, grid, output, size, title
 from aioflow_cli.views.plain import NO_SESSION
 
 __all__ = ["show"]

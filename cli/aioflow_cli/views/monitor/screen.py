@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from rich.live import Live
 
 from aioflow.monitor.client.history import History
-from aioflow_cli.views.cells import Record, output
-from aioflow_cli.views.top import picture
+from aioflow_cli.views.monitor.cells import Record, output
+from aioflow_cli.views.monitor.top import render
 
 __all__ = ["watch"]
 
@@ -26,13 +26,13 @@ def watch(next_report: Callable[[], Record], interval: float) -> None:
     report = next_report()
     history.add(report)
     if not (sys.stdout.isatty() and console.is_interactive):
-        console.print(picture(report, history))
+        console.print(render(report, history))
         return
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     live = Live(console=console, screen=True, auto_refresh=False)
     with contextlib.suppress(KeyboardInterrupt), _keyboard() as keys, live:
         while True:
-            live.update(picture(report, history, console.height), refresh=True)
+            live.update(render(report, history, console.height), refresh=True)
             if _quits_within(interval, keys):
                 return
             report = next_report()
@@ -45,13 +45,13 @@ def _keyboard() -> Iterator[list[int]]:
     if not os.isatty(_STDIN):
         yield []
         return
-    usual = termios.tcgetattr(_STDIN)
+    saved = termios.tcgetattr(_STDIN)
     try:
         tty.setcbreak(_STDIN)
         yield [_STDIN]
     finally:
         with contextlib.suppress(termios.error):  # the terminal has gone
-            termios.tcsetattr(_STDIN, termios.TCSANOW, usual)
+            termios.tcsetattr(_STDIN, termios.TCSANOW, saved)
 
 
 def _quits_within(seconds: float, keys: list[int]) -> bool:

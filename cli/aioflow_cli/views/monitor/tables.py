@@ -7,9 +7,9 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from aioflow_cli.views.cells import (
-    Place,
+from aioflow_cli.views.monitor.cells import (
     Record,
+    SourceLine,
     count,
     duration,
     grid,
@@ -30,7 +30,7 @@ __all__ = [
     "threads",
 ]
 
-Past = Callable[[Record], RenderableType]
+Trend = Callable[[Record], RenderableType]
 
 
 def sessions(listed: list[Record]) -> Table:
@@ -68,23 +68,23 @@ def sessions(listed: list[Record]) -> Table:
 def threads(listed: list[Record]) -> Table:
     table = grid(">tid", "thread", "owner", "state", ">cpu", "instruction", ">for", "issued at")
     for each in listed:
-        doing = each["instruction"] or {}
+        instruction = each["instruction"] or {}
         table.add_row(
             str(each["tid"]),
             literal(each["name"]),
             literal(each["owner"] or "unknown"),
             state(each["state"]),
             percent(each["cpu_percent"]),
-            literal(doing.get("name"), "bold"),
-            duration(doing.get("seconds")),
-            Place(doing.get("issued_at")),
+            literal(instruction.get("name"), "bold"),
+            duration(instruction.get("seconds")),
+            SourceLine(instruction.get("issued_at")),
         )
     return table
 
 
-def streams(listed: list[Record], past: Past | None = None) -> Table:
-    """With `past`, a stream's history takes the place of the line that made it."""
-    last = "made at" if past is None else ""
+def streams(listed: list[Record], trend: Trend | None = None) -> Table:
+    """With `trend`, the last column is a sparkline instead of the line that made the stream."""
+    last = "made at" if trend is None else ""
     table = grid(
         "stream", "device", ">threads", ">pending", ">running", ">done", ">done/s", ">busy", last
     )
@@ -95,21 +95,21 @@ def streams(listed: list[Record], past: Past | None = None) -> Table:
             each["device"],
             *[count(each[name]) for name in figures],
             percent(each["busy_percent"]),
-            Place(each["made_at"]) if past is None else past(each),
+            SourceLine(each["made_at"]) if trend is None else trend(each),
         )
     return table
 
 
-def instructions(listed: list[Record], pending: int, most_rows: int | None = None) -> Table:
-    """A loop issues the same few many times over, so those that only wait share a row."""
-    alike: dict[object, list[Record]] = {}
+def instructions(listed: list[Record], pending: int, max_rows: int | None = None) -> Table:
+    """Waiting instructions from the same line share a row, since a loop issues many."""
+    similar: dict[object, list[Record]] = {}
     for each in listed:
         causes = [(cause["name"], cause["reason"]) for cause in each["waits_for"]]
-        likeness = (each["name"], each["issued_at"], each["state"], each["stream"], *causes)
-        alike.setdefault(likeness if each["seconds"] is None else each["id"], []).append(each)
+        key = (each["name"], each["issued_at"], each["state"], each["stream"], *causes)
+        similar.setdefault(key if each["seconds"] is None else each["id"], []).append(each)
     table = grid(">id", "instruction", "state", ">for", "stream", "issued at", "waits for")
     at_least = "+" if len(listed) < pending else ""
-    for first, *more in itertools.islice(alike.values(), most_rows):
+    for first, *more in itertools.islice(similar.values(), max_rows):
         table.add_row(
             str(first["id"]),
             literal(first["name"], "bold").append(
@@ -118,7 +118,7 @@ def instructions(listed: list[Record], pending: int, most_rows: int | None = Non
             state(first["state"]),
             duration(first["seconds"]),
             literal(first["stream"]),
-            Place(first["issued_at"]),
+            SourceLine(first["issued_at"]),
             Text(", ").join(map(_cause, first["waits_for"])),
         )
     return table
@@ -135,13 +135,13 @@ def devices(listed: list[Record]) -> Table:
 def holders(listed: list[Record]) -> Table:
     table = grid(">holds", ">tensors", "device", "made at")
     for each in listed:
-        made_at = Place(each["made_at"] or "an unrecorded line")
+        made_at = SourceLine(each["made_at"] or "an unrecorded line")
         table.add_row(size(each["bytes"]), count(each["tensors"]), each["device"], made_at)
     return table
 
 
-def gpus(listed: list[Record], past: Past | None = None) -> Table:
-    table = grid(">GPU", "name", ">used", ">total", ">busy", "uuid" if past is None else "")
+def gpus(listed: list[Record], trend: Trend | None = None) -> Table:
+    table = grid(">GPU", "name", ">used", ">total", ">busy", "uuid" if trend is None else "")
     for each in listed:
         table.add_row(
             str(each["index"]),
@@ -149,7 +149,7 @@ def gpus(listed: list[Record], past: Past | None = None) -> Table:
             size(each["used"]),
             size(each["total"]),
             percent(each["utilization_percent"]),
-            literal(each["uuid"] or "unknown") if past is None else past(each),
+            literal(each["uuid"] or "unknown") if trend is None else trend(each),
         )
     return table
 

@@ -4,7 +4,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from aioflow.jobs.text import printable
-from aioflow_cli.views.cells import Record, output, size
+from aioflow_cli.views.monitor.cells import Record, output, size
 
 __all__ = ["show"]
 

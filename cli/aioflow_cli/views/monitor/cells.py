@@ -16,8 +16,8 @@ from aioflow.jobs.text import printable, shorten
 from aioflow_cli.views.console import literal_console
 
 __all__ = [
-    "Place",
     "Record",
+    "SourceLine",
     "count",
     "duration",
     "grid",
@@ -32,8 +32,8 @@ __all__ = [
 Record = dict[str, Any]
 
 _UNKNOWN = "unknown"
-_LONGEST_NAME = 80
-_SHORT_WORDS = ("state", "status", "owner", "device")  # columns
+_MAX_NAME = 80
+_UNWRAPPED_COLUMNS = ("state", "status", "owner", "device")
 _WIDTH_WITHOUT_TERMINAL = 1000  # so that a file or grep gets whole lines
 _STATE_STYLES = {"running": "green", "ok": "green", "launched": "green", "sleeping": "dim"}
 _ALARMING_STATES = ("unresponsive", "stopped", "dead")
@@ -51,7 +51,7 @@ def output(file: TextIO | None = None) -> Console:
 
 
 class _Grid(Table):
-    """Closes up its columns before it folds any."""
+    """Narrows the gaps between its columns before it wraps any."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         unlimited = options.update_width(_WIDTH_WITHOUT_TERMINAL)
@@ -61,22 +61,22 @@ class _Grid(Table):
 
 
 def grid(*headers: str) -> Table:
-    """A header that starts with ">" heads figures, which are aligned right and never folded."""
+    """A header that starts with ">" marks numbers, which are aligned right and never wrapped."""
     columns = [
         Column(header[1:], justify="right", no_wrap=True)
         if header.startswith(">")
-        else Column(header, overflow="fold", no_wrap=header in _SHORT_WORDS)
+        else Column(header, overflow="fold", no_wrap=header in _UNWRAPPED_COLUMNS)
         for header in headers
     ]
     return _Grid(*columns, box=None, pad_edge=False, header_style="bold cyan")
 
 
 def literal(text: str | None, style: str = "") -> Text:
-    """A name from a job, or from another process."""
-    return Text(shorten(printable(text or "", one_line=True), _LONGEST_NAME), style)
+    """A name from another process, shown as one line of plain text whatever it holds."""
+    return Text(shorten(printable(text or "", one_line=True), _MAX_NAME), style)
 
 
-class Place:
+class SourceLine:
     """`file:line` without the working folder. In a narrow column it drops every folder."""
 
     def __init__(self, location: str | None) -> None:

@@ -15,10 +15,10 @@ _ASCII_BARS = "_.-=+*#"
 
 
 class Sparkline:
-    """The newest value is on the right. Where room is short, the oldest go."""
+    """The newest value is on the right. In a narrow column the oldest are left out."""
 
-    def __init__(self, values: Sequence[float | None], least_scale: float = 1) -> None:
-        scale = max([least_scale, *filter(None, values)])
+    def __init__(self, values: Sequence[float | None], min_scale: float = 1) -> None:
+        scale = max([min_scale, *filter(None, values)])
         self._shares = [None if value is None else value / scale for value in values]
 
     def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:

@@ -1,0 +1,1 @@
+"""Renders the monitor's reports: a module for each command, and the tables that they share."""
