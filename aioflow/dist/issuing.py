@@ -84,7 +84,7 @@ def start(
     if t is not None:
         call.source, call.device, reads = t._view or t._buffer, t.device, (t._buffer, *reads)
     inputs: tuple[Node, ...] = ()
-    if not overlap and (queue := queue_for(call.device)) is not CPU._queue:
+    if not overlap and not (queue := queue_for(call.device)).pooled:
         call.stream_marker = prepare(
             COLLECTIVE, call.name, _mark_stream, (call,), (), (), queue, where
         )

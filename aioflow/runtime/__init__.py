@@ -18,6 +18,7 @@ from aioflow.runtime.context import (
     detached_context,
     entered_scope,
     entered_stream,
+    private_pool,
 )
 from aioflow.runtime.core.failure import Failure, describe_failures, describe_unseen
 from aioflow.runtime.core.node import (
@@ -145,7 +146,7 @@ from aioflow.runtime.session_state import (
     scheduler,
     state,
 )
-from aioflow.runtime.stream import Stream, close_and_join
+from aioflow.runtime.stream import Stream, close_and_join, pool_of
 from aioflow.runtime.submission import choose_queue
 from aioflow.runtime.submit import submit
 from aioflow.runtime.waiting import (
@@ -288,8 +289,10 @@ __all__ = [
     "pending_work",
     "poll_soon",
     "polled_queue",
+    "pool_of",
     "prepare",
     "prepare_background",
+    "private_pool",
     "queue_of",
     "recount",
     "release_if_stalled",

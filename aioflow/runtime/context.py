@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from aioflow.runtime.core.node import Node
     from aioflow.runtime.core.ownership import Owner
+    from aioflow.runtime.core.run_queue import RunQueue
     from aioflow.runtime.execution.worker import ThreadWorker
     from aioflow.runtime.generator_scope import Boundary
     from aioflow.runtime.stream import Stream
@@ -30,6 +31,8 @@ class _ThisThread(threading.local):
 
 entered_stream: ContextVar[EnteredStream | None] = ContextVar("aioflow.stream", default=None)
 entered_scope: ContextVar[Owner | None] = ContextVar("aioflow.scope", default=None)
+# Runs ops in place of the shared pool, if no stream has been entered.
+private_pool: ContextVar[RunQueue | None] = ContextVar("aioflow.pool", default=None)
 # Set for coroutines only: for a function, `worker.current` says the same at no cost.
 running: ContextVar[Node | None] = ContextVar("aioflow.running", default=None)
 this_thread = _ThisThread()
@@ -61,7 +64,7 @@ def current_node() -> Node | None:
 def detached_context() -> Context:
     """The caller's context variables, less its scope, its stream and its instruction."""
     context = copy_context()
-    variables: tuple[Any, ...] = entered_scope, entered_stream, running
+    variables: tuple[Any, ...] = entered_scope, entered_stream, private_pool, running
     for variable in variables:
         context.run(variable.set, None)
     return context

@@ -116,12 +116,30 @@ class WorkGroup:
 
     def __init__(self) -> None:
         self._owner = Owner(False, None)
+        self._owner.failed_writes = []
         entered_scope.set(self._owner)
 
     async def failures(self) -> list[Failure]:
         """Wait for the work, and return its failures that nobody has seen."""
         await waiting.wait_for_all(partial(locked, self._owner.unfinished))
         return list(self._owner.failures)
+
+    async def check_persistent_writes(self) -> None:
+        """Wait for its writes to persistent records; raises if one is cancelled or fails unseen."""
+        if self._owner.pending or self._owner.failed_writes:
+            await waiting.wait_for_all(lambda: [n for n in locked(self._writers) if not n.done])
+            if failures := locked(self._failed_writes):
+                raise_first(failures)
+
+    def _writers(self) -> list[Node]:
+        pending = self._owner.pending
+        # Not by `is_persistent`, which is false until the op that makes the tensor has run.
+        return [node for node in pending if any(r.failed_writes is not None for r in node.writes)]
+
+    def _failed_writes(self) -> list[Failure]:
+        # A cancelled writer may keep its place for a while, and is listed only as it gives that up.
+        failures = [*(self._owner.failed_writes or ()), *(n.failure for n in self._writers())]
+        return [f for f in failures if f and (f.is_cancellation or f in scheduler.unseen)][:1]
 
     def close(self) -> None:
         change_core(self._owner.close)

@@ -14,7 +14,13 @@ from aioflow.runtime.generator_scope import Boundary
 from aioflow.runtime.issuing import queue_of
 from aioflow.runtime.lifecycle.hooks import hooks
 from aioflow.runtime.operations import close_queue
-from aioflow.runtime.session_state import capture_callsite, get_options, holding_lock
+from aioflow.runtime.session_state import (
+    capture_callsite,
+    get_options,
+    holding_lock,
+    locked,
+    scheduler,
+)
 
 _numbers = itertools.count(1)
 _CLOSE_TIMEOUT = 2.0
@@ -27,7 +33,7 @@ class Stream:
     `with stream:` makes it current for this asyncio task alone.
     """
 
-    __slots__ = ("__weakref__", "_queue", "device", "name")
+    __slots__ = ("__weakref__", "_pool", "_queue", "device", "name")
 
     def __init__(self, device: Any = "cpu", name: str | None = None) -> None:
         if name is not None and not isinstance(name, str):
@@ -37,6 +43,7 @@ class Stream:
         self.name = f"stream-{next(_numbers)}" if name is None else name
         # Instructions and the thread hold the queue, not this handle, so dropping it is noticed.
         launcher = self.device._new_launcher
+        self._pool: RunQueue | None = None  # see `pool_of`; made under the session's lock
         self._queue = new_queue(self.name, capture_callsite(), new_launcher=launcher)
 
     def __enter__(self) -> Self:
@@ -67,14 +74,33 @@ class Stream:
         It does not wait for that work. Dropping the last reference does the same.
         """
         close_and_join(self._queue)
+        if self._pool is not None:
+            close_and_join(self._pool)
 
     def __del__(self) -> None:
         if hasattr(self, "_queue"):
             close_queue(self._queue)
+            if self._pool is not None:
+                close_queue(self._pool)
 
     def __repr__(self) -> str:
         closed = " closed" if self._queue.closing else ""
         return f"<Stream {self.name!r} on {self.device}{closed}>"
+
+
+def pool_of(stream: Any) -> RunQueue | None:
+    """Threads for the ops of a function that runs on `stream`, so that it may block on them and yet
+    waits for no unrelated work. None once half of `max_threads` are taken."""
+
+    def make() -> None:
+        if stream._pool is None:
+            stream._pool = new_queue(f"{stream.name}-ops", stream._queue.callsite, pooled=True)
+
+    if stream._pool is None:
+        locked(make)
+    pool: RunQueue = stream._pool
+    has_room = 2 * scheduler.pool.thread_count() < get_options().max_threads
+    return pool if pool.workers or has_room else None
 
 
 def close_and_join(queue: RunQueue) -> None:

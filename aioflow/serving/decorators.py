@@ -113,12 +113,13 @@ def batched(
     A batch takes items while `cost(items)`, with any padding, is within `max_cost`; an item that is
     over it goes alone. `cost` should be quick, and must not fall as items are added.
 
-    A batch that fails is run again in halves, until only the items at fault fail, or eight in a row
-    have failed alone and the rest fail with them. Give `retry=False` if the function has side
-    effects. Only callers hear of a batch's failure, each with an exception of its own. Work that a
-    successful batch issued but did not return is not waited for, and its failures go to the next
-    drain. A call from the function itself, or from an instruction that the batch is waiting for,
-    raises `af.DeadlockError`.
+    A batch that fails is run again in halves, until only the items at fault fail. If eight fail
+    alone before any part succeeds, that is an outage, and the rest fail untried. Give
+    `retry=False` if the function has side effects. Only callers hear of a batch's failure, each
+    with an exception of its own. Work that a successful batch issued but did not return is not
+    waited for, unless it writes a persistent tensor, and its failures go to the next drain. A call
+    from the function itself, or from an instruction that the batch is waiting for, raises
+    `af.DeadlockError`.
 
     A plain function runs on the session's pool and an async one on its callers' loop, unless
     `stream` names another place. It sees none of its callers' context variables, scopes or streams.

@@ -1,6 +1,7 @@
 """Who may call: methods, threads, loops, other batches, and processes that end or fork."""
 
 import asyncio
+import contextlib
 import contextvars
 import copy
 import dataclasses
@@ -15,9 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import aioflow as af
-from aioflow.runtime import entered_stream
+from aioflow.runtime import entered_stream, threads_of
 from tests.monitor.jobs import look
-from tests.serving.models import NEVER, Model, outcomes, started
+from tests.serving.models import NEVER, Model, outcomes, started, until
 from tests.support import LIMIT, run_python
 
 
@@ -245,17 +246,23 @@ def test_a_forked_child_starts_with_an_empty_line():
     assert (done.stdout, done.stderr) == ("['a', 'b']\n['parent', 'again']\n", "")
 
 
+@pytest.mark.parametrize("how", ["entered", "returned", "blocking"])
 @pytest.mark.parametrize("columns", [4, 1 << 19])
-async def test_a_model_on_its_own_stream_answers_while_the_shared_pool_is_full(gate, columns):
+async def test_a_model_on_its_own_stream_answers_while_the_shared_pool_is_full(gate, columns, how):
     stream = af.Stream()
 
     @af.batched(max_wait=0, stream=stream)
     def model(items):
-        with stream:
-            return af.ones((len(items), columns)) * 2
+        with stream if how == "entered" else contextlib.nullcontext():
+            doubled = af.ones((len(items), columns)) * 2
+            return doubled.numpy() if how == "blocking" else doubled
 
     af.configure(cores=1)
     af.submit(gate)
     gate.wait_until_reached()
     answer = await asyncio.wait_for(model(0), LIMIT / 2)
     assert answer.shape == (columns,) and answer[-1] == 2
+    await until(lambda: af.session().stats().pending == 1)
+    stream.close()
+    assert not [each for each in threads_of() if each.queue.name.startswith(stream.name)]
+    gate.open()

@@ -201,3 +201,18 @@ async def test_exceptions_that_would_end_a_task(raised, arrives, is_async):
     failed, answered = await outcomes(await started(call(0), call(1)))
     assert issubclass(failed, arrives) and answered == 1
     await af.drain()
+
+
+async def test_a_generator_that_yields_one_list_a_step_is_pointed_to_streaming():
+    def steps(items):
+        for step in range(2):
+            yield [item + step for item in items]
+
+    with pytest.warns(RuntimeWarning, match=r"steps yields lists.*@af\.streaming") as caught:
+        assert await outcomes(await ask(steps, [10, 20])) == [[10, 20], [11, 21]]
+    assert caught[0].filename == __file__
+    for task in await ask(steps, [10, 20, 30]):
+        with pytest.raises(BatchError, match=r"@af\.streaming"):
+            await task
+    pairs = await ask(lambda items: ([item, item] for item in items), [1, 2, 3])
+    assert await outcomes(pairs) == [[1, 1], [2, 2], [3, 3]]

@@ -20,6 +20,7 @@ class Owner:
         self.inner: set[Owner] = set()
         self.pending: dict[Node, None] = {}
         self.failures: dict[Failure, None] = {}
+        self.failed_writes: list[Failure] | None = None  # to persistent records, if it asks
         self.cancelled = False
         self.closed = False
 
@@ -45,6 +46,7 @@ class Owner:
             outer.failures.update(self.failures)
             outer.pending.update(self.pending)
         self.inner, self.failures, self.pending = set(), {}, {}
+        self.failed_writes = None
 
     def family(self, shielded: bool) -> list[Owner]:
         """This scope and those inside it, with or without the shielded ones."""

@@ -67,6 +67,8 @@ class Record:
             entry = writer.owner, failure
             if entry not in self.failed_writes:
                 self.failed_writes = [*self.failed_writes, entry]  # readers hold the old list
+                if writer.owner.failed_writes is not None:
+                    writer.owner.failed_writes.append(failure)
 
     def discard(self) -> None:
         """Let go of the memory behind it, which nothing will ask for again."""

@@ -284,9 +284,9 @@ class BatchDispatcher(Dispatcher[BatchCall]):
                 drop_our_frames(error)
                 if settings.retry and not search.failed(part):
                     continue
-                if search.is_outage:
-                    part = [*part, *_give_up(search, error)]
-                fail(part[:1] if search.is_outage else part, error)
+                untried = _give_up(search, error) if search.is_outage else []
+                fail(part, error)
+                part = part + untried
             else:
                 search.succeeded()
                 self._deal_out(returned, size, part)
@@ -326,7 +326,7 @@ def _note_answered(task: Task, calls: list[BatchCall]) -> None:
 def _give_up(search: Bisection[BatchCall], error: Exception) -> list[BatchCall]:
     untried, shared = search.pop_all(), twin(error)
     BaseException.with_traceback(shared, error.__traceback__)
-    tried = f"{search.failures_in_a_row} others of its batch each failed alone"
+    tried = f"{search.failures} others of its batch each failed alone"
     add_note(shared, f"This item was not run alone: {tried}, so the function seems to be down.")
     fail(untried, shared)
     return untried

@@ -13,23 +13,24 @@ _FAILURES_IN_AN_OUTAGE = 8
 class Bisection(Generic[T]):
     """Halves each part that fails, until single items do.
 
-    In an outage that would take 2n - 1 calls. So after two single items have failed in a row, it
-    tries single ones from all over the batch, and gives up once eight in a row have failed.
+    In an outage that would take 2n - 1 calls. So if two single items fail before any part has
+    succeeded, it tries single ones from all over the batch, and gives up once eight have failed.
     """
 
     def __init__(self, batch: list[T]) -> None:
         self._parts = [batch]  # a stack
-        self.failures_in_a_row = 0  # of single items
+        self._is_up = False  # whether any part has succeeded
+        self.failures = 0  # of single items
 
     def __bool__(self) -> bool:
         return bool(self._parts)
 
     @property
     def is_outage(self) -> bool:
-        return self.failures_in_a_row >= _FAILURES_IN_AN_OUTAGE
+        return not self._is_up and self.failures >= _FAILURES_IN_AN_OUTAGE
 
     def pop(self) -> list[T]:
-        if self.failures_in_a_row < _FAILURES_BEFORE_PROBING:
+        if self._is_up or self.failures < _FAILURES_BEFORE_PROBING:
             return self._parts.pop()
         # From the middle of the longest untried run, as bad items tend to arrive together.
         at = max(range(len(self._parts)), key=lambda index: len(self._parts[index]))
@@ -43,12 +44,12 @@ class Bisection(Generic[T]):
         return [item for part in reversed(parts) for item in part]
 
     def succeeded(self) -> None:
-        self.failures_in_a_row = 0
+        self._is_up = True
 
     def failed(self, part: list[T]) -> bool:
         """Whether `part` is to blame. If that is not known yet, its halves are run later."""
         if len(part) == 1:
-            self.failures_in_a_row += 1
+            self.failures += 1
             return True
         self._parts += part[len(part) // 2 :], part[: len(part) // 2]
         return False

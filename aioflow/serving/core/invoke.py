@@ -17,7 +17,9 @@ from aioflow.runtime import (
     choose_queue,
     describe_failures,
     issue,
+    pool_of,
     prepare,
+    private_pool,
 )
 from aioflow.serving.core.dispatcher import Task
 
@@ -29,11 +31,25 @@ async def attempt(
 
     If it fails, so may all that it issued, and none of that is to be reported as unseen. Unlike
     `af.scope`, its group cancels nothing, as that could spoil a model that all callers share, and
-    after a success does not hold the answers back for work that they do not need.
+    after a success holds the answers back only for writes to persistent tensors.
     """
     issued = WorkGroup()
     try:
-        return await _call(task, function, finish, size)
+        try:
+            if task.dispatcher.loop is None:
+                returned = await _on_stream(task, function, size)
+            else:
+                returned = await _here(task, function)
+            # First, as `finish` may take a failure that spoils all the answers for that of one.
+            await issued.check_persistent_writes()
+            returned = await finish(returned)
+            await issued.check_persistent_writes()  # by an instruction that it returned
+            return returned
+        except asyncio.CancelledError as error:
+            if (current := asyncio.current_task()) is not None and current.cancelling():
+                raise
+            # Something that it awaited was cancelled, which must not end its callers in silence.
+            raise InstructionError(f"{task.dispatcher.service.name} raised {error!r}") from error
     except Exception as error:
         if others := [each for each in await issued.failures() if each.see() is not error]:
             where = f"the same {task.dispatcher.unit}"
@@ -41,20 +57,6 @@ async def attempt(
         raise
     finally:
         issued.close()
-
-
-async def _call(
-    task: Task, function: Callable[[], Any], finish: Callable[[Any], Awaitable[Any]], size: int
-) -> Any:
-    try:
-        if task.dispatcher.loop is not None:
-            return await finish(await _here(task, function))
-        return await finish(await _on_stream(task, function, size))
-    except asyncio.CancelledError as error:
-        if (current := asyncio.current_task()) is not None and current.cancelling():
-            raise
-        # Something that it awaited was cancelled, which must not end its callers in silence.
-        raise InstructionError(f"{task.dispatcher.service.name} raised {error!r}") from error
 
 
 async def _here(task: Task, function: Callable[[], Any]) -> Any:
@@ -75,7 +77,9 @@ def _expire(deadline: asyncio.Timeout) -> None:
 async def _on_stream(task: Task, function: Callable[[], Any], size: int) -> Any:
     """Not by `submit`, which would swap the tensors among the items for their arrays."""
     service = task.dispatcher.service
-    queue = choose_queue(service.settings.stream, [], False)
+    queue = choose_queue(stream := service.settings.stream, [], False)
+    if stream is not None:
+        private_pool.set(pool_of(stream))
     new = prepare(USER, service.name, function, (), (), (), queue, service.origin)
     new.batch_size = size
     issue(new)

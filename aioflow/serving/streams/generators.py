@@ -38,7 +38,6 @@ from aioflow.runtime import (
     new_failure,
     new_queue,
     prepare,
-    scheduler,
     shield,
     type_name,
     wait_for_all,
@@ -129,7 +128,6 @@ class Iteration(Source):
         if self._queue is cpu_queue and len(_open) < get_options().max_threads // 2:
             self._queue = new_queue(self.name, self._origin, owner="iterate")
             self._owns_queue = True
-        self.root = max(scheduler.issued, 1)
         _open[self] = None
 
     def _schedule(self, wanted: bool) -> None:
@@ -175,7 +173,8 @@ class Iteration(Source):
     def _pause(self) -> bool:
         if self._stopping:
             return False
-        self._pending = None
+        assert self._pending is not None
+        self.root, self._pending = self._pending.root, None  # so that a reset waits for the close
         self._schedule(not self.values)  # else the reader may be asleep, having found it pending
         return True
 

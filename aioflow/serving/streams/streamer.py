@@ -135,6 +135,7 @@ class StepDispatcher(Dispatcher[StreamCall]):
     def __init__(self, service: Streamer, address: Address) -> None:
         super().__init__(service, address)
         self.active: dict[StreamCall, None] = {}  # those that hold a slot, oldest first
+        self._root = 0  # of the last task; for the first, 0 stands for its own number
         self._too_costly: StreamCall | None = None  # the next in the queue, until a slot is freed
 
     def vacancies(self) -> int:
@@ -152,6 +153,8 @@ class StepDispatcher(Dispatcher[StreamCall]):
         self.reschedule()
 
     def schedule(self, after: Task | None = None) -> None:
+        if after is not None:
+            self._root = after.node.root
         if self.tasks:
             return
         limit = self.service.settings.max_buffer
@@ -159,9 +162,7 @@ class StepDispatcher(Dispatcher[StreamCall]):
         if roots or (self.queue and self._joiners()):
             if self.queue:
                 roots.append(self.queue.oldest.root)
-            # A root of 0 stands for the task's own number.
-            is_new = after is None and not self.active
-            task = Task(self, 0 if is_new else max(min(roots), 1))
+            task = Task(self, self._root and max(self._root, min(roots)))
             shield(task.node)
             self.tasks = [task]
 

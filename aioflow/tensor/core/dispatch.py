@@ -18,6 +18,7 @@ from aioflow.runtime import (
     entered_stream,
     issue,
     prepare,
+    private_pool,
     queue_of,
     run_in_caller,
 )
@@ -33,6 +34,7 @@ NO_PARAMS: Final[dict[str, Any]] = {}
 
 _current_stream: Final[Any] = current_stream
 _entered_stream: Final[Any] = entered_stream.get
+_private_pool: Final[Any] = private_pool.get
 _tracer: Final[Any] = tracer.get
 
 
@@ -157,7 +159,8 @@ def queue_for(device: Device) -> RunQueue:
         if stream is not None and stream.device is device:
             return queue_of(stream)
     queue: RunQueue = device._queue
-    return queue
+    private: RunQueue | None = _private_pool() if queue.pooled else None
+    return queue if private is None else private
 
 
 def _known_plan(
