@@ -74,13 +74,16 @@ class Collector(registry.Collector):
 
     It reads counters that are kept anyway, and only when scraped. A scrape waits for no work and
     starts no session. Functions or streams that share a name are added together, since Prometheus
-    rejects a repeated series.
+    rejects a repeated series. When one of those is dropped the sum falls, which Prometheus takes
+    for a restart, so give each a name of its own.
     """
+
+    def __init__(self) -> None:
+        self._busy_seconds: dict[int, float] = {}  # by stream, as last reported; replaced whole
 
     def collect(self) -> Iterator[Metric]:
         yield from _scalars("aioflow", _SESSION, [], {(): [_session()]})
-        streams = [each | {"threads": len(each["tids"])} for each in snapshots.streams()]
-        series = _group(streams, "name", "device")
+        series = _group(self._streams(), "name", "device")
         yield from _scalars("aioflow_stream", _STREAMS, ["stream", "device"], series)
         series = _group([each for each in memory.devices() if each["live"] is not None], "device")
         yield from _scalars("aioflow_memory", _MEMORY, ["device"], series)
@@ -91,6 +94,15 @@ class Collector(registry.Collector):
     def describe(self) -> Iterator[Metric]:
         """Lets a registry refuse a second collector, and filter by name."""
         return self.collect()
+
+    def _streams(self) -> list[dict[str, Any]]:
+        streams, last = snapshots.streams(), self._busy_seconds
+        for each in streams:
+            each["threads"] = len(each["tids"])
+            # The time of work in progress is a slight overestimate, and a counter may not fall.
+            each["busy_seconds"] = max(each["busy_seconds"], last.get(each["id"], 0))
+        self._busy_seconds = {each["id"]: each["busy_seconds"] for each in streams}
+        return streams
 
 
 def _session() -> dict[str, int]:

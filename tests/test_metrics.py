@@ -55,6 +55,17 @@ def test_queues_and_streams(gate):
     assert after("resets_total") - before("resets_total") == 1
 
 
+def test_busy_time_never_falls():
+    stream, registry = af.Stream(name="settling"), CollectorRegistry()
+    registry.register(Collector())
+    af.submit(int, stream=stream).result()
+    series = "aioflow_stream_busy_seconds_total", {"stream": "settling", "device": "cpu"}
+    stream._queue.busy_seconds += 100
+    first = registry.get_sample_value(*series)
+    stream._queue.busy_seconds -= 100
+    assert registry.get_sample_value(*series) >= first >= 100
+
+
 def test_memory(gate):
     af.session().reset()
     before = Scrape()("memory_live_bytes", device="cpu")

@@ -1,7 +1,8 @@
 """`send` and `recv`.
 
 A message may be fetched before its `recv` is issued, so that ranks which all await their sends do
-not deadlock. That happens only while this rank is idle, so a fast sender still gets back-pressure.
+not deadlock. That happens only while this rank is itself waiting, so a fast sender still gets
+back-pressure.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ class PointToPoint:
         else:
             call.requests = engine.connection.send_control(peers, (MESSAGE, call.channel, *header))
             if header.problem is None and call.device is CPU:
-                steps = _send(call, engine.connection.data[call.traffic])
+                steps = _send_on_cpu(call, engine.connection.data[call.traffic])
             elif header.problem is None:
                 steps = engine.nccl.exchange(call)
         engine.start_transfer(call, steps)
@@ -84,10 +85,8 @@ class PointToPoint:
         if header.problem is not None:
             engine.end(message, errors.peer_error(message, {sender: header}))
         elif not Signature(*header.signature).on_gpu or message.group.size == 1:
-            connection = engine.connection
-            engine.start_transfer(
-                message, _fetch(message, connection and connection.data[message.traffic])
-            )
+            communicator = engine.connection and engine.connection.data[message.traffic]
+            engine.start_transfer(message, _fetch_on_cpu(message, communicator))
         elif device is not None and device is not CPU:
             message.device = device
             engine.start_transfer(message, self._fetch_on_gpu(message))
@@ -101,12 +100,12 @@ class PointToPoint:
         yield from self._engine.nccl.exchange(message)
 
 
-def _send(call: Call, communicator: Any) -> Steps:
+def _send_on_cpu(call: Call, communicator: Any) -> Steps:
     if call.input is not None:
         yield cpu.Peers(call, communicator).send(1, call.input)
 
 
-def _fetch(message: Call, communicator: Any) -> Steps:
+def _fetch_on_cpu(message: Call, communicator: Any) -> Steps:
     assert message.buffer is not None
     shape, dtype = Signature(*message.header.signature).spec()
     payload = message.header.payload

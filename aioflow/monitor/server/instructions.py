@@ -5,6 +5,7 @@ Only running instructions and the oldest pending ones are read, so a long queue 
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import islice
 from time import monotonic
 
@@ -89,13 +90,14 @@ class _Running:
             return "launched", []
         if instruction.state == FINISHED:
             nest = instruction.nest
-            holding = (instruction.predecessors or ()) or (nest.children if nest else ())
-            return "ended", locked(lambda: list(islice(holding, _MAX_CAUSES)))
+            return "ended", _first(instruction.predecessors or (nest.children if nest else ()))
         if instruction.state >= READY:
             return "queued", self._running_on.get(instruction.queue, [])[:_MAX_CAUSES]
-        return "waiting", locked(
-            lambda: list(islice((instruction.predecessors or ()), _MAX_CAUSES))
-        )
+        return "waiting", _first(instruction.predecessors or ())
+
+
+def _first(causes: Iterable[Node]) -> list[Node]:
+    return locked(lambda: list(islice(causes, _MAX_CAUSES)))  # the scheduler changes these sets
 
 
 def _reason(state: str, waiter: Node, cause: Node) -> str:

@@ -84,10 +84,9 @@ def _role(thread: threading.Thread, worker: ThreadWorker | None) -> Record:
         owner = "aioflow" if thread.name.startswith("aioflow-") else "user"
         return {"owner": owner, "stream": None, "instruction": None}
     instruction, since = _current_instruction(worker)
-    doing = instruction and instructions.brief(instruction) | {
-        "seconds": instructions.seconds_since(since)
-    }
-    return {"owner": worker.queue.owner, "stream": worker.queue.name, "instruction": doing}
+    seconds = instructions.seconds_since(since)
+    running = instruction and instructions.brief(instruction) | {"seconds": seconds}
+    return {"owner": worker.queue.owner, "stream": worker.queue.name, "instruction": running}
 
 
 def _current_instruction(worker: ThreadWorker) -> tuple[Node | None, float]:
@@ -112,6 +111,7 @@ def _stack(frame: FrameType | None) -> list[Record]:
 
 def _stream(queue: RunQueue, workers: list[ThreadWorker], coroutines: int) -> Record:
     now, launcher = monotonic(), workers[0].launcher
+    finished = queue.busy_seconds  # first, so that work which ends meanwhile is not counted twice
     busy_since = [since for since in [worker.busy_since for worker in workers] if since]
     return {
         "id": queue.number,
@@ -124,5 +124,5 @@ def _stream(queue: RunQueue, workers: list[ThreadWorker], coroutines: int) -> Re
         "running": sum(worker.current is not None for worker in workers) + coroutines,
         "ready": queue.ready,
         "completed": queue.completed,
-        "busy_seconds": queue.busy_seconds + sum(now - since for since in busy_since),
+        "busy_seconds": finished + sum(now - since for since in busy_since),
     }
