@@ -65,6 +65,7 @@ def medians(
     contenders: Mapping[str, Callable[[], Any]],
     *,
     rounds: int = ROUNDS,
+    warmups: int = 2,
     tolerance: float = 0.0,
     settle: float = 0.0,
     before: Callable[[], object] = tuple,
@@ -78,7 +79,7 @@ def medians(
     names = list(contenders)
     gc.collect()
     gc.freeze()  # or each collection below would walk all that the peers have imported
-    for turn in range(-2, rounds):  # the first two warm up
+    for turn in range(-warmups, rounds):
         results = []
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             gc.collect()
