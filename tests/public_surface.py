@@ -41,11 +41,19 @@ def _module(prefix, module):
             for owner in filter(_is_ours, value.__mro__):
                 for member in vars(owner):
                     if not member.startswith("_"):
-                        yield f"{prefix}.{name}.{member}", _parameters(getattr(value, member))
+                        yield f"{prefix}.{name}.{member}", _of_method(getattr(value, member))
 
 
 def _is_ours(value):
     return str(getattr(value, "__module__", "")).startswith("aioflow")
+
+
+def _of_method(value):
+    """Nobody passes the instance by name."""
+    parameters = _parameters(value)
+    if parameters and inspect.isfunction(value):
+        parameters[0][:2] = "self", "POSITIONAL_ONLY"
+    return parameters
 
 
 def _parameters(value):
