@@ -31,8 +31,8 @@ KILL = signal.SIGQUIT  # stands for SIGKILL, which mpiexec cannot pass on
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 _HANDLED = {*STOP_SIGNALS, KILL, *USER_SIGNALS, signal.SIGCHLD}
-_CHUNK_BYTES = 3000  # bytes; in base64 and with its header, still under PIPE_BUF
-_LEFTOVER_SECONDS = 1.0  # multiprocessing's helper removes shared memory after the rank has gone
+_CHUNK_BYTES = 3000  # in base64 and with its header, still under PIPE_BUF
+_LEFTOVER_SECONDS = 1.0  # lets multiprocessing's resource tracker clean up after the rank
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _libc = ctypes.CDLL(None)
 
@@ -103,9 +103,8 @@ def _start(command: list[str], stdout: int, stderr: int, report: int) -> int:
     try:
         die_with_parent(parent)
         os.setpgid(0, 0)
-        signal.pthread_sigmask(
-            signal.SIG_SETMASK, STOP_SIGNALS
-        )  # blocked until it has its handlers
+        # Blocked until the rank has installed its handlers.
+        signal.pthread_sigmask(signal.SIG_SETMASK, STOP_SIGNALS)
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
         os.set_inheritable(report, True)

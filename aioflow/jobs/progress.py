@@ -117,7 +117,8 @@ def progress(
         with af.progress(total=epochs, label="train") as bar:
             bar.advance(loss=0.25)
 
-    `total` defaults to the length of `items`, if they have one.
+    `total` defaults to the length of `items`, if they have one. The bar has `completed`, `total`
+    and `label`, `show(**metrics)` to update metrics without counting a step, and `close()`.
     """
     if isinstance(items, int | float):
         raise TypeError(f"progress: pass a number of steps as total={items}")

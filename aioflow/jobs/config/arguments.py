@@ -1,7 +1,18 @@
 """Checks `args` against the job function's signature, so that a typo stops the run at once.
 
-Not done by a library: msgspec refuses annotations such as `Path | str` and `list[int] | list[str]`,
-pydantic adds 130 ms to every start, and neither can pass `1.10` to a `str` parameter as written.
+These annotations are checked, as are unions of them. Any other value arrives as it was read.
+
+- `int`: a whole number; `1e6` arrives as an `int`.
+- `float`: any number.
+- `bool`: `true` or `false`.
+- `str`: any scalar but null, as written: `1.10` arrives as `"1.10"`.
+- `pathlib.Path`: the same, as a `Path`, with `~` expanded.
+- `Literal[...]`, `None`: those values.
+- `list[T]`, `dict[K, T]`: a list or a mapping, with each value checked against `T`.
+
+Not done by a library. msgspec refuses annotations such as `Path | str`. pydantic either refuses
+`1e6` for an `int` (strict) or takes `true` for one (lax). Neither can give a `str` parameter `1.10`
+as it was written.
 """
 
 import contextlib
@@ -20,7 +31,6 @@ __all__ = ["bind_arguments"]
 
 _Parameter = inspect.Parameter
 
-# Other annotations are not checked: the value arrives as it was read.
 _TYPE_NAMES: dict[object, str] = {
     bool: "true or false",
     int: "a whole number",

@@ -1,7 +1,7 @@
 """The keys of a job config, and what each may hold.
 
-Validation libraries see values and not their spelling, so they cannot read `env: {A: 1.10}` or
-`name: 007` as written. Nor do they know lines: msgspec and pydantic would add to this code.
+Not a msgspec or pydantic model: those see values, but not their lines or their spelling, and
+`env: {A: 1.10}` and `name: 007` must be read as written.
 """
 
 import math

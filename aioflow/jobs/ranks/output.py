@@ -1,4 +1,8 @@
-"""Turns what ranks print into whole lines tagged with the rank, and writes their log files."""
+"""Turns what ranks print into whole lines tagged with the rank, and writes their log files.
+
+A line's bytes and its stream stay as they are, but one of over 16 MiB is split. A log holds both of
+a rank's streams and its traceback, untagged.
+"""
 
 import contextlib
 import re

@@ -56,10 +56,10 @@ class Supervisor:
         self._reports: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._timers: dict[Callable[[], None], float] = {}
         self._outcomes = RankOutcomes()
-        self._started = False
+        self._started = False  # some rank's process exists
         self._running: set[int] = set()
-        self._began: float | None = None
-        self._shutdown_timeout = 0.0  # the ranks' shutdown_timeout, once one has begun
+        self._began: float | None = None  # when the first rank began to import the job
+        self._shutdown_timeout = 0.0  # the ranks', once one has begun
         self._cause: Outcome | None = None  # the failure that has been announced
         self._reason: StopReason | None = None
         self._killed: list[int] = []

@@ -1,4 +1,13 @@
-"""Turns whatever a job returns into data that strict JSON can hold."""
+"""Turns whatever a job returns into data that strict JSON can hold.
+
+- A tensor or an instruction: its value, once it is ready.
+- An array, tuple or set: a list.
+- A dataclass or a mapping: an object. Keys become text, with `'` added to one that would collide.
+- NaN and infinity: null.
+- A path, date or complex number: text.
+- A container inside itself, or over 100 deep: `"..."`.
+- Anything else: its `repr`.
+"""
 
 import dataclasses
 import datetime
