@@ -23,17 +23,13 @@ NO_CUPY = "raise ModuleNotFoundError(name='cupy')"
 MPICH = r"Get_library_version = lambda: 'MPICH Version:\t5.0.2\nMPICH Release date: then\0'"
 
 
-def test_a_machine_with_only_a_cpu_is_healthy(doctor):
-    finished = doctor(cupy=NO_CUPY, mpi=MPICH)
+def test_a_machine_with_only_a_cpu_and_no_compiled_core_is_healthy(doctor):
+    finished = doctor(cupy=NO_CUPY, mpi=MPICH, env={"AIOFLOW_PURE": "1"})
     assert (finished.code, finished.err) == (0, "")
     for text in (platform.python_version(), "usable cores", "CuPy is not installed", "No problems"):
         assert text in finished.out
     assert "MPICH Version: 5.0.2 " in finished.out
-
-
-def test_it_says_why_the_core_is_interpreted(doctor):
-    finished = doctor(cupy=NO_CUPY, mpi=MPICH, env={"AIOFLOW_PURE": "1"})
-    assert finished.code == 0 and "interpreted: AIOFLOW_PURE is set" in finished.out
+    assert "interpreted: AIOFLOW_PURE is set" in finished.out
 
 
 @pytest.mark.skipif(REAL_GPU, reason="it expects the simulated GPUs")

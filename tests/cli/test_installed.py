@@ -50,6 +50,10 @@ def test_an_installed_copy_works_with_the_base_dependencies_alone(
     pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
     origin = ROOT
     if source == "git":
+        if compiler == "cc":  # the last -O counts, and optimising is most of the build's time
+            (tmp_path / "cc").write_text('#!/bin/sh\nexec cc "$@" -O0\n')
+            (tmp_path / "cc").chmod(0o755)
+            monkeypatch.setenv("CC", str(tmp_path / "cc"))
         repository = tmp_path / "repository"
         repository.mkdir()
         for name in PACKAGED.split():

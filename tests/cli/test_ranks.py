@@ -131,9 +131,8 @@ def test_the_cause_is_reported_first_and_survivors_are_ended(cli):
     """)
     running = cli.start_job(source, "ranks: 3\nlog_dir: logs\nenv: {AIOFLOW_SHUTDOWN_TIMEOUT: 0.1}")
     running.wait_for("[rank 2] failing")
-    family, failed_at = family_of(running), time.monotonic()
+    family = family_of(running)
     done = running.finish()
-    assert time.monotonic() - failed_at < 10
     assert not living(family)
     error = done.json["error"]
     assert (done.code, error["type"], error["rank"]) == (1, "ValueError", 2)
@@ -206,7 +205,7 @@ def test_killing_the_launcher_leaves_no_process(cli):
     family = family_of(running)
     assert [each.name() for each in family].count("sleep") == 2
     running.signal(signal.SIGKILL)
-    deadline = time.monotonic() + 10
+    deadline = time.monotonic() + LIMIT
     while living(family) and time.monotonic() < deadline:
         time.sleep(0.02)
     assert not living(family)

@@ -35,8 +35,8 @@ def test_a_function_gets_its_arguments_environment_and_the_main_thread(cli):
         def main(lr, steps=1):
             ballast = b"x" * 200_000_000
             on_main = threading.current_thread() is threading.main_thread()
-            patience = af.session().options.shutdown_timeout
-            return [lr, steps, AT_IMPORT, on_main, os.getcwd(), patience]
+            grace = af.session().options.shutdown_timeout
+            return [lr, steps, AT_IMPORT, on_main, os.getcwd(), grace]
         """,
         "name: demo\nargs: {lr: 1e-3}\ndevice: cpu\n"
         "env: {GREETING: no, AIOFLOW_SHUTDOWN_TIMEOUT: 7}\ntimeout: 900d",

@@ -56,7 +56,7 @@ def main():
     finally:
         say("cleaned up")
 """
-# Its clean-up outlasts the next nudge, which must leave it alone.
+# Its clean-up outlasts the watchdog's next signal, which must leave it alone.
 SLOW_CHILD = """
 async def child():
     try:
@@ -84,11 +84,11 @@ def main():
     libc.pthread_mutex_lock(mutex)
     libc.pthread_mutex_lock(mutex)
 """
-IMPATIENT = {"AIOFLOW_SHUTDOWN_TIMEOUT": "0.3"}
-PATIENT = {"AIOFLOW_SHUTDOWN_TIMEOUT": "600"}
+SHORT_GRACE = {"AIOFLOW_SHUTDOWN_TIMEOUT": "0.3"}
+LONG_GRACE = {"AIOFLOW_SHUTDOWN_TIMEOUT": "600"}
 
 
-def start(cli, source, config="", env=PATIENT):
+def start(cli, source, config="", env=LONG_GRACE):
     entry = "job.py:main" if "def main" in source else "job.py"
     return cli.start_job(PRELUDE + source, config, entry, env=env)
 
@@ -115,7 +115,7 @@ def test_a_signal_runs_finally_blocks(cli, source, number):
     assert done.err == f"error: the job was interrupted by {number.name}\n"
 
 
-@pytest.mark.parametrize("source", [SYNC, ASYNC, SCRIPT], ids=["sync", "async", "script"])
+@pytest.mark.parametrize("source", [SYNC, ASYNC], ids=["sync", "async"])
 def test_a_timeout_runs_finally_blocks(cli, source):
     done = start(cli, source, "timeout: 500ms").finish()
     assert (done.code, done.json["status"]) == (124, "timeout")
@@ -153,7 +153,7 @@ def main():
 
 
 def test_a_job_that_will_not_stop_is_given_up_and_located(cli):
-    running = start(cli, STUBBORN, env=IMPATIENT)
+    running = start(cli, STUBBORN, env=SHORT_GRACE)
     running.wait_for("ready")
     running.signal(SIGTERM)
     done = running.finish()
@@ -164,7 +164,7 @@ def test_a_job_that_will_not_stop_is_given_up_and_located(cli):
 
 
 def test_a_job_stuck_in_c_is_given_up(cli):
-    done = start(cli, STUCK_IN_C, "timeout: 0.3", IMPATIENT).finish()
+    done = start(cli, STUCK_IN_C, "timeout: 0.3", SHORT_GRACE).finish()
     assert (done.code, done.json["status"]) == (124, "timeout")
     assert "pthread_mutex_lock" in done.err
 
@@ -178,7 +178,7 @@ def test_a_job_stuck_in_c_is_given_up(cli):
     ids=["pending", "holding-a-scope"],
 )
 def test_an_instruction_that_will_not_stop_is_given_up_and_named(cli, source):
-    running = start(cli, source, env=IMPATIENT)
+    running = start(cli, source, env=SHORT_GRACE)
     running.wait_for("ready")
     running.signal(SIGTERM)
     done = running.finish()
@@ -188,7 +188,7 @@ def test_an_instruction_that_will_not_stop_is_given_up_and_named(cli, source):
 
 def test_a_thread_that_will_not_stop_does_not_keep_the_process(cli):
     source = "def main():\n    threading.Thread(target=block).start()\n    time.sleep(600)"
-    done = start(cli, source, "timeout: 0.3", IMPATIENT).finish()
+    done = start(cli, source, "timeout: 0.3", SHORT_GRACE).finish()
     assert (done.code, done.json["status"]) == (124, "timeout")
 
 

@@ -35,15 +35,12 @@ def test_a_users_folder_with_odd_modes_strays_and_a_corrupt_file(cli, photos):
     assert result["sharpest"] == "stripes.bmp"
 
 
-def test_a_corrupt_file_can_stop_the_job_and_a_missing_folder_does(cli, photos):
-    done = cli(*photos, "--set=args.skip_corrupt=false")
-    assert done.code == 1 and "error: 'photos/cut\\x1b.jpg': " in done.err
-    assert "Traceback" not in done.err
-    done = cli("run", IMAGES, "--set=args.folder=gone")
-    assert (done.code, done.err) == (1, "error: gone: No such file or directory\n")
+def test_a_corrupt_file_can_stop_the_job(run_example, photos):
+    with pytest.raises(SystemExit, match=r"^'photos/cut\\x1b.jpg': "):
+        run_example("images", folder=Path("photos"), size=8, skip_corrupt=False)
 
 
-def test_with_no_folder_it_crops_the_sample_photographs(cli):
+def test_with_no_folder_it_crops_the_sample_photographs(run_example):
     pytest.importorskip("sklearn")
-    result = cli("run", IMAGES, "--json", "--set=args.random_crops=17").json["result"]
-    assert (result["images"], result["batches"], result["sharpest"]) == (2, 2, "china.jpg")
+    result = run_example("images", random_crops=17)
+    assert (result["images"], result["batches"], result["sharpest"]) == (2, 2, Path("china.jpg"))

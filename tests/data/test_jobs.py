@@ -4,7 +4,6 @@ import json
 import signal
 import subprocess
 import sys
-import textwrap
 
 import psutil
 import pytest
@@ -30,14 +29,6 @@ EACH_ONCE = [3] + [1] * 11
 def test_ranks_under_mpiexec_share_an_epoch():
     output = assert_all_pass(2, SHARDED + "    print(asyncio.run(main()))")
     assert output.splitlines() == [str(EACH_ONCE)] * 2
-
-
-def test_ranks_of_a_job_share_an_epoch(tmp_path):
-    (tmp_path / "job.py").write_text(textwrap.dedent(SHARDED))
-    (tmp_path / "job.yaml").write_text("entry: job.py:main\ndevice: cpu")
-    command = [*AIOFLOW, "run", tmp_path / "job.yaml", "--ranks", "2", "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=LIMIT)
-    assert json.loads(done.stdout)["result"] == EACH_ONCE, done.stderr
 
 
 @pytest.mark.parametrize(

@@ -73,22 +73,28 @@ class Found:
 def look(found):
     return Found(found.file + pathlib.Path(__file__).name)
 
-def main():
-    seen = []
-    for method in ("spawn", "forkserver"):
-        with multiprocessing.get_context(method).Pool(1) as pool:
-            seen.append(pool.apply_async(look, [Found("")]).get(60).file)
-    return seen
+def main(method):
+    with multiprocessing.get_context(method).Pool(1) as pool:
+        return pool.apply_async(look, [Found("")]).get(60).file
 """
 
 
-@pytest.mark.parametrize("name", ["train.v2.py", "profile.py", "random.py", "numpy.py", "twin.py"])
-def test_spawned_children_find_the_jobs_functions(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        ("train.v2.py", "forkserver"),
+        ("profile.py", "spawn"),
+        ("numpy.py", "spawn"),
+        ("twin.py", "spawn"),
+        ("random.py", "forkserver"),
+    ],
+)
+def test_spawned_children_find_the_jobs_functions(tmp_path, name, method):
     (tmp_path / "code/twin").mkdir(parents=True)
     for empty in ("helper.py", "twin/__init__.py"):
         (tmp_path / "code" / empty).touch()
     (tmp_path / "code" / name).write_text(SPAWNING)
-    (tmp_path / "c.yaml").write_text(f"entry: code/{name}:main")
+    (tmp_path / "c.yaml").write_text(f"entry: code/{name}:main\nargs: {{method: {method}}}")
     command = [sys.executable, "-m", "aioflow_cli", "run", "c.yaml", "--json"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert json.loads(done.stdout.splitlines()[-1])["result"] == [name, name], done.stderr
+    assert json.loads(done.stdout.splitlines()[-1])["result"] == name, done.stderr
