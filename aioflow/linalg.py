@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, overload
 
 from numpy.linalg import LinAlgError
 
+from aioflow.devices.dtypes import kind_of
 from aioflow.tensor.core import checks, shapes
 from aioflow.tensor.core.shapes import blaming
 from aioflow.tensor.core.table import OPS
@@ -213,7 +214,7 @@ def vector_norm(
     if x._spec.shape is not None:
         with blaming("vector_norm"):
             shapes.axes_of(axes, x.ndim)
-    if dtype is None or dtype.kind not in "fc":
+    if dtype is None or kind_of(dtype) not in "fc":
         x = call(OPS["floating"], x)
     sizes = x if ord == 2 and dtype is not None and dtype.kind != "c" else abs(x)
     if ord == math.inf:

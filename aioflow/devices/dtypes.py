@@ -31,3 +31,12 @@ def is_half(dtype: DType | None) -> bool:
 def kind_of(dtype: DType) -> str:
     """`dtype.kind`, except that bfloat16 is a float. NumPy calls it "V", for raw bytes."""
     return "f" if is_bfloat16(dtype) else dtype.kind
+
+
+def dtype_to_text(dtype: DType) -> str:
+    """A name for it in another process. `dtype.str` is the same for all dtypes that NumPy lacks."""
+    return "bfloat16" if is_bfloat16(dtype) else dtype.str
+
+
+def dtype_from_text(text: str) -> DType:
+    return load_bfloat16() if text == "bfloat16" else np.dtype(text)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from aioflow.devices.dtypes import is_bfloat16
 from aioflow.runtime import Launcher, RunQueue
 
 Array = Any  # the back end's own array type
@@ -75,6 +76,8 @@ class Device(ABC):
         out[...] = reduce(name, x, axes, **options)
 
     def _matmul(self, left: Array, right: Array, out: Array) -> None:
+        if is_bfloat16(left.dtype) != is_bfloat16(right.dtype):  # ml_dtypes 0.5 cannot promote it
+            left, right = left.astype(out.dtype, copy=False), right.astype(out.dtype, copy=False)
         self._xp.matmul(left, right, out=out)
 
     def _gather(self, x: Array, key: tuple[Any, ...]) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from aioflow.devices.dtypes import is_half
 from aioflow.devices.interface import Array, DType, Shape
 from aioflow.dist.call import Call
 
@@ -17,7 +18,7 @@ UFUNCS: dict[str, Any] = {
     "max": np.maximum,
     "prod": np.multiply,
 }
-_FLOAT16, _FLOAT32, _FLOAT64 = map(np.dtype, ("float16", "float32", "float64"))
+_FLOAT32, _FLOAT64 = map(np.dtype, ("float32", "float64"))
 
 
 def result_of(call: Call, shape: Shape, dtype: DType) -> tuple[Shape, DType]:
@@ -30,7 +31,7 @@ def result_of(call: Call, shape: Shape, dtype: DType) -> tuple[Shape, DType]:
         shape = (ranks, *shape)
     elif call.name == "reduce_scatter":
         shape = (shape[0] // ranks, *shape[1:])
-    if call.reduction == "mean" and dtype.kind in "biu" and not call.bfloat16:
+    if call.reduction == "mean" and dtype.kind in "biu":
         dtype = _FLOAT64
     return shape, dtype
 
@@ -57,27 +58,12 @@ def combine(call: Call, inputs: Sequence[Array], out: Array) -> None:
 def reduce(call: Call, parts: Sequence[Array], out: Array) -> None:
     """Only the first of two or more `parts` may be the same memory as `out`."""
     ufunc = UFUNCS[call.reduction]
-    if call.bfloat16:
-        parts = [_from_bfloat16(part) for part in parts]
-        total = parts[0]
-    elif out.dtype == _FLOAT16:  # a mean that fits must not overflow on the way
-        total = np.empty(out.shape, _FLOAT32)
-    else:
-        total = out
+    # 16-bit floats are rounded once, and overflow only if the result does.
+    total = np.empty(out.shape, _FLOAT32) if is_half(out.dtype) else out
     ufunc(parts[0], parts[1], out=total, dtype=total.dtype)
     for part in parts[2:]:
         ufunc(total, part, out=total)
     if call.reduction == "mean":
         np.divide(total, len(parts), out=total)
     if total is not out:
-        out[...] = _to_bfloat16(total) if call.bfloat16 else total
-
-
-def _from_bfloat16(bits: Array) -> Array:
-    return np.left_shift(bits.view(np.uint16), 16, dtype=np.uint32).view(_FLOAT32)
-
-
-def _to_bfloat16(values: Array) -> Array:
-    """To the nearest, ties to even. Sums keep a NaN's low bits clear, so it stays NaN."""
-    bits = values.view(np.uint32)
-    return (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
+        out[...] = total

@@ -6,9 +6,8 @@ import copy
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from aioflow.devices import CPU, Device
+from aioflow.devices.dtypes import dtype_from_text
 from aioflow.devices.interface import Array, DType, Shape
 from aioflow.runtime import Failure, Node
 from aioflow.tensor import COLLECTIVE_SNAPSHOT, Buffer, Source
@@ -31,7 +30,7 @@ class Signature(NamedTuple):
     on_gpu: bool
 
     def spec(self) -> tuple[Shape, DType]:
-        return self.shape, np.dtype(self.dtype)
+        return self.shape, dtype_from_text(self.dtype)
 
 
 class Header(NamedTuple):
@@ -59,7 +58,6 @@ class Call:
     target: Source | None = None  # the part of `buffer` that it fills
     reduction = ""
     root = 0  # a position in the group
-    bfloat16 = False  # whether its 16-bit integers stand for that
     expected: tuple[Shape, DType] | None = None  # of a message that is received into a tensor
     stream_marker: Node | None = None  # with overlap=False, its place on the current stream
     rejection: str | None = None  # why it was rejected at issue

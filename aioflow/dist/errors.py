@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-import numpy as np
-
+from aioflow.devices.dtypes import dtype_from_text
 from aioflow.dist.call import Call, Header, Signature
 from aioflow.runtime import CollectiveError, CollectiveMismatch, get_options
 
@@ -46,7 +45,7 @@ def describe(fields: tuple[object, ...]) -> str:
     if not dtype:
         return name
     what = f"{name}({detail})" if detail else name
-    return f"{what} of {shape} {np.dtype(dtype)} on {'a GPU' if on_gpu else 'the CPU'}"
+    return f"{what} of {shape} {dtype_from_text(dtype)} on {'a GPU' if on_gpu else 'the CPU'}"
 
 
 def timeout_reason(call: Call, missing: Iterable[int], verb: str = "arrive") -> str:

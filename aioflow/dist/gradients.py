@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
+from aioflow.devices.dtypes import kind_of
 from aioflow.dist import groups
 from aioflow.dist.collectives import all_reduce
 from aioflow.dist.issuing import Key
@@ -52,7 +53,7 @@ def average_gradients(
         raise TypeError("average_gradients: expected a list or dict of tensors; use all_reduce")
     tensors = list(gradients)
     for index, each in enumerate(tensors):
-        if not isinstance(each, Tensor) or each.dtype.kind not in "fc":
+        if not isinstance(each, Tensor) or kind_of(each.dtype) not in "fc":
             found = each.dtype if isinstance(each, Tensor) else type_name(each)
             raise TypeError(f"average_gradients: item {index} is {found}, not a floating tensor")
     if groups.member_group("average_gradients", group).size == 1:

@@ -66,5 +66,5 @@ def share(piece: Callable[[int], object], count: int) -> None:
 @functools.cache
 def kernel_for(dtype: DType, body: str, name: str) -> kernels.Kernel:
     """In `body`, arrays hold `T` and arithmetic is done in `Real`."""
-    stored, working = kernels.C_TYPES[dtype], kernels.C_TYPES[WORKING[dtype]]
+    stored, working = kernels.C_TYPES[dtype.name], kernels.C_TYPES[WORKING[dtype].name]
     return kernels.Kernel(f"typedef {stored} T;\ntypedef {working} Real;\n{body}", name)

@@ -22,7 +22,7 @@ _FEW_SLOTS, _MOST_SLOTS = 8, 100  # parameters may take 4 KB
 
 def run(rule: Rule, slots: list[list[Array]], settings: dict[str, Any]) -> None:
     kinds = tuple(
-        (label, None if isinstance(value, float) else C_TYPES[value.dtype])
+        (label, None if isinstance(value, float) else C_TYPES[value.dtype.name])
         for label, value in settings.items()
     )
     by_dtype: dict[DType, list[list[Array]]] = {}

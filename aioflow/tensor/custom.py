@@ -12,6 +12,7 @@ import numpy as np
 
 from aioflow import devices
 from aioflow._platform import reference_count
+from aioflow.devices.dtypes import kind_of
 from aioflow.devices.interface import assign
 from aioflow.runtime import USER, Binding, issue, load, prepare, tree_map, type_name
 from aioflow.tensor.core import checks, dtypes, shapes
@@ -72,7 +73,7 @@ def op(
             ruled = shape(*shaped, **named)
             known_shape = checks.checked(name, ruled)
             if known_dtype is None and specs:
-                known_dtype = np.result_type(*[spec.dtype for spec in specs])
+                known_dtype = dtypes.promote(*[spec.dtype for spec in specs])
         spec = spec_of(known_shape, known_dtype, tensors.device)
         if (trace := tracer.get()) is not None:
             if bound.inputs:
@@ -88,7 +89,7 @@ def op(
 
 
 def _is_host_array(value: Any) -> bool:
-    return type(value) is np.ndarray and value.dtype.kind in "biufc"
+    return type(value) is np.ndarray and kind_of(value.dtype) in "biufc"
 
 
 def _as_operand(name: str, device: devices.Device, value: Any) -> Any:

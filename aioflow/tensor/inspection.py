@@ -9,6 +9,7 @@ import numpy as np
 
 from aioflow import devices
 from aioflow.devices import Device
+from aioflow.devices.dtypes import kind_of
 from aioflow.devices.interface import DType
 from aioflow.runtime import type_name
 from aioflow.tensor import protocols
@@ -55,9 +56,9 @@ class IntegerInfo:
 def finfo(type: Any, /) -> FloatInfo:
     """The limits of a floating dtype or tensor, as Python numbers; if complex, of its parts."""
     dtype = _dtype_of("finfo", type)
-    if dtype.kind not in "fc":
+    if kind_of(dtype) not in "fc":
         raise ValueError(f"finfo: {dtype} is not a floating dtype")
-    info = np.finfo(dtype)
+    info = dtypes.float_info(dtype)
     limits = map(float, (info.eps, info.max, info.min, info.smallest_normal))
     return FloatInfo(info.bits, *limits, info.dtype)  # type: ignore[call-arg, arg-type]
 
@@ -75,7 +76,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     """The dtype that these tensors, dtypes and Python numbers promote to."""
     if not arrays_and_dtypes:
         raise ValueError("result_type: needs at least one tensor or dtype")
-    return np.result_type(
+    return dtypes.promote(
         *[x if type(x) in NUMBERS else _dtype_of("result_type", x) for x in arrays_and_dtypes]
     )
 
@@ -96,7 +97,7 @@ def isdtype(dtype: Any, kind: Any) -> bool:
 def _matches(dtype: DType, kind: Any) -> bool:
     if isinstance(kind, str):
         checks.check_choice("isdtype", "kind", kind, tuple(_KINDS))
-        return dtype.kind in _KINDS[kind]
+        return kind_of(dtype) in _KINDS[kind]
     if not isinstance(kind, (np.dtype, type)):
         raise TypeError(f"isdtype: a kind is a dtype or a name, not {type_name(kind)}")
     return dtype == kind
@@ -134,7 +135,7 @@ class __array_namespace_info__:
     def dtypes(
         self, *, device: Device | str | None = None, kind: str | tuple[str, ...] | None = None
     ) -> dict[str, DType]:
-        """The standard's dtypes by name, which leaves out float16."""
+        """The standard's dtypes by name, which leaves out the 16-bit floats."""
         devices.find(device)
         standard = [each for each in dtypes.ALL if each != dtypes.float16]
         return {each.name: each for each in standard if kind is None or isdtype(each, kind)}

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aioflow.devices.dtypes import is_bfloat16, kind_of
 from aioflow.tensor import Tensor
 
 __all__ = ["assert_close"]
 
 # Relative and absolute, by the size of a real component.
 _TOLERANCES = {2: (1e-2, 1e-3), 4: (1e-4, 1e-5), 8: (1e-7, 1e-10)}
+_BFLOAT16_TOLERANCES = 4e-2, 8e-3
 
 
 def assert_close(
@@ -32,11 +34,12 @@ def assert_close(
     got, wanted = _on_host(actual), _on_host(expected)
     if got.shape != wanted.shape:
         raise AssertionError(f"shapes differ: got {got.shape}, expected {wanted.shape}")
-    sizes = [each.real.itemsize for each in (got, wanted) if each.dtype.kind in "fc"]
-    if not sizes and rtol is None and atol is None:
+    usual = [_tolerances(each) for each in (got, wanted) if kind_of(each.dtype) in "fc"]
+    got, wanted = (x.astype(np.float32) if is_bfloat16(x.dtype) else x for x in (got, wanted))
+    if not usual and rtol is None and atol is None:
         np.testing.assert_array_equal(got, wanted)
         return
-    usual_rtol, usual_atol = _TOLERANCES[min(*sizes, 8)] if sizes else (0.0, 0.0)
+    usual_rtol, usual_atol = max(usual, default=(0.0, 0.0))
     np.testing.assert_allclose(
         got,
         wanted,
@@ -44,6 +47,12 @@ def assert_close(
         atol=usual_atol if atol is None else atol,
         equal_nan=equal_nan,
     )
+
+
+def _tolerances(floats: NDArray[Any]) -> tuple[float, float]:
+    if is_bfloat16(floats.dtype):
+        return _BFLOAT16_TOLERANCES
+    return _TOLERANCES[min(floats.real.itemsize, 8)]
 
 
 def _on_host(value: Any) -> NDArray[Any]:

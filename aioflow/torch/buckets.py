@@ -26,8 +26,8 @@ class Bucket:
     def average(self, group: Group, key: issuing.Key) -> Tensor:
         """Start replacing the contents by their mean over the ranks."""
         call = issuing.collective("all_reduce", group, key)
-        call.reduction, call.bfloat16 = "mean", self.flat.dtype == torch.bfloat16
-        shared = from_dlpack(self.flat.view(torch.int16) if call.bfloat16 else self.flat)
+        call.reduction = "mean"
+        shared = from_dlpack(self.flat)
         return collectives.run(call, shared, shared, True)
 
     def copy_from_first_rank(self, group: Group, key: issuing.Key) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch.utils import dlpack
 
+from aioflow.devices.dtypes import is_bfloat16
 from aioflow.devices.interface import Array
 from aioflow.runtime import type_name
 from aioflow.tensor import Tensor, View, from_dlpack
@@ -20,8 +21,6 @@ def from_torch(t: torch.Tensor) -> Tensor:
         raise TypeError(
             f"from_torch: expected a torch tensor, not {type_name(t, qualify_ours=True)}"
         )
-    if t.dtype == torch.bfloat16:
-        raise TypeError("from_torch: aioflow tensors have no bfloat16; convert it with t.float()")
     return from_dlpack(t.detach().resolve_conj().resolve_neg())
 
 
@@ -49,4 +48,6 @@ def wrapped(array: Array) -> torch.Tensor:
         array.flags.writeable = True  # torch has no read-only tensors
     except ValueError:
         array = array.copy()
+    if is_bfloat16(array.dtype):
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

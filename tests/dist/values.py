@@ -96,6 +96,21 @@ async def special_values(rank, ranks):
         assert np.isnan(await dist.all_reduce(with_nan, "max")).all()
 
 
+async def bfloat16(rank, ranks):
+    for length in (12, 4104):
+        arrays = inputs(ranks, (length,))
+        t = af.asarray(arrays[rank], dtype=af.bfloat16)
+        results = [(dist.all_reduce(t, op), reduced(op, arrays)) for op in [*UFUNCS, "mean"]]
+        results += [(dist.all_gather(t), arrays), (dist.broadcast(t, 0), arrays[0])]
+        if ranks > 1:
+            dist.send(t, (rank + 1) % ranks)
+            results.append((dist.recv((rank - 1) % ranks), arrays[rank - 1]))
+        for tensor, expected in results:
+            found = await tensor
+            assert found.dtype == af.bfloat16
+            same(found.astype("f4"), expected.astype(af.bfloat16).astype("f4"))
+
+
 async def all_ranks_get_the_same_bits(rank, ranks):
     for length in (100, 100_000):
         noise = np.random.default_rng(rank).normal(size=length).astype("f4")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import aioflow as af
+from aioflow.testing import assert_close
 from tests.tensor.standard import CALLS, Draw
 from tests.tensor.test_standard import BLOCKING, REFUSALS, converted, find, parts
 
@@ -82,3 +83,23 @@ def test_beyond_the_standard(backend, name):
 def test_what_needs_a_value_is_refused(aioflow_session, name):
     with pytest.raises(af.TraceError, match="have no values"):
         af.graph(find(af, name))(af.asarray(1))
+
+
+@pytest.mark.parametrize("rows", [3, 700])
+def test_bfloat16_gives_what_it_does_eagerly(backend, rows):
+    def function(x, weights):
+        y = af.where(x > 0.1, x * 0.3 + 1, af.maximum(x, -0.5)) / 3
+        y[0] += x[1].astype(af.float32)
+        exact = y, y.astype(af.float16), y.astype(af.int32), af.nextafter(y, 9), y.argmax(1)
+        exact += (y + weights[0].astype(af.float16), (y * 1e39 * 0).astype(af.float64))
+        sums = y.sum(), (y * y).mean(1), y.var(0), af.softmax(y), af.gelu(y), y @ weights.T
+        return exact + sums
+
+    rng = np.random.default_rng(0)
+    given = [af.asarray(rng.normal(size=(n, 400)), dtype=af.bfloat16) for n in (rows, 200)]
+    with np.errstate(all="ignore"):
+        expected, graph = values(function, *given), af.graph(function)
+        for _ in range(3):
+            for place, (one, other) in enumerate(zip(values(graph, *given), expected, strict=True)):
+                assert one.dtype == other.dtype
+                assert_close(one, other, **({"rtol": 0, "atol": 0} if place < 7 else {}))

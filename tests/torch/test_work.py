@@ -109,6 +109,17 @@ async def test_a_training_step_on_a_real_gpu():
     assert (await from_torch(module.weight.grad)).tolist() == [[16] * 64]
 
 
+def test_bfloat16_is_shared_both_ways():
+    theirs = torch.arange(6, dtype=torch.bfloat16).reshape(2, 3)
+    for ours in from_torch(theirs.T).T, af.from_dlpack(theirs), af.asarray(theirs, copy=False):
+        assert ours.dtype == af.bfloat16
+        ours += 1
+        for back in to_torch(ours), torch.from_dlpack(ours), torch.from_dlpack(ours.__dlpack__()):
+            assert (back.dtype, back.data_ptr()) == (torch.bfloat16, theirs.data_ptr())
+    assert theirs.tolist() == af.asarray(theirs).tolist() == [[3, 4, 5], [6, 7, 8]]
+    assert submit(lambda t: (t.dtype, t.sum().item()), ours).result() == (torch.bfloat16, 33)
+
+
 async def coroutine():
     raise AssertionError
 
@@ -118,7 +129,6 @@ async def coroutine():
     [
         (lambda: submit(coroutine), "must be a plain function"),
         (lambda: from_torch(np.ones(2)), "expected a torch tensor, not numpy.ndarray"),
-        (lambda: from_torch(torch.ones(2).bfloat16()), r"t\.float\(\)"),
         (lambda: to_torch(torch.ones(2)), "expected an aioflow tensor"),
     ],
 )

@@ -8,9 +8,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import numpy as np
-
-from aioflow.devices.interface import Array, DType
+from aioflow.devices.interface import Array
 
 THREADS = 256
 _MOST_BLOCKS = 4096  # enough to fill any GPU; FOR_EACH strides over the rest
@@ -29,6 +27,15 @@ struct float16 {
         return x;
     }
 };
+struct bfloat16 {
+    unsigned short bits;
+    bfloat16() = default;
+    __device__ bfloat16(float x) {
+        unsigned wide = __float_as_int(x);
+        bits = x != x ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+    }
+    __device__ operator float() const { return __int_as_float((unsigned)bits << 16); }
+};
 #define FLOAT_INF __int_as_float(0x7f800000)
 #define FLOAT_NAN __int_as_float(0x7fc00000)
 #define FOR_EACH(i, count) \
@@ -36,19 +43,20 @@ struct float16 {
          i += (long long)gridDim.x * blockDim.x)
 """
 
-C_TYPES: dict[DType, str] = {
-    np.dtype(np.bool_): "bool",
-    np.dtype(np.int8): "signed char",
-    np.dtype(np.int16): "short",
-    np.dtype(np.int32): "int",
-    np.dtype(np.int64): "long long",
-    np.dtype(np.uint8): "unsigned char",
-    np.dtype(np.uint16): "unsigned short",
-    np.dtype(np.uint32): "unsigned int",
-    np.dtype(np.uint64): "unsigned long long",
-    np.dtype(np.float16): "float16",
-    np.dtype(np.float32): "float",
-    np.dtype(np.float64): "double",
+C_TYPES: dict[str, str] = {  # by the name of a dtype
+    "bfloat16": "bfloat16",
+    "bool": "bool",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long long",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned int",
+    "uint64": "unsigned long long",
+    "float16": "float16",
+    "float32": "float",
+    "float64": "double",
 }
 
 

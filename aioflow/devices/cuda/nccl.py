@@ -75,7 +75,6 @@ class Communicator:
         *,
         reduction: str,
         root: int,
-        bfloat16: bool,
         stream: Any,
     ) -> None:
         """Queue the collective `name`, on `stream` if given, behind all that this stream has."""
@@ -90,23 +89,23 @@ class Communicator:
         if source is not None and _needs_copy(name, source, out):
             source = _kept(source.copy())
         if reduction:
-            self._reduce(name, source, out, reduction, bfloat16)
+            self._reduce(name, source, out, reduction)
         else:
             self._move(name, source, out, root)
         if out is not target:
             target[...] = out
 
-    def _reduce(self, name: str, source: Array, out: Array, reduction: str, bfloat16: bool) -> None:
+    def _reduce(self, name: str, source: Array, out: Array, reduction: str) -> None:
         if out.dtype.kind == "c" and reduction not in ("sum", "mean"):
             self._multiply_complex(name, source, out)
             return
         if out.dtype.kind == "b":
             reduction = _ON_BOOLS.get(reduction, reduction)
-        carrier = np.dtype(_CARRIERS.get(out.dtype.name, out.dtype)) if not bfloat16 else out.dtype
+        carrier = np.dtype(_CARRIERS.get(out.dtype.name, out.dtype))
         sent = source if source.dtype == carrier else _kept(source.astype(carrier))
         received = out if out.dtype == carrier else _kept(cupy.empty(out.shape, carrier))
         element = np.finfo(carrier).dtype if carrier.kind == "c" else carrier
-        kind = getattr(nccl, f"NCCL_{'BFLOAT16' if bfloat16 else element.name.upper()}")
+        kind = getattr(nccl, f"NCCL_{element.name.upper()}")
         operation = getattr(nccl, f"NCCL_{_OPERATIONS[reduction]}")
         launch = self._handle.allReduce if name == "all_reduce" else self._handle.reduceScatter
         with self._launching() as stream:

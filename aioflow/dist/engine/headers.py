@@ -10,6 +10,7 @@ from collections.abc import Callable
 from types import CodeType
 
 from aioflow.devices import CPU
+from aioflow.devices.dtypes import dtype_to_text
 from aioflow.devices.interface import Array
 from aioflow.dist import arithmetic, errors
 from aioflow.dist.call import Call, Header
@@ -33,8 +34,14 @@ def header_for(call: Call, serial: int, prepare_gpu: Callable[[Call], bytes | No
         try:
             source = call.source.array
             detail = f"root={call.group.ranks[call.root]}" if call.name == "broadcast" else ""
-            detail = f"{call.reduction}, as bfloat16" if call.bfloat16 else call.reduction or detail
-            signature = call.name, detail, source.shape, source.dtype.str, call.device is not CPU
+            detail = call.reduction or detail
+            signature = (
+                call.name,
+                detail,
+                source.shape,
+                dtype_to_text(source.dtype),
+                call.device is not CPU,
+            )
             payload = _prepare(call, source, prepare_gpu)
         except Exception as error:
             call.failure = new_failure(call.instruction, error)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aioflow.devices import CPU, Device
+from aioflow.devices.dtypes import dtype_to_text
 from aioflow.dist import errors, groups
 from aioflow.dist.call import Call, Header, Signature, Steps
 from aioflow.dist.ordering.mailbox import Mailbox
@@ -123,7 +124,9 @@ def _mismatch(message: Call, receiver: Call) -> CollectiveMismatch | None:
     sent = Signature(*message.header.signature)
     wanted = sent._replace(name="recv", on_gpu=receiver.device is not CPU)
     if receiver.expected is not None:
-        wanted = wanted._replace(shape=receiver.expected[0], dtype=receiver.expected[1].str)
+        wanted = wanted._replace(
+            shape=receiver.expected[0], dtype=dtype_to_text(receiver.expected[1])
+        )
     if wanted[1:] == sent[1:]:
         return None
     sender, own = message.group.ranks[0], message.group.ranks[-1]

@@ -118,7 +118,6 @@ class NcclTransport:
             target and target.array,
             reduction=call.reduction,
             root=call.root,
-            bfloat16=call.bfloat16,
             stream=stream_marker and stream_marker.value,
         )
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from aioflow.devices.cpu.elementwise import SPLIT_ELEMENTS
 from aioflow.devices.cpu.matmul import is_one_call
+from aioflow.devices.dtypes import is_half
 from aioflow.devices.interface import Array, Shape
 from aioflow.graphs.ir import (
     SMALL_ELEMENTS,
@@ -254,4 +255,4 @@ def _combinable(node: Node) -> bool:
     given, made = node.refs[0].dtype, node.targets[0].dtype
     assert given is not None and made is not None
     same = given == made or (node.op_name != "mean" and given.kind in "biu" and made.kind in "biu")
-    return node.op_name in _COMBINERS and same and made != np.float16
+    return node.op_name in _COMBINERS and same and not is_half(made)

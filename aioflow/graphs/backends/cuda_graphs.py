@@ -25,7 +25,7 @@ _ATTEMPTS = 3  # another thread's device-wide wait makes a capture fail
 def has_steady_place(slot: Slot) -> bool:
     """Whether a CUDA graph can have it at one address, at little cost."""
     spec = slot.spec
-    if spec.nbytes <= 0 or spec.dtype not in C_TYPES:
+    if spec.nbytes <= 0 or spec.dtype is None or spec.dtype.name not in C_TYPES:
         return False
     return spec.nbytes <= _MOST_COPIED_BYTES or slot.captured is not None or slot.planned
 
@@ -47,7 +47,7 @@ class _Copies:
     def __init__(self, slots: Sequence[Slot], lowered: LoweredTask) -> None:
         self._places = [(lowered.base(slot), slot.spec.size) for slot in slots]
         self._longest = max(slot.spec.size for slot in slots)
-        kinds = [C_TYPES[slot.spec.dtype] for slot in slots]  # type: ignore[index]
+        kinds = [C_TYPES[slot.spec.dtype.name] for slot in slots]  # type: ignore[union-attr]
         parameters = [
             f"const {c}* from{n}, {c}* to{n}, long long size{n}" for n, c in enumerate(kinds)
         ]

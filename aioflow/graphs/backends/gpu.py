@@ -64,7 +64,8 @@ class GpuBackend(CodegenBackend):
             return False
         node = unit.nodes[0]
         listed = node.op_name in _CAPTURABLE_OPS if node.op else node.label in _CAPTURABLE_STEPS
-        known = listed and node.kind in (Kind.ELEMENTWISE, Kind.FILLS_TARGETS)
+        allocates = node.op is not None and node.op.original is not None  # float32 copies
+        known = listed and not allocates and node.kind in (Kind.ELEMENTWISE, Kind.FILLS_TARGETS)
         return known or isinstance(unit.call.function, Launch)
 
     def batched_call(self, units: range, lowered: LoweredTask) -> Callable[[Frame], None] | None:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from aioflow.devices.cuda.kernels import C_TYPES, THREADS, Kernel, kernel
+from aioflow.devices.dtypes import is_half, kind_of
 from aioflow.graphs.codegen.expressions import Expr, identity_element, topological_order
 from aioflow.graphs.codegen.loop_nest import Access, Axis, IterationSpace, Pass, Schedule
 
@@ -54,11 +55,11 @@ template <class T> __device__ T floored(T x, T y) {
 
 
 def supports(value: Expr) -> bool:
-    if value.dtype not in C_TYPES:
+    if value.dtype.name not in C_TYPES:
         return False
     if not value.args or value.op == "reduce":
         return True
-    return value.op in _TEMPLATES.get(value.args[-1].dtype.kind, ())
+    return value.op in _TEMPLATES.get(kind_of(value.args[-1].dtype), ())
 
 
 def needs_many_blocks(space: IterationSpace) -> bool:
@@ -100,7 +101,7 @@ class Source:
         parameters = ["long long count", *[f"long long s{n}" for n in range(len(loops.shifted))]]
         for number, slot in enumerate(loops.slots):
             const = "" if slot in loops.written else "const "
-            parameters.append(f"{const}{C_TYPES[slot.spec.dtype]}* p{number}")  # type: ignore[index]
+            parameters.append(f"{const}{C_TYPES[slot.spec.dtype.name]}* p{number}")  # type: ignore[union-attr]
         if self.shared:
             parameters.append("unsigned* tickets")
             parameters += [f"{_type(each)}* partial{n}" for n, each in enumerate(self.shared)]
@@ -120,7 +121,7 @@ class Source:
         ]  # fmt: skip
         reduced = {each.dtype: None for one in loops.passes for each in one.reductions}
         for dtype in reduced if lanes > 1 else ():
-            self._lines.append(f"__shared__ {C_TYPES[dtype]} of_lanes_{dtype}[{THREADS}];")
+            self._lines.append(f"__shared__ {C_TYPES[dtype.name]} of_lanes_{dtype}[{THREADS}];")
         for number, access in enumerate(loops.accesses):
             shift = f"s{loops.shifted.index(access)} + " if access.offset else ""
             place = _place("outer", loops.outer, access)
@@ -216,12 +217,12 @@ class Source:
             elif value.op == "index":
                 text = "inner"
             else:
-                # The prelude's float16 converts to nothing but float.
+                # The prelude's 16-bit floats convert to nothing but float.
                 names = [
-                    f"(float){self._names[each]}" if each.dtype.char == "e" else self._names[each]
+                    f"(float){self._names[each]}" if is_half(each.dtype) else self._names[each]
                     for each in value.args
                 ]
-                text = _TEMPLATES[value.args[-1].dtype.kind][value.op].format(*names)
+                text = _TEMPLATES[kind_of(value.args[-1].dtype)][value.op].format(*names)
             self._declare(value, text)
 
     def _declare(self, value: Expr, text: str) -> None:
@@ -258,7 +259,7 @@ def _literal(value: Expr) -> str:
 
 
 def _type(value: Expr) -> str:
-    return C_TYPES[value.dtype]
+    return C_TYPES[value.dtype.name]
 
 
 def _rounded_up(count: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from aioflow.devices.dtypes import is_bfloat16
 from aioflow.devices.interface import DType
 
 BOOL, INT64, FLOAT32, FLOAT64 = map(np.dtype, "?qfd")
@@ -29,7 +30,11 @@ class Expr:
         self.depth: int = depth + (op == "reduce")  # how many reductions in a row it waits for
 
     def to(self, dtype: DType) -> Expr:
-        return self if self.dtype == dtype else Expr("cast", dtype, self)
+        if self.dtype == dtype:
+            return self
+        if FLOAT32 not in (self.dtype, dtype) and (is_bfloat16(self.dtype) or is_bfloat16(dtype)):
+            return self.to(FLOAT32).to(dtype)  # so that back ends need only two casts for it
+        return Expr("cast", dtype, self)
 
     def apply(self, op: str, *others: Expr | float) -> Expr:
         return Expr(op, self.dtype, self, *map(self.like, others))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from aioflow.devices.dtypes import is_bfloat16, is_half, kind_of, load_bfloat16
 from aioflow.devices.interface import DType
 from aioflow.graphs.codegen.expressions import (
     BOOL,
@@ -18,7 +19,7 @@ from aioflow.graphs.codegen.expressions import (
     constant,
 )
 from aioflow.graphs.ir import Node
-from aioflow.tensor import UFUNCS, nn
+from aioflow.tensor import UFUNCS, dtypes, nn
 
 _LONGEST_FLOAT32_SUM = 4096  # a longer one is added up in float64
 _LOGICAL = {"logical_and": "bitwise_and", "logical_or": "bitwise_or", "logical_xor": "bitwise_xor"}
@@ -50,7 +51,7 @@ class _Call:
         return _typed(self.operands[position], self.dtype)
 
     def real(self, position: int = 0) -> Expr:
-        """For a formula of several steps, which float16 would round too often."""
+        """For a formula of several steps, which 16 bits would round too often."""
         return _typed(self.operands[position], _working(self.dtype))
 
     def sum(self, x: Expr) -> Expr:
@@ -59,7 +60,7 @@ class _Call:
 
 
 def _working(dtype: DType) -> DType:
-    return FLOAT32 if dtype == np.float16 else dtype
+    return FLOAT32 if is_half(dtype) else dtype
 
 
 def _typed(operand: Any, dtype: DType) -> Expr:
@@ -82,25 +83,36 @@ def _ufunc(name: str, operands: Sequence[Any]) -> Expr:
         each.dtype if isinstance(each, Expr) else BOOL if type(each) is bool else type(each)
         for each in operands
     ]
-    given, *others, made = UFUNCS[name].resolve_dtypes((*kinds, None))
-    if given.kind not in "biuf" or any(each != given for each in others):
+    given, *others, made = _resolved(name, kinds)
+    if kind_of(given) not in "biuf" or any(each != given for each in others):
         raise Unsupported
     if name == "nextafter" and given != _working(given):
         raise Unsupported
     first, *rest = [_typed(each, given) for each in operands]
     if name == "pow" and rest[0].op == "constant" and rest[0].detail == 2:
         name, rest = "square", []
-    if name in _SHORTHANDS and (name != "reciprocal" or given.kind == "f"):
+    if name in _SHORTHANDS and (name != "reciprocal" or kind_of(given) == "f"):
         return _SHORTHANDS[name](first).to(made)
-    if name in ("ceil", "floor", "trunc") and given.kind != "f":
+    if name in ("ceil", "floor", "trunc") and kind_of(given) != "f":
         return first
-    if name in ("isfinite", "isinf") and given.kind != "f":
+    if name in ("isfinite", "isinf") and kind_of(given) != "f":
         return constant(name == "isfinite", BOOL)
     return Expr(name, _working(made), first, *rest).to(made)
 
 
+def _resolved(name: str, kinds: Sequence[Any]) -> Sequence[DType]:
+    """The dtypes that a ufunc takes and gives. bfloat16 follows float16's rules."""
+    replaced = [isinstance(each, np.dtype) and is_bfloat16(each) for each in kinds]
+    if not any(replaced):
+        return UFUNCS[name].resolve_dtypes((*kinds, None))
+    stand_in = FLOAT32 if dtypes.float16 in kinds else dtypes.float16
+    stand_ins = [stand_in if is_it else each for each, is_it in zip(kinds, replaced, strict=True)]
+    found = UFUNCS[name].resolve_dtypes((*stand_ins, None))
+    return [load_bfloat16() if each == dtypes.float16 else each for each in found]
+
+
 def _round(call: _Call) -> Expr:
-    return call.operand().apply("rint") if call.dtype.kind == "f" else call.operand()
+    return call.operand().apply("rint") if kind_of(call.dtype) == "f" else call.operand()
 
 
 def _sigmoid(x: Expr, numerator: Expr | float = 1) -> Expr:

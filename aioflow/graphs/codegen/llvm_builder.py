@@ -6,10 +6,13 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from aioflow.devices.dtypes import is_bfloat16
 from aioflow.devices.interface import DType
 from aioflow.graphs.codegen import transcendentals
-from aioflow.graphs.codegen.expressions import BOOL, Expr, topological_order
+from aioflow.graphs.codegen.expressions import BOOL, FLOAT32, Expr, topological_order
+from aioflow.tensor import dtypes
 
+_INT16, _INT32 = dtypes.int16, dtypes.int32
 _TESTS = {"equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le"}
 _TESTS |= {"greater": "gt", "greater_equal": "ge"}
 _BITWISE = {"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}
@@ -39,6 +42,8 @@ class Vector(NamedTuple):
 
 
 def supports(value: Expr) -> bool:
+    if is_bfloat16(value.dtype):  # it is stored as i16, and only ever cast
+        return value.op in ("cast", "load")
     if value.dtype.char not in "?bBhHiIlLqQfd":
         return False
     if value.op == "cast":  # LLVM leaves the result undefined where a float is out of range
@@ -101,7 +106,7 @@ class Builder:
         ]
         op, given, result = value.op, value.args[-1].dtype, vector_type(value.dtype, width)
         first, texts = arguments[0][0], ", ".join(text for _, text in arguments)
-        if op in _INTRINSICS[given.kind]:
+        if op in _INTRINSICS.get(given.kind, ()):
             name = f"{_INTRINSICS[given.kind][op]}.{_suffix(given, width)}"
             return Vector(self.call(name, result, arguments), width)
         if op in _TESTS:
@@ -157,6 +162,10 @@ def _expanded(value: Expr) -> Expr | None:
     op, x = value.op, value.args[0]
     if op == "cast" and value.dtype == BOOL:
         return x.test("not_equal", 0)
+    if op == "cast" and is_bfloat16(x.dtype):
+        return Expr("bits", FLOAT32, Expr("bits", _INT16, x).to(_INT32).apply("shift_left", 16))
+    if op == "cast" and is_bfloat16(value.dtype):
+        return Expr("bits", value.dtype, _upper_half(x).to(_INT16))
     if op == "bitwise_invert":
         return x.apply("bitwise_xor", ~x.like(0).detail)
     if x.dtype.kind == "i" and op in ("abs", "negative"):
@@ -169,6 +178,13 @@ def _expanded(value: Expr) -> Expr | None:
     if op in ("isfinite", "isinf"):
         return x.apply("abs").test("less" if op == "isfinite" else "equal", float("inf"))
     return transcendentals.FUNCTIONS[op](x) if op in transcendentals.FUNCTIONS else None
+
+
+def _upper_half(x: Expr) -> Expr:
+    """Of a float32's bits, rounded to the nearest, and to even in a tie."""
+    bits = Expr("bits", _INT32, x)
+    rounded = bits + 0x7FFF + bits.apply("shift_right", 16).apply("bitwise_and", 1)
+    return x.test("equal", x).choose(rounded.apply("shift_right", 16), 0x7FC0)
 
 
 def _comparison(test: str, dtype: DType) -> str:

@@ -184,7 +184,7 @@ class Blockwise:
 def direct_call(op: Op, params: dict[str, Any]) -> Callable[..., object]:
     """An elementwise op as a function of its inputs followed by its result."""
     ufunc = UFUNCS.get(op.name)
-    if ufunc is None:
+    if ufunc is None or op.original is not None or op.name == "nextafter":
         return lambda *arrays: op.compute(CPU, arrays[-1], *arrays[:-1], **params)
     if op.name in ("maximum", "minimum"):  # these want `out` by name
         return lambda left, right, out: ufunc(left, right, out=out)

@@ -41,6 +41,28 @@ def supported(caller: str, dtype: Any) -> DType:
         raise TypeError(f"{caller}: tensors hold booleans and numbers, not {dtype!s}") from None
 
 
+def promote(*given: Any) -> DType:
+    """`np.result_type` of dtypes and Python numbers. bfloat16 promotes as float16 does, and the two
+    together make float32."""
+    found = [each for each in given if isinstance(each, np.dtype)]
+    if not any(map(is_bfloat16, found)):
+        return np.result_type(*given)
+    stand_in = float32 if float16 in found else float16
+    wide = np.result_type(
+        *[stand_in if isinstance(x, np.dtype) and is_bfloat16(x) else x for x in given]
+    )
+    return load_bfloat16() if wide == float16 else wide
+
+
+def float_info(dtype: DType) -> Any:
+    """`np.finfo`."""
+    if not is_bfloat16(dtype):
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
 def __getattr__(name: str) -> DType:
     """`bfloat16`, which is loaded on first use and so is not in `ALL`."""
     if name != "bfloat16":

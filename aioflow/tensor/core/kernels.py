@@ -52,7 +52,8 @@ def produce(
         return
     arrays = [source.array for source in sources]
     if not plan.exact:
-        spec = op.plan(spec.device, _describe(sources, arrays, spec.device), params).spec
+        exact = op.plan(spec.device, _describe(sources, arrays, spec.device), params)
+        op, spec = exact.op, exact.spec
     out = None
     if op.elementwise and result.weight is not None:
         out = _donated(sources, spec, result.weight)

@@ -9,9 +9,10 @@ from typing import Any, Final
 import numpy as np
 
 from aioflow.devices import CPU, Device
+from aioflow.devices.dtypes import is_bfloat16
 from aioflow.devices.interface import Array, DType
 from aioflow.runtime import HANDOVER_COST
-from aioflow.tensor.core import dtypes
+from aioflow.tensor.core import dtypes, widening
 from aioflow.tensor.core.shapes import ANY_LENGTH, Unknown, blaming
 from aioflow.tensor.core.spec import Spec, spec_of
 
@@ -47,6 +48,9 @@ class Op:
     - `time` gets the operands' specs. It may give nanoseconds, in place of that estimate.
     - `direct` gets the result's spec and the operands. It may give the quickest NumPy call that
       makes the result from row-major arrays alone, with the parameters built in.
+
+    On bfloat16 an op runs as float32, unless it `takes_bfloat16`. One that only moves elements
+    should, since it may touch a small part of a large operand.
     """
 
     def __init__(
@@ -61,6 +65,7 @@ class Op:
         pace: float | None = None,
         direct: Callable[..., Any] | None = None,
         time: Callable[..., int | None] | None = None,
+        takes_bfloat16: bool = False,
     ) -> None:
         self.name = name
         self.shape = shape
@@ -72,12 +77,17 @@ class Op:
         self.pace = pace
         self.direct = direct
         self.time = time
+        self.takes_bfloat16 = takes_bfloat16
+        self.original: Op | None = None  # if this row runs another one as float32
+        self._widened: dict[bool, Op] = {}  # by whether the result is bfloat16
         # A tree, by each operand, each parameter, the device's name if no operand has one, and
         # `PLAN`. Threads share it without a lock: at worst a plan is made twice.
         self.plans: dict[Any, Any] = {}
         self._planned = 0
 
     def plan(self, device: Device, operands: Sequence[Operand], params: dict[str, Any]) -> Plan:
+        if self.original is not None:
+            return self.original.plan(device, operands, params)
         if self._planned >= _MOST_PLANS:
             self.forget_plans()
         keys: list[Any] = [*operands, *params.values()]
@@ -117,10 +127,26 @@ class Op:
         specs = [each for each in operands if isinstance(each, Spec)]
         exact = all(spec.nbytes >= 0 for spec in specs)
         cost = self._cost(result, specs) if exact and device is CPU else NEVER_IN_CALLER
+        op: Op = self
+        if not self.takes_bfloat16 and widening.is_needed(operands, params):
+            op = self._as_float32(is_bfloat16(result.dtype))
         kernel = None
-        if self.direct is not None and cost <= HANDOVER_COST:
-            kernel = self.direct(result, *operands, **params)
-        return Plan(self, result, cost, kernel, exact)
+        if op.direct is not None and cost <= HANDOVER_COST:
+            kernel = op.direct(result, *operands, **params)
+        return Plan(op, result, cost, kernel, exact)
+
+    def _as_float32(self, narrows: bool) -> Op:
+        if narrows not in self._widened:
+            if self.fills:
+                compute = widening.filling(self.compute, elementwise=self.elementwise)
+            else:
+                compute = widening.returning(self.compute, narrows=narrows)
+            op = Op(self.name, self.shape, self.dtype, compute, self.fills, self.elementwise)
+            op.original = self
+            if self.direct is not None:
+                op.direct = widening.direct(self.direct, elementwise=self.elementwise)
+            self._widened[narrows] = op
+        return self._widened[narrows]
 
     def _cost(self, result: Spec, specs: list[Spec]) -> int:
         if self.time is not None and (nanoseconds := self.time(*specs)) is not None:
@@ -150,7 +176,10 @@ class Op:
         ones = [np.ones(1, each.dtype) if isinstance(each, Spec) else each(1) for each in operands]
         try:
             with np.errstate(all="ignore"):
-                found = self.dtype(*ones, **params)
+                if widening.is_needed(operands, params):
+                    found = widening.result_dtype(self.dtype, ones, params)
+                else:
+                    found = self.dtype(*ones, **params)
         except TypeError:
             found = NotImplemented
         if found is NotImplemented:
@@ -178,7 +207,7 @@ class Update(Op):
         pace: float | None = None,
         direct: Callable[..., Any] | None = None,
     ) -> None:
-        super().__init__(name, check, check, compute, pace=pace, direct=direct)
+        super().__init__(name, check, check, compute, pace=pace, direct=direct, takes_bfloat16=True)
         self.check = check
         self.whole = whole
         self.check_number = check_number

@@ -75,7 +75,7 @@ def _ufunc(name: str, ufunc: np.ufunc) -> Op:
         device._map(large if device._xp is np else getattr(device._xp, own_name), inputs, out)
 
     def direct(result: Spec, *operands: Operand) -> Any:
-        if not _has_tensor(*operands):
+        if not _has_tensor(*operands) or is_bfloat16(result.dtype):
             return None
         if result.ndim == 0 and name in _OPERATORS:
             return _of_scalars(_OPERATORS[name], *operands) or ufunc
@@ -85,11 +85,12 @@ def _ufunc(name: str, ufunc: np.ufunc) -> Op:
         name,
         shapes.broadcast,
         lambda *ones: ufunc(*ones).dtype,
-        _remainder if name == "remainder" else compute,
+        {"nextafter": _nextafter, "remainder": _remainder}.get(name, compute),
         elementwise=True,
         cost=_broadcast_cost,
         pace=_PACES.get(name, _LIBRARY_CALL),
         direct=direct,
+        takes_bfloat16=name == "nextafter",
     )
 
 
@@ -220,13 +221,6 @@ def _matmul_cost(result: Spec, left: Spec, right: Spec) -> int:
     )
 
 
-def _matmul_dtype(left: Array, right: Array) -> DType:
-    found: DType = np.matmul(left, right).dtype
-    if found == np.float32 and max(left.itemsize, right.itemsize) == 2:
-        return np.result_type(left, right) if left.dtype == right.dtype else found
-    return found
-
-
 def _multiplier(result: Spec, left: Spec, right: Spec) -> Callable[[Array, Array], Array] | None:
     """`dot` starts in half the time. It may round differently, so it serves only products so
     brief that a stream uses this kernel too."""
@@ -261,6 +255,8 @@ def _stacker(result: Spec, *operands: Spec, axis: int) -> Any:
 
 def _concatenator(result: Spec, *operands: Spec, axis: int) -> Callable[..., Array]:
     join = _undispatched(np.concatenate)
+    if any(is_bfloat16(each.dtype) for each in operands):  # NumPy may not know how it promotes
+        return lambda *arrays: join(arrays, axis, dtype=result.dtype, casting="unsafe")
     return lambda *arrays: join(arrays, axis)
 
 
@@ -311,13 +307,14 @@ def routine(
     dtype: Callable[..., Any],
     function: Callable[..., Array],
     cost: Callable[..., int] | None = None,
+    **options: Any,
 ) -> Op:
     """An op whose `function(xp, *arrays, **params)` returns a new array, never a view of one."""
 
     def compute(device: Device, _: None, *arrays: Array, **params: Any) -> Array:
         return function(device._xp, *arrays, **params)
 
-    return Op(name, shape, dtype, compute, fills=False, cost=cost)
+    return Op(name, shape, dtype, compute, fills=False, cost=cost, **options)
 
 
 def costing(passes: int) -> Callable[..., int]:
@@ -365,6 +362,12 @@ def _remainder(device: Device, out: Array, x: Any, y: Any) -> None:
     out[...] = xp.where(left == 0, xp.copysign(left, y), left)
 
 
+def _nextafter(device: Device, out: Array, *inputs: Any) -> None:
+    if is_bfloat16(out.dtype):  # a step of float32 would be rounded away
+        inputs = tuple(device._xp.asarray(each, out.dtype) for each in inputs)
+    device._map(device._xp.nextafter, inputs, out)
+
+
 def _linspace(
     device: Device, _: None, start: Any, stop: Any, *args: Any, shape: Shape, dtype: DType
 ) -> Array:
@@ -385,6 +388,7 @@ def _copying(name: str, dtype: Callable[..., DType], direct: Callable[..., Any])
         elementwise=True,
         pace=2 * _ARITHMETIC,
         direct=direct,
+        takes_bfloat16=True,
     )
 
 
@@ -423,12 +427,13 @@ _ROWS = [
     Op(
         "matmul",
         shapes.matmul,
-        _matmul_dtype,
+        lambda left, right: np.matmul(left, right).dtype,
         lambda device, out, left, right: device._matmul(left, right, out),
         cost=_matmul_cost,
         pace=_ARITHMETIC,
         direct=_multiplier,
         time=matmul.few_rows_nanoseconds,
+        takes_bfloat16=True,
     ),
     _copying("astype", _given_dtype, lambda _, x, dtype: operator.methodcaller("astype", dtype)),
     _copying("copy", promoted, lambda _, x: np.ndarray.copy),
@@ -439,6 +444,7 @@ _ROWS = [
         partial(_join, stacking=False),
         pace=_ARITHMETIC,
         direct=_concatenator,
+        takes_bfloat16=True,
     ),
     Op(
         "stack",
@@ -447,13 +453,15 @@ _ROWS = [
         partial(_join, stacking=True),
         pace=_ARITHMETIC,
         direct=_stacker,
+        takes_bfloat16=True,
     ),
-    generated("full", _assign, pace=_ARITHMETIC, direct=_filler),
+    generated("full", _assign, pace=_ARITHMETIC, direct=_filler, takes_bfloat16=True),
     generated(
         "empty",
         lambda device, out, **_: None,
         pace=_ARITHMETIC,
         direct=lambda _, shape, dtype: partial(np.empty, shape, dtype),
+        takes_bfloat16=True,
     ),
     generated(
         "arange",

@@ -28,6 +28,7 @@ from aioflow.tensor.core.layout import Layout
 from aioflow.tensor.core.spec import spec_of
 from aioflow.tensor.core.storage import Buffer, Source, view_of
 from aioflow.tensor.core.tensor import Tensor, tensor_on, tensor_through
+from aioflow.tensor.interop import numpy_dlpack
 from aioflow.tensor.interop.from_host import from_host, share_host
 
 _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED, _DLPACK_MANAGED = 1, 2, 3, 13
@@ -46,7 +47,7 @@ def from_dlpack(
         raise TypeError(f"from_dlpack: {type_name(x)} does not support DLPack")
     kind, index = x.__dlpack_device__()
     if kind in (_DLPACK_CPU, _DLPACK_PINNED):
-        array = np.from_dlpack(x)
+        array = numpy_dlpack.to_array(x)
         target = devices.find(device or CPU)
         if copy or (target is not CPU and copy is None):
             return from_host("from_dlpack", array, target)
@@ -112,7 +113,7 @@ def to_dlpack(
         array, ready = _lend_out(tensor.__copy__())
     gpu: Any = tensor.device
     if gpu is CPU:
-        return array.__dlpack__(stream=stream, max_version=max_version)
+        return numpy_dlpack.to_capsule(array, stream=stream, max_version=max_version)
     from aioflow.devices.cuda import foreign
 
     return foreign.give_by_dlpack(gpu, array, ready, stream, max_version=max_version)

@@ -21,6 +21,7 @@ from aioflow.tensor.core.storage import Buffer, view_of
 from aioflow.tensor.core.table import OPS
 from aioflow.tensor.core.tensor import Tensor, apply, tensor_on, tensor_through
 from aioflow.tensor.core.tracing import tracer
+from aioflow.tensor.interop import numpy_dlpack
 from aioflow.tensor.interop.transfer import move
 
 TensorLike = Tensor | NDArray[Any] | complex
@@ -101,6 +102,8 @@ def adopt(array: Array, device: Device = CPU) -> Tensor:
 
 def share_host(data: Any, dtype: DType | None) -> Tensor:
     """A tensor on the very memory of `data`."""
+    if numpy_dlpack.is_torch_bfloat16(data):
+        data = numpy_dlpack.to_array(data)
     try:
         array = np.asarray(data, dtype=dtype, copy=False)
     except ValueError:
@@ -126,6 +129,8 @@ def _as_array(caller: str, data: Any, dtype: DType | None) -> Array:
     if not isinstance(data, (np.ndarray, np.generic)):
         if data is None or isinstance(data, (str, dict, set)):
             raise TypeError(f"{caller}: expected a tensor, array or number, not {type_name(data)}")
+        if numpy_dlpack.is_torch_bfloat16(data):
+            return numpy_dlpack.to_array(data)
         return np.asarray(data, dtype=dtype)
     return data
 
@@ -140,5 +145,6 @@ def _span(array: Array) -> tuple[Array, Layout]:
     reach = [(length - 1) * step for length, step in zip(array.shape, strides, strict=True)]
     lowest = array[(*[slice(-1, None) if step < 0 else slice(1) for step in strides], ...)]
     length = sum(map(abs, reach)) + 1
-    span = np.lib.stride_tricks.as_strided(lowest, (length,), (array.itemsize,))
+    raw = lowest.view(f"V{array.itemsize}")  # as_strided cannot keep bfloat16
+    span = np.lib.stride_tricks.as_strided(raw, (length,), (array.itemsize,)).view(array.dtype)
     return span, Layout(-sum(each for each in reach if each < 0), array.shape, strides)

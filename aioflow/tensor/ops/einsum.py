@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aioflow.devices import Device
-from aioflow.devices.interface import Array, Shape, assign
+from aioflow.devices import CPU, Device
+from aioflow.devices.dtypes import is_half
+from aioflow.devices.interface import Array, DType, Shape, assign
 from aioflow.tensor.core import checks, dtypes, shapes
 from aioflow.tensor.core.op import Op
 from aioflow.tensor.core.spec import Spec
@@ -90,7 +91,7 @@ def _is_matrix_product(x1: Any, x2: Any) -> bool:
     left, right = x1._spec.shape, x2._spec.shape
     if not left or not right or len(left) > 2 or len(right) > 2:
         return False
-    return left[-1] == right[0] and dtypes.float16 not in (x1._spec.dtype, x2._spec.dtype)
+    return left[-1] == right[0]
 
 
 def _einsum_equation(text: str, *operands: Shape) -> _Equation:
@@ -170,7 +171,7 @@ def _contraction(name: str, parse: Any) -> Op:
         """At most every element of one meets every element of the others."""
         return math.prod(spec.size for spec in operands) // 16
 
-    return Op(name, shape, promoted, compute, cost=cost)
+    return Op(name, shape, promoted, compute, cost=cost, takes_bfloat16=True)
 
 
 class _Factor(NamedTuple):
@@ -190,9 +191,14 @@ def _evaluate(device: Device, equation: _Equation, arrays: Sequence[Array], out:
         return
     terms, result = equation
     lengths = _lengths(terms, [array.shape for array in arrays])
-    dtype = dtypes.float32 if out.dtype == dtypes.float16 else out.dtype
+    dtype = dtypes.float32 if is_half(out.dtype) else out.dtype
+    # The CPU's products read 16-bit weights as they are.
+    keeps_halves = device is CPU and dtype == dtypes.float32
     factors = [
-        _distinct(array.astype(dtype, copy=False), term)
+        _distinct(
+            array if keeps_halves and is_half(array.dtype) else array.astype(dtype, copy=False),
+            term,
+        )
         for array, term in zip(arrays, terms, strict=True)
     ]
 
@@ -204,11 +210,11 @@ def _evaluate(device: Device, equation: _Equation, arrays: Sequence[Array], out:
         kept = needed(*pair) & {*factors[pair[0]].labels, *factors[pair[1]].labels}
         return math.prod(lengths[label] for label in kept)
 
-    factors = [_summed(device, each, needed(place)) for place, each in enumerate(factors)]
+    factors = [_summed(device, each, needed(place), dtype) for place, each in enumerate(factors)]
     while len(factors) > 1:
         pair = min(((i, j) for j in range(len(factors)) for i in range(j)), key=product_size)
         kept, right, left = needed(*pair), factors.pop(pair[1]), factors.pop(pair[0])
-        factors.append(_product(device, left, right, kept, lengths))
+        factors.append(_product(device, left, right, kept, lengths, dtype))
     array = factors[0].arranged(*[[label] * (lengths[label] > 1) for label in result])
     device._map(assign, (array,), out)
 
@@ -225,29 +231,35 @@ def _distinct(array: Array, labels: Labels) -> _Factor:
     return _Factor(array, labels)
 
 
-def _summed(device: Device, factor: _Factor, kept: set[Any]) -> _Factor:
+def _summed(device: Device, factor: _Factor, kept: set[Any], dtype: DType) -> _Factor:
     array, labels = factor
     axes = tuple(axis for axis, label in enumerate(labels) if label not in kept)
     if not axes:
         return factor
-    total = device._empty(shapes.reduced(array.shape, axis=axes, keepdims=True), array.dtype)
-    device._reduce("sum", array, axes, total, dtype=array.dtype)
+    total = device._empty(shapes.reduced(array.shape, axis=axes, keepdims=True), dtype)
+    device._reduce("sum", array.astype(dtype, copy=False), axes, total, dtype=dtype)
     return _Factor(total.squeeze(axes), tuple(filter(kept.__contains__, labels)))
 
 
 def _product(
-    device: Device, left: _Factor, right: _Factor, kept: set[Any], lengths: dict[Any, int]
+    device: Device,
+    left: _Factor,
+    right: _Factor,
+    kept: set[Any],
+    lengths: dict[Any, int],
+    dtype: DType,
 ) -> _Factor:
     batch = [[label] for label in left.labels if label in right.labels and label in kept]
     inner = [label for label in left.labels if label not in kept]
     rows = [label for label in left.labels if label not in right.labels]
     columns = [label for label in right.labels if label not in left.labels]
     first, second = left.arranged(*batch, rows, inner), right.arranged(*batch, inner, columns)
-    out = device._empty((*first.shape[:-1], second.shape[-1]), first.dtype)
+    out = device._empty((*first.shape[:-1], second.shape[-1]), dtype)
     if inner:
         device._matmul(first, second, out)
     else:
-        device._map(device._xp.multiply, (first, second), out)
+        wide = [each.astype(dtype, copy=False) for each in (first, second)]
+        device._map(device._xp.multiply, wide, out)
     labels = (*map(operator.itemgetter(0), batch), *rows, *columns)
     return _Factor(out.reshape([lengths[label] for label in labels]), labels)
 

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aioflow.devices import CPU, Device
+from aioflow.devices.dtypes import is_bfloat16
 from aioflow.devices.interface import Array, Shape
 from aioflow.runtime import get_options, type_name
-from aioflow.tensor.core import checks, layout, shapes, updates
+from aioflow.tensor.core import checks, dtypes, layout, shapes, updates
 from aioflow.tensor.core.dispatch import NO_PARAMS, NUMBERS, plan_of, update
 from aioflow.tensor.core.op import Op, Update
 from aioflow.tensor.core.shapes import blaming
@@ -101,7 +102,7 @@ def add_at(x: Tensor, key: Any, value: Any, caller: str = "add.at") -> None:
         update(updates.IN_PLACE["add"], (target, value, target), NO_PARAMS)
         return
     if type(value) in NUMBERS:
-        value = np.asarray(value, np.result_type(x.dtype, value))
+        value = np.asarray(value, dtypes.promote(x.dtype, value))
     if not isinstance(value, Tensor):
         value = from_host(caller, value, x.device)
     ours, theirs = x._spec.dtype, value._spec.dtype
@@ -272,6 +273,7 @@ _GATHER = Op(
     fills=False,
     cost=_gather_cost,
     direct=_gatherer,
+    takes_bfloat16=True,
 )
 
 
@@ -312,7 +314,10 @@ def _store(device: Device, out: Array, key: tuple[Any, ...], value: Any) -> None
 
 
 def _accumulate(device: Device, out: Array, key: tuple[Any, ...], value: Array) -> None:
-    device._scatter_add(out, key, value.astype(out.dtype, copy=False))
+    total = out.astype(dtypes.float32) if is_bfloat16(out.dtype) else out
+    device._scatter_add(total, key, value.astype(total.dtype, copy=False))
+    if total is not out:
+        out[...] = total
 
 
 def _fitted(value: Any, target: Shape | None) -> Any:

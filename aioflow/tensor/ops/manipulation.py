@@ -243,8 +243,8 @@ def _matrices(shape: Shape, *, k: int) -> Shape:
 
 
 _COPYING = 0.5  # nanoseconds for an element
-_ROLL = Op("roll", _rolled_shape, same_dtype, _roll, pace=_COPYING)
-_TILE = Op("tile", _tiled_shape, same_dtype, _tile, pace=_COPYING)
+_ROLL = Op("roll", _rolled_shape, same_dtype, _roll, pace=_COPYING, takes_bfloat16=True)
+_TILE = Op("tile", _tiled_shape, same_dtype, _tile, pace=_COPYING, takes_bfloat16=True)
 _REPEAT = Op(
     "repeat",
     _repeated_shape,
@@ -252,6 +252,7 @@ _REPEAT = Op(
     _repeat,
     pace=4 * _COPYING,
     direct=lambda *_, axis, count: lambda x: x.repeat(count, axis),
+    takes_bfloat16=True,
 )
 _REPEAT_EACH = routine(
     "repeat",

@@ -6,8 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
+from aioflow.devices.dtypes import kind_of
 from aioflow.tensor.core import dtypes
 from aioflow.tensor.core.table import OPS
 from aioflow.tensor.core.tensor import Tensor
@@ -28,7 +27,7 @@ def nansum(
 ) -> Tensor:
     """`sum`, leaving out NaN."""
     x = as_tensor("nansum", x)
-    if where is not True or x.dtype.kind in "fc":
+    if where is not True or kind_of(x.dtype) in "fc":
         x = elementwise.where(_counted("nansum", x, where), x, x.dtype.type(0).item())
     total = x.sum(axis, dtype, keepdims=keepdims)
     if initial is not None:
@@ -133,17 +132,17 @@ def _widened(name: str, x: Tensor, dtype: Any) -> Tensor:
     """`x` as floats that are at least as precise as `dtype`."""
     x = as_tensor(name, x)
     wanted = None if dtype is None else dtypes.supported(name, dtype)
-    if x.dtype.kind not in "fc":
+    if kind_of(x.dtype) not in "fc":
         return call(OPS["floating"], x)
-    if wanted is not None and wanted.kind not in "fc":
+    if wanted is not None and kind_of(wanted) not in "fc":
         raise TypeError(f"{name}: dtype must be a float for {x.dtype} data, not {wanted}")
-    return x if wanted is None else x.astype(np.result_type(x.dtype, wanted), copy=False)
+    return x if wanted is None else x.astype(dtypes.promote(x.dtype, wanted), copy=False)
 
 
 def _average(x: Tensor, counted: Tensor, axis: Axes, keepdims: bool, ddof: float = 0) -> Tensor:
     count = counted.sum(axis, keepdims=keepdims) - ddof
     terms = elementwise.where(counted, x, 0)
-    total = terms.sum(axis, np.result_type(x.dtype, dtypes.float32), keepdims=keepdims)
+    total = terms.sum(axis, dtypes.promote(x.dtype, dtypes.float32), keepdims=keepdims)
     return (total / elementwise.where(count > 0, count, math.nan)).astype(x.dtype, copy=False)
 
 
@@ -185,7 +184,7 @@ def _extreme(
         return better(reduce(terms, axis, keepdims=keepdims), start)
     if where is not True and initial is None:
         raise ValueError(f"{name}: where needs an initial value too")
-    if x.dtype.kind not in "fc":
+    if kind_of(x.dtype) not in "fc":
         return reduce(x, axis, keepdims=keepdims)
     counted = _counted(name, x, where)
     found = reduce(elementwise.where(counted, x, worst), axis, keepdims=keepdims)

@@ -1,4 +1,4 @@
-"""Activations and normalisation. Each keeps a float's dtype, and computes float16 as float32."""
+"""Activations and normalisation. Each keeps a float's dtype, and computes 16 bits as float32."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from aioflow.devices import CPU, Device
+from aioflow.devices.dtypes import is_half
 from aioflow.devices.interface import Array, DType, Shape
 from aioflow.tensor.core import checks, dtypes, shapes
 from aioflow.tensor.core.op import Op
@@ -83,7 +84,7 @@ def _in_blocks(
     """Run `block(x, out)` on arrays of one dtype, float32 or float64, with at least one axis."""
 
     def widened(x: Array, out: Array) -> None:
-        if out.dtype != dtypes.float16:
+        if not is_half(out.dtype):
             block(x.astype(out.dtype, copy=False), out)
             return
         wide = device._empty(out.shape, dtypes.float32)
@@ -99,7 +100,7 @@ def _in_blocks(
 
 def _in_one_block(result: Spec, x: Spec, block: Callable[[Array, Array], object]) -> Any:
     """What `_in_blocks` comes to for a small array that needs no converting."""
-    if x is not result or not x.ndim or not x.size or x.dtype == dtypes.float16:
+    if x is not result or not x.ndim or not x.size or is_half(x.dtype):
         return None
 
     def kernel(x: Array) -> Array:
@@ -120,7 +121,9 @@ def _along_axes(name: str, block: Callable[[Device, Shape, Array, Array], None])
             result, x, functools.partial(block, CPU, shapes.axes_of(axis, x.ndim or 0))
         )
 
-    return Op(name, shapes.unchanged, _real_float, compute, pace=_PACE, direct=direct)
+    return Op(
+        name, shapes.unchanged, _real_float, compute, pace=_PACE, direct=direct, takes_bfloat16=True
+    )
 
 
 def _of_elements(name: str, block: Callable[..., None], pace: float) -> Op:
@@ -134,7 +137,14 @@ def _of_elements(name: str, block: Callable[..., None], pace: float) -> Op:
         return _in_one_block(result, x, functools.partial(quiet, CPU, **params))
 
     return Op(
-        name, shapes.broadcast, _real_float, compute, elementwise=True, pace=pace, direct=direct
+        name,
+        shapes.broadcast,
+        _real_float,
+        compute,
+        elementwise=True,
+        pace=pace,
+        direct=direct,
+        takes_bfloat16=True,
     )
 
 
@@ -229,4 +239,6 @@ _SOFTMAX = _along_axes("softmax", _softmax)
 _LOG_SOFTMAX = _along_axes("log_softmax", _log_softmax)
 _SIGMOID = _of_elements("sigmoid", _sigmoid, _PACE)
 _GELU = _of_elements("gelu", _gelu, 6 * _PACE)
-_LAYER_NORM = Op("layer_norm", _normalised_shape, _real_float, _layer_norm, pace=_PACE)
+_LAYER_NORM = Op(
+    "layer_norm", _normalised_shape, _real_float, _layer_norm, pace=_PACE, takes_bfloat16=True
+)

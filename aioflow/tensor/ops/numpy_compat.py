@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from aioflow.devices import Device
+from aioflow.devices.dtypes import kind_of
 from aioflow.devices.interface import Array
 from aioflow.tensor.core import checks, dtypes, layout, shapes
 from aioflow.tensor.core.op import Op
@@ -200,9 +201,9 @@ def nan_to_num(
             nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf) for part in (x.real, x.imag)
         )
         return real + imag * 1j
-    if x.dtype.kind != "f":
+    if kind_of(x.dtype) != "f":
         return x.copy()
-    most = float(np.finfo(x.dtype).max)
+    most = float(dtypes.float_info(x.dtype).max)
     result = elementwise.where(x == math.inf, most if posinf is None else posinf, x)
     result = elementwise.where(x == -math.inf, -most if neginf is None else neginf, result)
     return elementwise.where(x == x, result, nan)

@@ -18,6 +18,7 @@ import numpy as np
 
 from aioflow import devices
 from aioflow.devices import CPU, Device
+from aioflow.devices.dtypes import kind_of
 from aioflow.devices.interface import Array, DType, Shape
 from aioflow.runtime import hooks, parallel_for, type_name
 from aioflow.tensor.core import checks, dtypes, shapes, table
@@ -279,7 +280,7 @@ def _checked_chances(xp: Any, chances: Array, *, needed: int) -> Array:
 
 def _floating(caller: str, dtype: Any) -> DType:
     kind = dtypes.supported(caller, dtypes.float64 if dtype is None else dtype)
-    if kind.kind != "f":
+    if kind_of(kind) != "f":
         raise TypeError(f"{caller}: dtype must be a real floating type, not {kind}")
     return kind
 
@@ -305,7 +306,7 @@ def _blockwise(name: str, fill: Callable[..., None], block: int | None = _BLOCK)
         else:
             parallel_for(piece, -(-out.size // length))
 
-    return table.generated(name, compute)
+    return table.generated(name, compute, takes_bfloat16=True)
 
 
 def _drawn_as(out: Array) -> Any:

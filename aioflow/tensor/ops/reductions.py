@@ -5,8 +5,6 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-import numpy as np
-
 from aioflow.tensor.core import dtypes
 from aioflow.tensor.core.tensor import Tensor
 from aioflow.tensor.interop.from_host import as_tensor, call_reduction
@@ -111,7 +109,7 @@ def _spread(name: str, x: Tensor, axis: Axes, dtype: Any, keepdims: bool, ddof: 
     if dtype is None:
         return call_reduction(name, x, axis, keepdims, {"ddof": ddof})
     x, wanted = as_tensor(name, x), dtypes.supported(name, dtype)
-    wide = creation.astype(x, np.result_type(x.dtype, wanted), copy=False)
+    wide = creation.astype(x, dtypes.promote(x.dtype, wanted), copy=False)
     return creation.astype(
         call_reduction(name, wide, axis, keepdims, {"ddof": ddof}), wanted, copy=False
     )

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from aioflow.devices.dtypes import kind_of
 from aioflow.devices.interface import Array, DType, Shape
 from aioflow.tensor.core import checks, dtypes, layout, shapes
 from aioflow.tensor.core.shapes import blaming
@@ -72,7 +73,7 @@ def searchsorted(
     """Where each of `x2` would go in the vector `x1`, which is sorted or which `sorter` sorts."""
     checks.check_choice("searchsorted", "side", side, ("left", "right"))
     x1 = as_tensor("searchsorted", x1)
-    if type(x2) in (int, float) and x1._spec.dtype is not None and x1.dtype.kind == "f":
+    if type(x2) in (int, float) and x1._spec.dtype is not None and kind_of(x1.dtype) == "f":
         x2 = np.asarray(x2, x1.dtype)
     return call(_SEARCH, x1, x2, *([] if sorter is None else [sorter]), side=side)
 
@@ -125,6 +126,7 @@ _TAKE_ALONG = routine(
     _taken_shape,
     _taken_dtype,
     lambda xp, x, indices, axis: xp.take_along_axis(x, indices, axis),
+    takes_bfloat16=True,
 )
 _NONZERO = routine(
     "nonzero",

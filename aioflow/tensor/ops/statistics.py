@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from aioflow.devices import CPU, Device
+from aioflow.devices.dtypes import kind_of
 from aioflow.devices.interface import Array, DType, Shape
 from aioflow.tensor.core import checks, dtypes, shapes
 from aioflow.tensor.core.op import Op
@@ -87,7 +88,7 @@ def cov(x: Tensor, /, y: Tensor | None = None, rowvar: bool = True, *, ddof: flo
     if any(each.ndim > 2 for each in parts):
         raise ValueError("cov: needs vectors or matrices")
     rows = numpy_compat.vstack([each if rowvar else each.T for each in parts])
-    rows = rows.astype(np.result_type(rows.dtype, dtypes.float64), copy=False)
+    rows = rows.astype(dtypes.promote(rows.dtype, dtypes.float64), copy=False)
     centred = rows - rows.mean(1, keepdims=True)
     count = creation.ones_like(centred[0], dtypes.int64).sum()  # the shape may depend on data
     products = centred @ (centred.conj() if rows.dtype.kind == "c" else centred).T
@@ -136,7 +137,7 @@ def histogram(
 
 
 def _floating(x: Tensor) -> Tensor:
-    return x if x.dtype.kind in "fc" else call(OPS["floating"], x)
+    return x if kind_of(x.dtype) in "fc" else call(OPS["floating"], x)
 
 
 def _even_edges(x: Tensor, bins: int, limits: tuple[float, float] | None) -> Tensor:

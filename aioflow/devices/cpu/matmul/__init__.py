@@ -62,7 +62,7 @@ def is_one_call(left: Operand, right: Operand, out: Operand) -> bool:
 
 def is_special(left: Operand, right: Operand, out: Operand) -> bool:
     """Whether it is done in another way than `np.matmul` would, even on one core."""
-    if out.size * left.shape[-1] <= _UNWIDENED_PRODUCTS:
+    if out.size * left.shape[-1] <= _UNWIDENED_PRODUCTS and left.dtype == right.dtype == out.dtype:
         return False
     return blocked.widens(left, right, out) or _few_rows(left, right) is not None
 

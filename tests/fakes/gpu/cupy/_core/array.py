@@ -20,7 +20,7 @@ _cupy = sys.modules[__package__.rpartition(".")[0]]
 
 def supported(dtype):
     dtype = np.dtype(dtype)
-    if dtype.char not in "?bBhHiIlLqQefdFD" or not dtype.isnative:
+    if dtype.char not in "?bBhHiIlLqQeEfdFD" or not dtype.isnative:
         raise ValueError(f"Unsupported dtype {dtype}")
     return dtype
 

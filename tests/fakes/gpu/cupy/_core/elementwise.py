@@ -13,7 +13,8 @@ from .array import ndarray
 def operand(value):
     """`value` as a kernel takes it: an array on the current device, or a scalar."""
     if not isinstance(value, ndarray):
-        if isinstance(value, (int, float, complex, np.number, np.bool_)):
+        is_bfloat16 = isinstance(value, np.generic) and value.dtype.name == "bfloat16"
+        if is_bfloat16 or isinstance(value, (int, float, complex, np.number, np.bool_)):
             if isinstance(value, int) and not -(2**63) <= value < 2**64:
                 raise OverflowError("Python int too large to convert to C long")
             return value
