@@ -127,13 +127,14 @@ def test_blas_threads_are_shared_out_and_put_back(gate):
 
 
 def test_buffers_are_reused_but_not_while_anyone_holds_them():
-    tensor = af.ones(100_000)
-    first, kept = address(tensor), af.submit(lambda array: array[5:], tensor).result()
-    del tensor
-    other = af.zeros(100_000)
-    assert address(other) != first and kept[0] == 1
-    del kept
-    assert address(af.zeros(100_000)) == first
+    with af.Stream():  # what runs in the caller takes no memory from the cache
+        tensor = af.ones(100_000)
+        first, kept = address(tensor), af.submit(lambda array: array[5:], tensor).result()
+        del tensor
+        other = af.zeros(100_000)
+        assert address(other) != first and kept[0] == 1
+        del kept
+        assert address(af.zeros(100_000)) == first
 
 
 def test_the_cache_is_bounded():
