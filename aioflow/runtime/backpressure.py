@@ -61,6 +61,10 @@ async def throttle() -> None:
 
     Returns at once below the mark, and after a second if the queue is not draining. Cancelling it
     cancels no work.
+
+    The bytes are those of dropped tensors, and of large arguments and results that queued work is
+    to receive. Work that is held back for a consumer that stands still for a second is let go, a
+    little at a time. Coroutines that have started are not held back.
     """
     if not state.started or not _over_mark():
         return

@@ -27,6 +27,15 @@ class Instruction(Generic[Result]):
 
     Made by `af.submit` and `af.after`. It works with `asyncio.wait`, `gather` and the like;
     cancelling one of those cancels no work.
+
+    - Its failure spoils what it writes and nothing that it only reads. A function that has a spoilt
+      tensor in `writes` does not heal it, since nothing says that it sets every element.
+    - A function that is skipped for a failure already known at its issue counts as a new failure.
+      Of several unseen ones the first is raised, with the others in a note.
+    - The exception keeps the function's frames as long as it, the instruction or a spoilt tensor
+      is kept.
+    - `StopIteration`, `StopAsyncIteration`, `GeneratorExit` and a stray `CancelledError` arrive as
+      the cause of an `InstructionError`.
     """
 
     __slots__ = ("__weakref__", "_node")

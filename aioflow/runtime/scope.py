@@ -104,7 +104,12 @@ def scope(timeout: float | None = None, shield: bool = False) -> Scope:
     Leaving normally waits for them and raises any failure that nobody saw. An exception, a
     cancellation or `timeout` seconds (`TimeoutError`) cancels those not started and running
     coroutines, and waits for running functions. With `shield=True` only the scope's own timeout
-    cancels its work; otherwise leaving waits for it.
+    cancels its work; otherwise leaving waits for it. Cancelled work leaves the queue at once and
+    lets go of its inputs.
+
+    In an async generator it owns what the generator issues, itself or through tasks that it awaits,
+    and none of the consumer's work. A timeout at a `yield` cancels that work, and is raised once the
+    generator goes on. Under `contextlib.asynccontextmanager` it covers the caller's block.
     """
     if timeout is not None and (not isinstance(timeout, Real) or math.isnan(timeout)):
         raise TypeError(f"scope: timeout must be a number of seconds or None, not {timeout!r}")

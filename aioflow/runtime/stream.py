@@ -30,7 +30,8 @@ class Stream:
     """One thread running one uvloop loop, started on first use.
 
     Its instructions start in issue order as they become ready; one that waits holds up no other.
-    `with stream:` makes it current for this asyncio task alone.
+    `with stream:` makes it current for this asyncio task alone, and in an async generator not for
+    the consumer.
     """
 
     __slots__ = ("__weakref__", "_pool", "_queue", "device", "name")

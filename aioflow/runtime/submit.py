@@ -53,7 +53,17 @@ def submit(
     argument arrives as the device's array, read-only unless it is in `writes`; an instruction
     arrives as its result. Both are also found inside lists, tuples, dicts and a
     `functools.partial`, which is the way to pass keywords. `reads` may also list instructions, and
-    asyncio or concurrent futures, to wait for.
+    asyncio or concurrent futures, to wait for. A future passed as an argument arrives as itself.
+    Return a copy rather than a view of an array, which later writes would change.
+
+    A coroutine is a named `asyncio.Task` on its stream's loop from its issue. As under `to_thread`,
+    a plain function on the pool sees no running loop; if it blocks on an instruction, the pool adds
+    a thread meanwhile.
+
+    `fn` may issue and await further work. Work on something that it declared takes its place in the
+    order, so its successors wait for that too; writing what it declared only as read raises
+    `DeadlockError`. So does a wait that could never end, within a second if it goes through a task,
+    `asyncio.wait`, a batched function or a loader. Your own events and queues are not checked.
 
     Among ready work, a lower `priority` goes first. What the call waits for becomes as urgent, and
     what `fn` issues starts with its priority. It interrupts nothing and never changes a result.

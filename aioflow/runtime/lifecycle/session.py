@@ -60,6 +60,7 @@ class Session:
 
         Tensors keep their values, live streams start again on next use, and unseen failures stay
         for the next drain. Other threads may go on issuing; a stream in use keeps its thread.
+        It waits for running functions without a limit, and cancels tasks left on streams' loops.
         """
         waiting.block_for_all(pending_work(cancel=cancel))
         finish_reset()
