@@ -16,8 +16,9 @@ The dtype is kept, except that the mean of integers or bools is float64. For boo
 "prod" (or "product") is and. On the CPU, float16 is summed in float32, and all ranks get the same
 bits. On a GPU the ranks first agree on NCCL's launch order, which takes one more round of messages.
 
-In the source, `collectives` has the calls and `issuing` makes their instructions. `engine` drives
-each to its end, in the order that `ordering` gives, and `transports` move the data.
+In the source, `collectives` has the calls and `issuing` makes their instructions. When a call's
+turn comes, `engine` sends every other rank a header with its op, shape, dtype and line. All ranks
+match the same headers in `ordering`, so all reach the same verdict. `transports` move the data.
 """
 
 from aioflow.dist.collectives import (

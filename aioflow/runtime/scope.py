@@ -108,8 +108,8 @@ def scope(timeout: float | None = None, shield: bool = False) -> Scope:
     lets go of its inputs.
 
     In an async generator it owns what the generator issues, itself or through tasks that it awaits,
-    and none of the consumer's work. A timeout at a `yield` cancels that work, and is raised once the
-    generator goes on. Under `contextlib.asynccontextmanager` it covers the caller's block.
+    and none of the consumer's work. A timeout at a `yield` cancels that work, and is raised once
+    the generator goes on. Under `contextlib.asynccontextmanager` it covers the caller's block.
     """
     if timeout is not None and (not isinstance(timeout, Real) or math.isnan(timeout)):
         raise TypeError(f"scope: timeout must be a number of seconds or None, not {timeout!r}")

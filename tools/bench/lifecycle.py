@@ -1,4 +1,4 @@
-"""What ending costs: exit, a reset, and what a thousand resets leave behind."""
+"""What starting and ending cost: the import, exit, a reset, and growth over many resets."""
 
 import asyncio
 import statistics
@@ -6,14 +6,31 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import psutil
-from harness import ROUNDS, Figure
+from harness import ROUNDS, Figure, against, describe, medians
 
 import aioflow as af
 
 RESETS = 1000
 _SETTLE = 0.02  # long enough for the threads to go back to sleep in their loops
+
+
+def importing() -> Iterator[Figure]:
+    """As whole processes. The import leaves NumPy and the tensors to their first use."""
+    programs = {
+        "NumPy and asyncio": "import numpy, asyncio",
+        "aioflow": "import aioflow",
+        "with a first op": "import aioflow as af; af.ones(3) + 1",
+    }
+    run = {
+        name: partial(subprocess.call, [sys.executable, "-c", code])
+        for name, code in programs.items()
+    }
+    seconds = medians(run)
+    beside = describe({"with a first op": seconds.pop("with a first op")}, unit="ms")
+    yield against(f"import aioflow ({beside})", seconds, 1.25, unit="ms")
 
 
 def idle_exit() -> Iterator[Figure]:
@@ -65,7 +82,7 @@ def _use_every_kind_of_thread(stream: af.Stream) -> None:
     assert af.submit(asyncio.sleep, 0, af.sum(tensor * 2)).result() == 4_000_000
 
 
-BENCHMARKS = [idle_exit, idle_reset, growth]
+BENCHMARKS = [importing, idle_exit, idle_reset, growth]
 
 if __name__ == "__main__":
     if sys.argv[1] == "idle":
