@@ -39,6 +39,8 @@ def run(command, folder, **env):
 def test_a_pages_examples_run_in_order(page, tmp_path):
     (tmp_path / "example.py").write_text("\n".join(blocks(page, "python")))
     env = {"PYTHONPATH": SIMULATOR_PATH} if page.name == "gpu.md" else {}
+    if page.name == "chat.md":  # on a busy machine, torch's threads spin waiting for each other
+        env = {"OMP_NUM_THREADS": "1"}
     run([*LAUNCHERS.get(page.name, [sys.executable]), "example.py"], tmp_path, **env)
 
 

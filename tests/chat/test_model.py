@@ -24,8 +24,8 @@ VARIANTS = {
     "mistral": {"kind": "mistral"},
 }
 # New tokens by slot, or a slot that is released: gaps, reuse, growth, and short beside long.
-SCHEDULE = [{0: 5}, {0: 1, 1: 60}, {0: 1, 1: 1, 2: 1}, {0: 3, 1: 3, 2: 300}, {0: 1, 1: 1, 2: 1}]
-SCHEDULE += [1, {0: 1, 2: 1}, {2: 1, 1: 2}, {0: 1, 1: 1}, 0, 1, 2, {3: 2}]
+SCHEDULE = [{0: 5}, {0: 1, 1: 60}, {0: 1, 1: 1, 2: 1}, {0: 3, 1: 3, 2: 511}, {0: 1, 1: 1, 2: 1}]
+SCHEDULE += [1, {0: 1, 2: 1}, {2: 1, 1: 2}, {0: 1, 1: 1}, {2: 600, 0: 1}, 0, 1, 2, {3: 513}]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -50,7 +50,7 @@ async def test_logits_equal_transformers_while_sequences_join_and_leave(llm, tmp
             read[slot] = read.get(slot, []) + tokens[slot]
             np.testing.assert_allclose(logits, reference.logits(read[slot])[-1], atol=1e-3)
     cache.release(3)
-    assert cache.tensor.nbytes == 0
+    assert sum(each.nbytes for each in cache.tensors()) == 0
 
 
 def reply_to(llm, template, text, limit):

@@ -166,7 +166,7 @@ def _decode_step(model: Any, reference: Any, size: int, tolerance: float) -> dic
     prompt, cache = list(range(1000, 1000 + _CONTEXT)), KVCache(model.config)
     model({0: prompt}, cache)
     cache.extend(dict.fromkeys(range(1, size), _CONTEXT))
-    cache.tensor[:, :, 1:] = cache.tensor[:, :, :1]
+    cache.shared[:, :, 1:] = cache.shared[:, :, :1]
     with torch.inference_mode():
         past = reference(torch.tensor([prompt]), logits_to_keep=1).past_key_values
         past.batch_repeat_interleave(size)

@@ -6,18 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import aioflow as af
-from llm.attention import Group, attend, group_slots
+from llm.attention import attend
 from llm.config import Config
-from llm.kv_cache import KVCache
+from llm.kv_cache import Group, KVCache
 
 Linear = tuple[af.Tensor, af.Tensor | None]  # a weight, and its bias if it has one
 Layer = tuple[af.Tensor, Linear, Linear, af.Tensor, Linear, Linear]
 
 
 class Rows(NamedTuple):
-    """Where each token of a step belongs, and the rotation that encodes its position."""
+    """The position of each token of a step, and the rotation that encodes it."""
 
-    slots: af.Tensor
     positions: af.Tensor
     cos: af.Tensor
     sin: af.Tensor
@@ -69,19 +68,17 @@ class Llama:
         All the tokens are rows of one matrix, with no padding, so the weights are read only once.
         """
         counts = {slot: len(tokens[slot]) for slot in sorted(tokens)}
-        slots = np.repeat(list(counts), list(counts.values()))
         positions = np.concatenate([cache.lengths[s] + np.arange(n) for s, n in counts.items()])
         angles = positions[:, None, None, None] * self.frequencies
         rows = Rows(
-            af.asarray(slots),
             af.asarray(positions),
             af.asarray(np.cos(angles), af.float32),
             af.asarray(np.sin(angles) * [[-1], [1]], af.float32),
         )
         cache.extend(counts)
-        groups = tuple(group_slots(counts, cache.lengths))
+        groups = cache.groups(counts)
         x = af.astype(self.words[np.concatenate([tokens[slot] for slot in counts])], af.float32)
-        for layer, cached in zip(self.layers, cache.tensor, strict=True):
+        for layer, *cached in zip(self.layers, *cache.tensors(), strict=True):
             x = self.transform(x, rows, groups, cached, layer)
         last = x[np.cumsum(list(counts.values())) - 1]
         return self.rms_norm(last, self.last_norm) @ self.head.T
@@ -89,16 +86,20 @@ class Llama:
     # The weights are arguments, so a new shape of batch traces one layer and not all of them.
     @af.graph
     def transform(
-        self, x: af.Tensor, rows: Rows, groups: tuple[Group, ...], cache: af.Tensor, layer: Layer
+        self,
+        x: af.Tensor,
+        rows: Rows,
+        groups: Sequence[Group],
+        cached: list[af.Tensor],
+        layer: Layer,
     ) -> af.Tensor:
         first_norm, qkv, mix, second_norm, gate_up, down = layer
         key_heads, size = self.config.num_key_value_heads, self.config.head_dim
         heads = af.reshape(linear(self.rms_norm(x, first_norm), qkv), (len(x), -1, size))
         rotated = rotate(heads[:, :-key_heads], rows)
         queries = rotated[:, :-key_heads] * size**-0.5
-        cache[0, rows.slots, :, rows.positions] = rotated[:, -key_heads:]
-        cache[1, rows.slots, :, rows.positions] = heads[:, -key_heads:]
-        attended = [attend(queries, rows.positions, cache, group) for group in groups]
+        projections = queries, rotated[:, -key_heads:], heads[:, -key_heads:]
+        attended = [attend(g, cached[g.tensor], rows.positions, *projections) for g in groups]
         x = x + linear(af.concat(attended), mix)
         gate, up = af.split(linear(self.rms_norm(x, second_norm), gate_up), 2, axis=1)
         return x + linear(gate * af.sigmoid(gate) * up, down)
