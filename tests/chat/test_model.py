@@ -53,6 +53,15 @@ async def test_logits_equal_transformers_while_sequences_join_and_leave(llm, tmp
     assert sum(each.nbytes for each in cache.tensors()) == 0
 
 
+async def test_it_runs_on_the_gpu_back_end(llm, tiny, aioflow_session):
+    af.configure(device="cuda")
+    template, model = await llm.loading.load_model(tiny, af.float32)
+    assert str(model.head.device).startswith("cuda")
+    generate = llm.generation.make_generate(model, max_size=2, max_queue=8, prefill=64)
+    texts = await asyncio.gather(*[read_all(generate(reply_to(llm, template, x, 4))) for x in "ab"])
+    assert texts == [Reference(tiny).greedy(user(x), 4)[0] for x in "ab"]
+
+
 def reply_to(llm, template, text, limit):
     options = llm.protocol.ChatRequest(messages=user(text), temperature=0)
     return llm.generation.Reply(template.encode(user(text)), limit, options, template.tokenizer)

@@ -221,6 +221,14 @@ def test_overload_gets_503_and_a_client_that_leaves_frees_its_place(server, refe
     assert server.metric("refused_total") == refused + 2
 
 
+def test_a_reset_that_cancels_ends_a_stream_with_an_error(server, reference, cli):  # noqa: F811
+    with server.create(stream=True) as stream:
+        assert cli("session", "reset", "--cancel", "--pid", server.job.process.pid).code == 0
+        with pytest.raises(openai.APIError, match="cancelled"):
+            list(stream)
+    assert server.ask(max_tokens=40) == reference.greedy(user("Hi"), 40)
+
+
 def test_the_default_model_answers_as_in_transformers(cli, llm):  # noqa: F811
     try:
         folder = llm.loading.find_model(DEFAULT_MODEL)

@@ -188,15 +188,20 @@ def _decode_step(model: Any, reference: Any, size: int, tolerance: float) -> dic
 
 
 def chat_memory() -> Iterator[Figure]:
-    """Of the whole process, with Python and its libraries, once it has answered a client."""
-    resident = {}
+    """Of the whole process, once it has answered a client.
+
+    The ratio leaves out mapped files: the code of Python, LLVM and other libraries, which is the
+    same for any model and is shared between processes.
+    """
+    allocated, details = {}, []
     for dtype in ("bfloat16", "float32"):
         with _server(dtype) as (address, pid):
-            _over_http(address)(0)
-            resident[dtype] = psutil.Process(pid).memory_info().rss
-    detail = ", ".join(f"{dtype} {size / 2**20:.0f} MiB" for dtype, size in resident.items())
-    ratio = resident["bfloat16"] / resident["float32"]
-    yield Figure("the chat server's memory with bfloat16 weights", detail, ratio, "x", 0.6)
+            _over_http(address)(1)
+            memory = psutil.Process(pid).memory_info()
+        allocated[dtype] = memory.rss - memory.shared
+        details += [f"{dtype} {allocated[dtype] >> 20} MiB ({memory.rss >> 20} with mapped code)"]
+    ratio = allocated["bfloat16"] / allocated["float32"]
+    yield Figure("the chat server's memory in bfloat16", ", ".join(details), ratio, "x", 0.6)
 
 
 BENCHMARKS = [chat_clients, chat_step, chat_memory]

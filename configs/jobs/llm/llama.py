@@ -110,7 +110,7 @@ class Llama:
 
 
 def rotate(heads: af.Tensor, rows: Rows) -> af.Tensor:
-    """Element `i` of each half of a head are the two coordinates that turn together."""
+    """Each element of a head's first half turns together with its like in the second half."""
     halves = af.reshape(heads, (*heads.shape[:2], 2, -1))
     return af.reshape(halves * rows.cos + af.flip(halves, axis=2) * rows.sin, heads.shape)
 

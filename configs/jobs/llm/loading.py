@@ -23,17 +23,22 @@ OPTIONAL = [
 
 
 def find_model(name: str) -> Path:
+    read_config(find_folder(name, ["config.json"], []))  # to refuse it before a long download
     return find_folder(name, NEEDED, OPTIONAL)
 
 
-async def load_model(folder: Path, dtype: Any) -> tuple[ChatTemplate, Llama]:
+def read_config(folder: Path) -> Config:
     settings = read_json(folder / "config.json")
-    if ends := read_json(folder / "generation_config.json").get("eos_token_id"):
+    if (ends := read_json(folder / "generation_config.json").get("eos_token_id")) is not None:
         settings["eos_token_id"] = ends
     try:
-        config = Config.model_validate(settings)
+        return Config.model_validate(settings)
     except ValidationError as error:
         raise BadModel(f"{folder}: cannot run this model: {describe(error)}") from None
+
+
+async def load_model(folder: Path, dtype: Any) -> tuple[ChatTemplate, Llama]:
+    config = read_config(folder)
     template = ChatTemplate(folder, read_tokenizer(folder, config.vocab_size))
     try:
         model = Llama(config, await af.load(folder, widen=False), dtype)
