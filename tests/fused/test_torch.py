@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
 
+from aioflow.torch import fused
 from tests.fused import references
 from tests.fused.references import random_boxes, torch
 from tests.support import REAL_GPU
-
-fused = pytest.importorskip("aioflow.torch.fused")
 
 
 def test_target_offsets_takes_views_that_need_gradients():
