@@ -1,4 +1,5 @@
-"""Graphs on the CPU: NumPy calls with all decided beforehand, and large regions block by block."""
+"""The NumPy back end. A small region is one NumPy call for each node, into planned memory. A large
+one runs on cache-sized blocks, over all cores."""
 
 from __future__ import annotations
 
@@ -35,7 +36,7 @@ _MIN_BLOCKWISE_ELEMENTS = 2 * BLOCK_ELEMENTS
 _SPLIT_PRODUCTS = 1 << 23
 _COPIES = OPS["astype"], OPS["copy"]
 _SILENT = {"divide": "ignore", "over": "ignore", "invalid": "ignore"}
-_COMBINERS: dict[str, np.ufunc] = {
+_REDUCING_UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
     "mean": np.add,
     "max": np.maximum,
@@ -47,14 +48,16 @@ _COMBINERS: dict[str, np.ufunc] = {
 
 class NumpyBackend:
     def can_fuse(self, earlier: Node, later: Node) -> bool:
-        if not _stays(earlier):
+        if not _is_readable_by_block(earlier):
             return False
-        if later.kind is not Kind.ELEMENTWISE and not (_by_rows(later) or _combinable(later)):
+        if later.kind is not Kind.ELEMENTWISE and not (
+            _reduces_rows(later) or _is_ufunc_reduction(later)
+        ):
             return False
         first, second = iteration_shape(earlier), iteration_shape(later)
         if first == second:
             return True
-        # Blocks hold whole rows, so what is made from a row can be spread over it again.
+        # Blocks hold whole rows, so a row's reduction can be broadcast back over the row.
         return (
             len(first) == len(second) > 1
             and first[:-1] == second[:-1]
@@ -70,7 +73,7 @@ class NumpyBackend:
             size = max([0, *[each.size for each in (*node.targets, *node.refs)]])
             if (count := matmul_size(node)) is not None:
                 total += 1 + (count / 40_000 if count < _SPLIT_PRODUCTS else 0)
-            else:  # what is larger takes all the cores anyway
+            else:  # a larger op uses all the cores, so nothing can overlap it
                 total += 1 + (size / 4000 if size < SPLIT_ELEMENTS else 0)
         return total
 
@@ -78,10 +81,13 @@ class NumpyBackend:
         if len(nodes) < 2 or not is_blockwise(nodes):
             return None
         shape = max(map(iteration_shape, nodes), key=math.prod)
-        whole_rows = any(iteration_shape(each) != shape or _by_rows(each) for each in nodes)
+        whole_rows = any(iteration_shape(each) != shape or _reduces_rows(each) for each in nodes)
         itemsize = max(each.targets[0].dtype.itemsize for each in nodes)  # type: ignore[union-attr]
         region = _BlockwiseRegion(Blockwise(shape, itemsize, whole_rows=whole_rows))
-        region.add(nodes, inner - {each.targets[0].slot for each in nodes if not _stays(each)})
+        region.add(
+            nodes,
+            inner - {each.targets[0].slot for each in nodes if not _is_readable_by_block(each)},
+        )
         return Call(region.program.run, region.arguments)
 
     def node_call(self, node: Node) -> Call:
@@ -93,18 +99,18 @@ class NumpyBackend:
             node.kind in (Kind.ELEMENTWISE, Kind.REDUCE)
             and math.prod(iteration_shape(node)) < SPLIT_ELEMENTS
         ):
-            function, operands = _direct(node)
+            function, operands = _numpy_call(node)
             if node.op_name in ("maximum", "minimum") and node.targets[0].size <= SMALL_ELEMENTS:
-                operands = [_spread(each, node.targets[0]) for each in operands]
+                operands = [_as_full_array(each, node.targets[0]) for each in operands]
             return Call(function, [*operands, *node.targets])
         return Call(node.function, [*node.targets, *node.operands])
 
     def can_batch(self, unit: Unit) -> bool:
-        """Entering an `errstate` takes longer than a small op, so those in a row share one."""
+        """Entering an `errstate` takes longer than a small op, so consecutive ops share one."""
         node = unit.nodes[0]
         if len(unit.nodes) > 1 or node.errstate != _SILENT or node.op_name not in UFUNCS:
             return False
-        # Nothing else can fail, which would spoil them all.
+        # Only ops that cannot raise: an error would fail the whole batch.
         return node.kind is Kind.ELEMENTWISE and all(each.dtype.kind == "f" for each in node.refs)  # type: ignore[union-attr]
 
     def batched_call(self, units: range, lowered: LoweredTask) -> Callable[[Frame], None] | None:
@@ -137,16 +143,16 @@ class _BlockwiseRegion:
         program = self.program
         last_uses = {ref.slot: node for node in nodes for ref in (*node.refs, *node.targets)}
         for node in nodes:
-            (function, operands), (out,) = _direct(node), node.targets
+            (function, operands), (out,) = _numpy_call(node), node.targets
             inputs = [self._place(each) for each in operands]
-            spent = {ref for ref in node.refs if ref.slot in inner and last_uses[ref.slot] is node}
-            for ref in spent - {out}:
+            dying = {ref for ref in node.refs if ref.slot in inner and last_uses[ref.slot] is node}
+            for ref in dying - {out}:
                 program.release(self._places[ref])
             if out.slot in inner and out not in self._places:
                 assert out.shape is not None and out.dtype is not None
                 self._places[out] = program.scratch(out.shape, out.dtype)
             if node.kind is Kind.REDUCE and program.cuts(axes := reduced_axes(node)):
-                function = partial(_reduce, _COMBINERS[node.op_name].reduce, axes)
+                function = partial(_reduce, _REDUCING_UFUNCS[node.op_name].reduce, axes)
             elif node.kind is Kind.REDUCE:
                 function = _reduction(node, keepdims=True)
             places = [*inputs, self._result(node)]
@@ -161,7 +167,7 @@ class _BlockwiseRegion:
         if not self.program.cuts(axes):
             return self._place(out, kept)
         count = node.refs[0].size // out.size if node.op_name == "mean" else 1
-        finish = partial(_finish, _COMBINERS[node.op_name].reduce, axes, count)
+        finish = partial(_combine_blocks, _REDUCING_UFUNCS[node.op_name].reduce, axes, count)
         self._places[out] = self.program.partials(kept, axes, finish, out.dtype)
         self.arguments.append(out)
         return self._places[out]
@@ -175,12 +181,12 @@ class _BlockwiseRegion:
         return self._places[operand]
 
 
-def _stays(node: Node) -> bool:
+def _is_readable_by_block(node: Node) -> bool:
     """Whether the rest of its region can read its result a block at a time."""
-    return node.kind is Kind.ELEMENTWISE or (_by_rows(node) and node.params["keepdims"])
+    return node.kind is Kind.ELEMENTWISE or (_reduces_rows(node) and node.params["keepdims"])
 
 
-def _direct(node: Node) -> tuple[Callable[..., object], Sequence[Operand]]:
+def _numpy_call(node: Node) -> tuple[Callable[..., object], Sequence[Operand]]:
     """A function of the operands and then the result, for a size that needs no splitting."""
     assert node.op is not None
     if node.kind is Kind.REDUCE:
@@ -207,7 +213,7 @@ def _with_typed_numbers(node: Node) -> Sequence[Operand]:
     return node.operands if "logical" in node.op_name else [typed(each) for each in node.operands]
 
 
-def _spread(operand: Operand, out: Ref) -> Operand:
+def _as_full_array(operand: Operand, out: Ref) -> Operand:
     """NumPy compares with a whole array four times as fast as with one number."""
     if type(operand) is not Scalar or not isinstance(operand.array, np.ndarray):
         return operand
@@ -218,8 +224,8 @@ def _spread(operand: Operand, out: Ref) -> Operand:
 def _reduction(node: Node, *, keepdims: bool) -> Callable[[Array, Array], object]:
     axes, op = reduced_axes(node), node.op
     assert op is not None
-    if _combinable(node) and node.refs[0].size:
-        reduce: Callable[..., Array] = _COMBINERS[node.op_name].reduce
+    if _is_ufunc_reduction(node) and node.refs[0].size:
+        reduce: Callable[..., Array] = _REDUCING_UFUNCS[node.op_name].reduce
         if node.op_name != "mean":
             return lambda x, out: reduce(x, axes, out.dtype, out, keepdims)
         count = node.refs[0].size // node.targets[0].size
@@ -232,13 +238,15 @@ def _reduce(reduce: Callable[..., Array], axes: Shape, x: Array, out: Array) -> 
     reduce(x, axes, out.dtype, out, True)
 
 
-def _finish(reduce: Callable[..., Array], axes: Shape, count: int, x: Array, out: Array) -> None:
+def _combine_blocks(
+    reduce: Callable[..., Array], axes: Shape, count: int, x: Array, out: Array
+) -> None:
     _reduce(reduce, axes, x, out)
     if count != 1:
         out /= count
 
 
-def _by_rows(node: Node) -> bool:
+def _reduces_rows(node: Node) -> bool:
     shape = iteration_shape(node)
     return (
         node.kind is Kind.REDUCE
@@ -248,11 +256,11 @@ def _by_rows(node: Node) -> bool:
     )
 
 
-def _combinable(node: Node) -> bool:
-    """Whether a ufunc does the reduction, so that it can also join the results of blocks."""
+def _is_ufunc_reduction(node: Node) -> bool:
+    """Whether a ufunc does the reduction, so that it can also combine the blocks' results."""
     if node.kind is not Kind.REDUCE:
         return False
     given, made = node.refs[0].dtype, node.targets[0].dtype
     assert given is not None and made is not None
     same = given == made or (node.op_name != "mean" and given.kind in "biu" and made.kind in "biu")
-    return node.op_name in _COMBINERS and same and not is_half(made)
+    return node.op_name in _REDUCING_UFUNCS and same and not is_half(made)

@@ -1,7 +1,7 @@
-"""Replays a stretch of a GPU task as one CUDA graph.
+"""Replays consecutive kernels of a GPU task as one CUDA graph.
 
 A CUDA graph repeats the addresses that it was captured with. Temporaries and captured tensors keep
-theirs. Arguments and results do not, so they are copied to and from places that do.
+theirs. Arguments and results do not, so they are copied to and from buffers that do.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _MOST_COPIES = 128  # in one kernel, whose parameters may take 4 KB
 _ATTEMPTS = 3  # another thread's device-wide wait makes a capture fail
 
 
-def has_steady_place(slot: Slot) -> bool:
+def can_have_fixed_address(slot: Slot) -> bool:
     """Whether a CUDA graph can have it at one address, at little cost."""
     spec = slot.spec
     if spec.nbytes <= 0 or spec.dtype is None or spec.dtype.name not in C_TYPES:
@@ -30,66 +30,73 @@ def has_steady_place(slot: Slot) -> bool:
     return spec.nbytes <= _MOST_COPIED_BYTES or slot.captured is not None or slot.planned
 
 
-def stretch(units: range, lowered: LoweredTask) -> _Stretch | None:
+def new_replayer(units: range, lowered: LoweredTask) -> _Replayer | None:
     """None if it would take as many launches as the units themselves."""
-    found = _Stretch(units, lowered)
-    return found if len(units) > 1 + len(found.inward) + len(found.outward) else None
+    found = _Replayer(units, lowered)
+    return found if len(units) > 1 + len(found.copies_in) + len(found.copies_out) else None
 
 
 def kernels_of(lowered: LoweredTask) -> list[Kernel]:
-    stretches = [each for each, _ in lowered.batched_calls if isinstance(each, _Stretch)]
-    return [copy.kernel for each in stretches for copy in (*each.inward, *each.outward)]
+    replayers = [each for each, _ in lowered.batched_calls if isinstance(each, _Replayer)]
+    return [copy.kernel for each in replayers for copy in (*each.copies_in, *each.copies_out)]
 
 
 class _Copies:
-    """Several arrays from one frame to another, in one launch."""
+    """Copies several arrays from one frame to another, in one launch."""
 
     def __init__(self, slots: Sequence[Slot], lowered: LoweredTask) -> None:
-        self._places = [(lowered.base(slot), slot.spec.size) for slot in slots]
+        self._registers = [(lowered.slot_register(slot), slot.spec.size) for slot in slots]
         self._longest = max(slot.spec.size for slot in slots)
-        kinds = [C_TYPES[slot.spec.dtype.name] for slot in slots]  # type: ignore[union-attr]
+        c_types = [C_TYPES[slot.spec.dtype.name] for slot in slots]  # type: ignore[union-attr]
         parameters = [
-            f"const {c}* from{n}, {c}* to{n}, long long size{n}" for n, c in enumerate(kinds)
+            f"const {c}* from{n}, {c}* to{n}, long long size{n}" for n, c in enumerate(c_types)
         ]
-        loops = [f"FOR_EACH(i, size{n}) to{n}[i] = from{n}[i];" for n in range(len(kinds))]
+        loops = [f"FOR_EACH(i, size{n}) to{n}[i] = from{n}[i];" for n in range(len(c_types))]
         body = f'extern "C" __global__ void copies({", ".join(parameters)}) {{ {" ".join(loops)} }}'
         self.kernel = kernel(body, "copies")
 
     def run(self, source: Frame, target: Frame) -> None:
-        arguments = [each for at, size in self._places for each in (source[at], target[at], size)]
+        arguments = [
+            each for at, size in self._registers for each in (source[at], target[at], size)
+        ]
         self.kernel.launch_over(self._longest, *arguments)
 
 
-class _State:
+class _StreamState:
     """Belongs to one workspace, and so to one stream."""
 
     def __init__(self) -> None:
         self.attempts = 0
         self.captured: Captured | None = None
-        self.steady: Frame = []
+        self.fixed: Frame = []
 
 
-class _Stretch:
+class _Replayer:
+    """Launches its units one by one in the first call, and as a CUDA graph from the second."""
+
     def __init__(self, units: range, lowered: LoweredTask) -> None:
         self._device: Any = lowered.device
-        self._notes, self._calls = lowered.notes, lowered.kernel_calls_of(units)
+        self._state_register, self._calls = lowered.backend_state, lowered.kernel_calls_of(units)
         own = lowered.units[units.start : units.stop]
         nodes = [node for unit in own for node in unit.nodes]
         made = {ref.slot for node in nodes for ref in node.targets[: node.num_results]}
         written = {ref.slot for node in nodes for ref in node.targets}
         slots = {slot: None for unit in own for slot in unit.slots if not slot.planned}
-        self._held = [lowered.base(slot) for slot in slots if slot.captured is not None]
-        moving = [slot for slot in slots if slot.captured is None]
-        self._moving = [(lowered.base(slot), slot.spec) for slot in moving]
-        self.inward = _in_batches([slot for slot in moving if slot not in made], lowered)
-        self.outward = _in_batches([slot for slot in moving if slot in written], lowered)
+        self._captured_registers = [
+            lowered.slot_register(slot) for slot in slots if slot.captured is not None
+        ]
+        copied = [slot for slot in slots if slot.captured is None]
+        self._copied = [(lowered.slot_register(slot), slot.spec) for slot in copied]
+        self.copies_in = _in_batches([slot for slot in copied if slot not in made], lowered)
+        self.copies_out = _in_batches([slot for slot in copied if slot in written], lowered)
 
     def __call__(self, frame: Frame) -> None:
-        state: _State | None = frame[self._notes].get(self)
+        state: _StreamState | None = frame[self._state_register].get(self)
         if state is None:  # a graph that is called once pays for no capture
-            state = frame[self._notes][self] = _State()
+            state = frame[self._state_register][self] = _StreamState()
         elif state.captured is not None:
-            if any(frame[at] is not state.steady[at] for at in self._held):
+            # The CUDA graph is out of date if a captured tensor has been given another array.
+            if any(frame[at] is not state.fixed[at] for at in self._captured_registers):
                 self._capture(state, frame)
         elif state.attempts < _ATTEMPTS:
             state.attempts += 1
@@ -97,20 +104,20 @@ class _Stretch:
         if state.captured is None:
             self._launch_each(frame)
             return
-        for copies in self.inward:
-            copies.run(frame, state.steady)
+        for copies in self.copies_in:
+            copies.run(frame, state.fixed)
         state.captured.launch()
-        for copies in self.outward:
-            copies.run(state.steady, frame)
+        for copies in self.copies_out:
+            copies.run(state.fixed, frame)
 
-    def _capture(self, state: _State, frame: Frame) -> None:
-        state.captured, steady = None, frame.copy()
-        for place, spec in self._moving:
-            steady[place] = self._device._empty(spec.shape, spec.dtype)
-        state.captured = self._device._capture(lambda: self._launch_each(steady))
-        # The rest of the frame is this call's, and must go with it.
-        kept = {*self._held, *[place for place, _ in self._moving]}
-        state.steady = [each if at in kept else None for at, each in enumerate(steady)]
+    def _capture(self, state: _StreamState, frame: Frame) -> None:
+        state.captured, fixed = None, frame.copy()
+        for register, spec in self._copied:
+            fixed[register] = self._device._empty(spec.shape, spec.dtype)
+        state.captured = self._device._capture(lambda: self._launch_each(fixed))
+        # The frame's other arrays belong to this call, and must not be kept alive.
+        kept = {*self._captured_registers, *[register for register, _ in self._copied]}
+        state.fixed = [each if at in kept else None for at, each in enumerate(fixed)]
 
     def _launch_each(self, frame: Frame) -> None:
         for function, get_arguments in self._calls:

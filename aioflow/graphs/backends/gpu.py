@@ -1,4 +1,7 @@
-"""Graphs on a GPU: a region is one generated kernel, and a run of kernels is one CUDA graph."""
+"""The GPU back end: a region is one generated kernel, and consecutive kernels are one CUDA graph.
+
+NVRTC compiles a kernel at its first launch or at `warmup`, and CuPy keeps it on disk.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from aioflow.tensor import UFUNCS, Scalar
 if TYPE_CHECKING:
     from aioflow.graphs.passes.lowering import LoweredTask
 
-# CuPy cannot capture cuBLAS, so a product that takes less than its launch gets a kernel of ours.
+# CuPy cannot capture cuBLAS, so a matrix product up to this size gets a generated kernel.
 _GENERATED_PRODUCTS = 1 << 20
 # Other ops that are known to do nothing but launch kernels and copy within the device.
 _CAPTURABLE_OPS = frozenset([*UFUNCS, "concat", "stack"])
@@ -53,14 +56,14 @@ class GpuBackend(CodegenBackend):
         return 2 + (size + (matmul_size(nodes[0]) or 0) / 100) / _ELEMENTS_PER_MICROSECOND
 
     def region_call(self, nodes: Sequence[Node], inner: Set[Slot]) -> Call | None:
-        loops = self.loops(nodes, inner)
-        return None if loops is None else _launch(loops)
+        schedule = self.schedule(nodes, inner)
+        return None if schedule is None else _launch(schedule)
 
     def node_call(self, node: Node) -> Call:
         return Call(node.function, [*node.targets, *node.operands])
 
     def can_batch(self, unit: Unit) -> bool:
-        if unit.call is None or not all(map(cuda_graphs.has_steady_place, unit.slots)):
+        if unit.call is None or not all(map(cuda_graphs.can_have_fixed_address, unit.slots)):
             return False
         node = unit.nodes[0]
         listed = node.op_name in _CAPTURABLE_OPS if node.op else node.label in _CAPTURABLE_STEPS
@@ -69,7 +72,7 @@ class GpuBackend(CodegenBackend):
         return known or isinstance(unit.call.function, Launch)
 
     def batched_call(self, units: range, lowered: LoweredTask) -> Callable[[Frame], None] | None:
-        return cuda_graphs.stretch(units, lowered)
+        return cuda_graphs.new_replayer(units, lowered)
 
     def precompile(self, lowered: LoweredTask) -> None:
         calls = [unit.call.function for unit in lowered.units if unit.call is not None]
@@ -84,10 +87,10 @@ class GpuBackend(CodegenBackend):
         gpu._while_current(compile_each)
 
 
-def _launch(loops: Schedule) -> Call:
-    source = cuda.Source(loops)
-    numbers = loops.space.outer, *[each.offset for each in loops.shifted]
-    arguments: list[Operand] = [*map(Scalar, numbers), *loops.arguments]
+def _launch(schedule: Schedule) -> Call:
+    source = cuda.KernelSource(schedule)
+    numbers = schedule.space.outer, *[each.offset for each in schedule.shifted]
+    arguments: list[Operand] = [*map(Scalar, numbers), *schedule.arguments]
     if source.shared:
         arguments.append(Scratch(source.groups, np.dtype(np.uint32)))
         arguments += [Scratch(source.partial_results, each.dtype) for each in source.shared]

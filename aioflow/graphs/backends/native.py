@@ -1,4 +1,9 @@
-"""Graphs on the CPU with the `native` extra: a region is one compiled function."""
+"""The native back end, for the `native` extra: a region is one function compiled by LLVM.
+
+What it cannot compile, or NumPy does faster, is left to the NumPy back end: float16, complex
+numbers, casts of floats to integers, most transcendental functions, and large reductions to a few
+values or down columns.
+"""
 
 from __future__ import annotations
 
@@ -26,10 +31,12 @@ from aioflow.tensor import Scalar
 
 _FEW_ELEMENTS = 32
 _FEWEST_ROWS = 4
-_BRIEF_WORK = 1 << 19  # elements times ops: handing over the GIL would cost more than it frees
+_MAX_WORK_WITH_GIL = (
+    1 << 19
+)  # elements times ops: handing over the GIL would cost more than it frees
 _PIECES_PER_CORE = 8
 QUIET_MODES = frozenset({"ignore", "warn"})  # native code reports no floating-point error
-_PRODUCTS_WITHOUT_BLAS = 1 << 12  # calling it takes as long as this many
+_PRODUCTS_WITHOUT_BLAS = 1 << 12  # a call of BLAS takes as long as this many multiplications
 
 
 def is_enabled() -> bool:
@@ -54,15 +61,16 @@ def lower(task: Task, plain: LoweredTask) -> LoweredTask:
 class _NativeBackend(CodegenBackend, cpu.NumpyBackend):
     def __init__(self, task: Task) -> None:
         super().__init__()
-        # A large region that cannot all be compiled stays as it is: its parts would go to memory.
-        self._left = {
+        # A large region that cannot all be compiled is left whole to NumPy. Splitting it would
+        # send its intermediate results through memory.
+        self._left_to_numpy = {
             node
             for region in task.regions
             if len(region.nodes) > 1 and cpu.is_blockwise(region.nodes)
             if not all(map(self.space, region.nodes))
             for node in region.nodes
         }
-        self._spaces |= dict.fromkeys(self._left)
+        self._spaces |= dict.fromkeys(self._left_to_numpy)
         self._spaces |= {
             node: None
             for node in task.nodes
@@ -74,38 +82,40 @@ class _NativeBackend(CodegenBackend, cpu.NumpyBackend):
         return llvm_builder.supports(value) and (few or value.op not in llvm_builder.LIBRARY_CALLS)
 
     def allows(self, space: IterationSpace, passes: int) -> bool:
-        """A large reduction must walk along memory, and give every core some rows."""
+        """A large reduction must run along contiguous memory, and give every core some rows."""
         small = math.prod(space.shape) < SPLIT_ELEMENTS
         return small or not passes or (space.reduces_rows and space.outer >= _FEWEST_ROWS)
 
     def generates_matmul(self, node: Node, count: int) -> bool:
-        """Only by a vector, and in floats that lie in a row, which makes it a plain sum."""
+        """Only a small matrix times a vector, both contiguous floats: a sum along each row."""
         plain = all(ref.view is None and ref.dtype in (np.float32, np.float64) for ref in node.refs)
         return plain and len(node.refs[1].shape or ()) == 1 and count <= _PRODUCTS_WITHOUT_BLAS
 
     def can_fuse(self, earlier: Node, later: Node) -> bool:
-        if earlier in self._left and later in self._left:
+        if earlier in self._left_to_numpy and later in self._left_to_numpy:
             return cpu.NumpyBackend.can_fuse(self, earlier, later)
         return super().can_fuse(earlier, later)
 
     def region_call(self, nodes: Sequence[Node], inner: Set[Slot]) -> Call | None:
-        loops = self.loops(nodes, inner)
-        if loops is None:
+        schedule = self.schedule(nodes, inner)
+        if schedule is None:
             return super().region_call(nodes, inner)
-        source, size = llvm.Source(loops), math.prod(loops.space.shape)
-        shifts = [Scalar(each.offset) for each in loops.shifted]
-        brief = size * len(nodes) < _BRIEF_WORK and size < SPLIT_ELEMENTS // 4
-        function = jit.function(source.text, 2 + len(shifts), len(loops.slots), keeps_gil=brief)
+        source, size = llvm.FunctionSource(schedule), math.prod(schedule.space.shape)
+        shifts = [Scalar(each.offset) for each in schedule.shifted]
+        brief = size * len(nodes) < _MAX_WORK_WITH_GIL and size < SPLIT_ELEMENTS // 4
+        function = jit.function(source.text, 2 + len(shifts), len(schedule.slots), keeps_gil=brief)
         if size < SPLIT_ELEMENTS:
-            return Call(function, [Scalar(0), Scalar(source.extent), *shifts, *loops.arguments])
+            return Call(function, [Scalar(0), Scalar(source.extent), *shifts, *schedule.arguments])
         pieces = 2 * size // SPLIT_ELEMENTS
-        return Call(_Spread(function, source, pieces), [*shifts, *loops.arguments])
+        return Call(_Parallel(function, source, pieces), [*shifts, *schedule.arguments])
 
 
-class _Spread:
-    """A compiled function, in pieces over the cores."""
+class _Parallel:
+    """Calls a compiled function on pieces of its range, over all cores."""
 
-    def __init__(self, function: Callable[..., None], source: llvm.Source, pieces: int) -> None:
+    def __init__(
+        self, function: Callable[..., None], source: llvm.FunctionSource, pieces: int
+    ) -> None:
         self._function, self._pieces = function, pieces
         self._extent, self._step = source.extent, source.step
 

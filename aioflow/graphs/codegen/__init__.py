@@ -1,5 +1,6 @@
-"""Turns a region into the source of one kernel.
+"""Turns a fused region into the source of one kernel.
 
-`formulas` says what each op does to one element, as `values`. `nests` gathers the nodes that one
-pair of loops can compute, and `cuda` and `llvm` write those loops out.
+`formulas` says what each op does to one element, as `expressions`. `loop_nest` collects the nodes
+that one nest of loops can compute, and `generator` chooses the nests. `cuda` and `llvm` write a
+nest out as CUDA C or as LLVM IR.
 """

@@ -1,4 +1,8 @@
-"""Writes a nest as CUDA C. Several threads, its lanes, share the passes of each outer point."""
+"""Writes a loop nest as CUDA C.
+
+A point is one iteration of the outer loop. Its inner loops are shared by several threads of a
+block, its lanes. A very long reduction is also cut into parts, each for another block.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +35,7 @@ _ANY = {name: f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()} | {
 }
 _BITS = _ANY | {"bitwise_and": "{0} & {1}", "bitwise_or": "{0} | {1}", "bitwise_xor": "{0} ^ {1}"}
 _INTEGERS = _BITS | {"bitwise_invert": "~{0}"}
-# By the kind of the last argument.
+# By the dtype's kind of the last argument.
 _TEMPLATES = {
     "b": _BITS | {"abs": "{0}", "bitwise_invert": "!{0}"},
     "u": _INTEGERS | {"abs": "{0}"},
@@ -67,46 +71,53 @@ def needs_many_blocks(space: IterationSpace) -> bool:
     return space.inner > _LONGEST_FOR_A_BLOCK and space.outer < _ENOUGH_BLOCKS
 
 
-class Source:
-    """The kernel takes the outer count, the offsets, the slots and, if blocks share outer points,
-    zeroed tickets and then an array of `partial_results` elements for each of `shared`."""
+class KernelSource:
+    """The kernel takes the number of points, the offsets of the accesses, and the slots' arrays.
 
-    def __init__(self, loops: Schedule) -> None:
-        self._loops, space = loops, loops.space
+    If blocks share points, it also takes a zeroed counter for each of `groups`, and an array of
+    `partial_results` elements for each of the reductions in `shared`.
+    """
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, space = schedule, schedule.space
         self._names: dict[Expr, str] = {}
         self._lines: list[str] = []
         # Neighbouring threads should read neighbouring elements.
-        self._side_by_side = not any(
-            loops.outer[-1].strides[each] == 1 and loops.inner[-1].strides[each]
-            for each in loops.accesses
+        self._adjacent_lanes = not any(
+            schedule.outer[-1].strides[each] == 1 and schedule.inner[-1].strides[each]
+            for each in schedule.accesses
         )
-        most = THREADS if self._side_by_side else THREADS // min(_rounded_up(space.outer), _WARP)
-        # Lanes that lie apart are of use only to shorten a long loop.
-        share = 4 if self._side_by_side else _WARP
-        self._lanes = min(_rounded_up(-(-space.inner // share)), most)
+        most = (
+            THREADS
+            if self._adjacent_lanes
+            else THREADS // min(_next_power_of_two(space.outer), _WARP)
+        )
+        # Elements for each lane. Lanes whose reads are not coalesced pay only in a long loop.
+        share = 4 if self._adjacent_lanes else _WARP
+        self._lanes = min(_next_power_of_two(-(-space.inner // share)), most)
         self._points = THREADS // self._lanes  # outer ones, in each block
         self.groups = -(-space.outer // self._points)
         self._parts = 1
         self.shared: list[Expr] = []
-        if needs_many_blocks(space) and loops.passes:
+        if needs_many_blocks(space) and schedule.passes:
             wanted = -(-space.inner // (16 * self._lanes))
             self._parts = min(wanted, -(-4 * _ENOUGH_BLOCKS // self.groups))
-            self.shared = loops.passes[0].reductions
+            self.shared = schedule.passes[0].reductions
         self.partial_results = self.groups * self._points * self._parts
         self.blocks = min(self.groups, _MOST_BLOCKS) * self._parts
-        self.kernel = self._written()
+        self.kernel = self._generate()
 
-    def _written(self) -> Kernel:
-        loops, lanes, points, parts = self._loops, self._lanes, self._points, self._parts
-        parameters = ["long long count", *[f"long long s{n}" for n in range(len(loops.shifted))]]
-        for number, slot in enumerate(loops.slots):
-            const = "" if slot in loops.written else "const "
+    def _generate(self) -> Kernel:
+        schedule, lanes, points, parts = self._schedule, self._lanes, self._points, self._parts
+        parameters = ["long long count", *[f"long long s{n}" for n in range(len(schedule.shifted))]]
+        for number, slot in enumerate(schedule.slots):
+            const = "" if slot in schedule.written else "const "
             parameters.append(f"{const}{C_TYPES[slot.spec.dtype.name]}* p{number}")  # type: ignore[union-attr]
         if self.shared:
             parameters.append("unsigned* tickets")
             parameters += [f"{_type(each)}* partial{n}" for n, each in enumerate(self.shared)]
         lane, point = f"% {lanes}", f"/ {lanes}"
-        if not self._side_by_side:
+        if not self._adjacent_lanes:
             lane, point = f"/ {points}", f"% {points}"
         self._lines += [
             f'extern "C" __global__ void region({", ".join(parameters)}) {{',
@@ -119,18 +130,18 @@ class Source:
             "const long long outer = active ? own : count - 1;" if lanes > 1 else
             "if (!active) continue;\nconst long long outer = own;",
         ]  # fmt: skip
-        reduced = {each.dtype: None for one in loops.passes for each in one.reductions}
+        reduced = {each.dtype: None for one in schedule.passes for each in one.reductions}
         for dtype in reduced if lanes > 1 else ():
             self._lines.append(f"__shared__ {C_TYPES[dtype.name]} of_lanes_{dtype}[{THREADS}];")
-        for number, access in enumerate(loops.accesses):
-            shift = f"s{loops.shifted.index(access)} + " if access.offset else ""
-            place = _place("outer", loops.outer, access)
-            self._lines.append(f"const long long at{number} = {shift}{place};")
-        for each in loops.passes:
+        for number, access in enumerate(schedule.accesses):
+            shift = f"s{schedule.shifted.index(access)} + " if access.offset else ""
+            offset = _offset_expression("outer", schedule.outer, access)
+            self._lines.append(f"const long long at{number} = {shift}{offset};")
+        for each in schedule.passes:
             self._pass(each)
-        self._compute(loops.last)
+        self._compute(schedule.last)
         self._lines.append("if (active && lane == 0) {")
-        self._store(loops.last_stores.items())
+        self._store(schedule.last_stores.items())
         self._lines.append("}\n}\n}")
         # Without contraction, every op rounds as it does in eager code.
         return kernel(_HELPERS + "\n".join(self._lines), "region", ("--fmad=false",))
@@ -142,7 +153,7 @@ class Source:
         outside = dict(self._names)
         self._lines.append(
             f"for (long long inner = part * {self._lanes} + lane; active && inner < "
-            f"{self._loops.space.inner}; inner += {self._lanes * self._parts}) {{"
+            f"{self._schedule.space.inner}; inner += {self._lanes * self._parts}) {{"
         )
         terms = [each.args[0] for each in one.reductions]
         self._compute(topological_order([*terms, *one.stores.values()], outside))
@@ -151,15 +162,15 @@ class Source:
         self._store(one.stores.items())
         self._lines.append("}")
         self._names = outside
-        self._join_lanes(one.reductions)
+        self._reduce_across_lanes(one.reductions)
         if self.shared:
-            self._join_parts()
+            self._reduce_across_blocks()
 
-    def _join_lanes(self, reductions: Sequence[Expr]) -> None:
-        """After it, every lane has the results."""
+    def _reduce_across_lanes(self, reductions: Sequence[Expr]) -> None:
+        """A tree reduction in shared memory, after which every lane has the results."""
         if self._lanes == 1 or not reductions:
             return
-        step = 1 if self._side_by_side else self._points
+        step = 1 if self._adjacent_lanes else self._points
         for each in reductions:
             name, slots = self._names[each], f"of_lanes_{each.dtype}"
             self._lines += [
@@ -177,8 +188,8 @@ class Source:
                 "__syncthreads();",
             ]
 
-    def _join_parts(self) -> None:
-        """The last block to finish goes on, and joins all the parts in a fixed order."""
+    def _reduce_across_blocks(self) -> None:
+        """The last block to finish combines all the parts, in a fixed order, and alone goes on."""
         parts = self._parts
         for number, each in enumerate(self.shared):
             result = self._names[each]
@@ -202,7 +213,7 @@ class Source:
             ]
             self._accumulate(each, "theirs")
             self._lines.append("}")
-        self._join_lanes(self.shared)
+        self._reduce_across_lanes(self.shared)
 
     def _accumulate(self, reduction: Expr, term: str) -> None:
         name = self._names[reduction]
@@ -233,12 +244,12 @@ class Source:
         self._lines += [f"{self._element(at)} = {self._names[value]};" for at, value in stores]
 
     def _element(self, access: Access) -> str:
-        loops = self._loops
-        array, start = loops.slots.index(access.slot), loops.accesses.index(access)
-        return f"p{array}[at{start} + {_place('inner', loops.inner, access)}]"
+        schedule = self._schedule
+        array, start = schedule.slots.index(access.slot), schedule.accesses.index(access)
+        return f"p{array}[at{start} + {_offset_expression('inner', schedule.inner, access)}]"
 
 
-def _place(index: str, axes: Sequence[Axis], access: Access) -> str:
+def _offset_expression(index: str, axes: Sequence[Axis], access: Access) -> str:
     """The first axis's length does not appear, so batches of any size share a kernel."""
     terms = []
     for at, axis in enumerate(axes):
@@ -262,6 +273,5 @@ def _type(value: Expr) -> str:
     return C_TYPES[value.dtype.name]
 
 
-def _rounded_up(count: int) -> int:
-    """To a power of two."""
+def _next_power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()

@@ -1,4 +1,4 @@
-"""Expressions on single elements, with every cast spelled out."""
+"""Expressions on single elements, in which every cast is explicit."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ BOOL, INT64, FLOAT32, FLOAT64 = map(np.dtype, "?qfd")
 
 
 class Expr:
-    """`op` of `args`. The `detail` of "load" is where, of "constant" the number, and of "reduce"
-    the op that combines."""
+    """`op` applied to `args`.
+
+    `detail` is the `Access` of a "load", the number of a "constant", or the op of a "reduce".
+    """
 
     __slots__ = ("args", "depth", "detail", "dtype", "inner", "op")
 
@@ -27,7 +29,7 @@ class Expr:
         for each in args:
             inner, depth = inner or each.inner, max(depth, each.depth)
         self.inner: bool = inner and op != "reduce"  # whether it varies along the reduced axes
-        self.depth: int = depth + (op == "reduce")  # how many reductions in a row it waits for
+        self.depth: int = depth + (op == "reduce")  # the longest chain of reductions below it
 
     def to(self, dtype: DType) -> Expr:
         if self.dtype == dtype:
@@ -39,10 +41,10 @@ class Expr:
     def apply(self, op: str, *others: Expr | float) -> Expr:
         return Expr(op, self.dtype, self, *map(self.like, others))
 
-    def test(self, op: str, other: Expr | float) -> Expr:
+    def compare(self, op: str, other: Expr | float) -> Expr:
         return Expr(op, BOOL, self, self.like(other))
 
-    def choose(self, chosen: Expr, other: Expr | float) -> Expr:
+    def select(self, chosen: Expr, other: Expr | float) -> Expr:
         return Expr("where", chosen.dtype, self, chosen, chosen.like(other))
 
     def reduce(self, op: str) -> Expr:
@@ -69,7 +71,7 @@ def constant(number: Any, dtype: DType) -> Expr:
 
 
 def identity_element(reduction: Expr) -> Expr:
-    """What its accumulator starts from."""
+    """The value that a reduction's accumulator starts from."""
     op, dtype = reduction.detail, reduction.dtype
     if op in ("add", "multiply") or dtype == BOOL:
         return constant(op in ("multiply", "minimum"), dtype)
@@ -79,7 +81,7 @@ def identity_element(reduction: Expr) -> Expr:
 
 
 def polynomial(x: Expr, terms: Iterable[float]) -> Expr:
-    """With the lowest term first."""
+    """By Horner's rule. `terms` are the coefficients, the constant one first."""
     *lower, highest = terms
     total = x.like(highest)
     for term in reversed(lower):

@@ -27,11 +27,11 @@ _COMBINING = {"max": "maximum", "min": "minimum", "any": "maximum", "all": "mini
 
 
 class Unsupported(Exception):
-    pass
+    """The op has no formula, or none for these dtypes."""
 
 
 def result_of(node: Node, operands: Sequence[Any], count: int) -> Expr:
-    """From a value for each tensor and the Python numbers. A reduction takes `count` elements."""
+    """`operands` are expressions and Python numbers. A reduction runs over `count` elements."""
     dtype = node.targets[0].dtype
     assert dtype is not None
     if node.op_name in UFUNCS:
@@ -50,28 +50,28 @@ class _Call:
         """In the result's dtype."""
         return _typed(self.operands[position], self.dtype)
 
-    def real(self, position: int = 0) -> Expr:
-        """For a formula of several steps, which 16 bits would round too often."""
-        return _typed(self.operands[position], _working(self.dtype))
+    def widened(self, position: int = 0) -> Expr:
+        """Like `operand`, but float16 is widened, since a formula would round it at each step."""
+        return _typed(self.operands[position], _compute_dtype(self.dtype))
 
     def sum(self, x: Expr) -> Expr:
         long = x.dtype == FLOAT32 and self.count > _LONGEST_FLOAT32_SUM
         return x.to(FLOAT64 if long else x.dtype).reduce("add").to(x.dtype)
 
 
-def _working(dtype: DType) -> DType:
-    return FLOAT32 if is_half(dtype) else dtype
+def _compute_dtype(dtype: DType) -> DType:
+    return FLOAT32 if dtype == np.float16 else dtype
 
 
 def _typed(operand: Any, dtype: DType) -> Expr:
-    """Rounded to `dtype`, and in the dtype that arithmetic on that uses."""
+    """Rounded to `dtype`, and then widened if that is float16."""
     if isinstance(operand, Expr):
-        return operand.to(dtype).to(_working(dtype))
+        return operand.to(dtype).to(_compute_dtype(dtype))
     try:
         with np.errstate(all="raise", under="ignore"):
-            return constant(np.array(operand, dtype), _working(dtype))
+            return constant(np.array(operand, dtype), _compute_dtype(dtype))
     except (ArithmeticError, TypeError, ValueError):
-        raise Unsupported from None  # the op itself will say what is wrong
+        raise Unsupported from None  # the op runs unfused, and raises its own error
 
 
 def _ufunc(name: str, operands: Sequence[Any]) -> Expr:
@@ -86,7 +86,7 @@ def _ufunc(name: str, operands: Sequence[Any]) -> Expr:
     given, *others, made = _resolved(name, kinds)
     if kind_of(given) not in "biuf" or any(each != given for each in others):
         raise Unsupported
-    if name == "nextafter" and given != _working(given):
+    if name == "nextafter" and given != _compute_dtype(given):
         raise Unsupported
     first, *rest = [_typed(each, given) for each in operands]
     if name == "pow" and rest[0].op == "constant" and rest[0].detail == 2:
@@ -97,7 +97,7 @@ def _ufunc(name: str, operands: Sequence[Any]) -> Expr:
         return first
     if name in ("isfinite", "isinf") and kind_of(given) != "f":
         return constant(name == "isfinite", BOOL)
-    return Expr(name, _working(made), first, *rest).to(made)
+    return Expr(name, _compute_dtype(made), first, *rest).to(made)
 
 
 def _resolved(name: str, kinds: Sequence[Any]) -> Sequence[DType]:
@@ -120,7 +120,7 @@ def _sigmoid(x: Expr, numerator: Expr | float = 1) -> Expr:
 
 
 def _gelu(call: _Call) -> Expr:
-    x, rough = call.real(), call.params["rough"]
+    x, rough = call.widened(), call.params["rough"]
     if x.dtype == FLOAT64 and not rough:
         return x * 0.5 * (x * -math.sqrt(0.5)).apply("erfc")
     scale, offset = nn.GELU_ROUGH if rough else nn.GELU_FITTED
@@ -131,44 +131,44 @@ def _gelu(call: _Call) -> Expr:
 
 
 def _softmax(call: _Call) -> Expr:
-    x = call.real()
+    x = call.widened()
     shifted = x - x.reduce("maximum")
     total = call.sum(powers := shifted.apply("exp"))
     return powers * (x.like(1) / total) if call.name == "softmax" else shifted - total.apply("log")
 
 
 def _layer_norm(call: _Call) -> Expr:
-    x = call.real()
+    x = call.widened()
     x -= call.sum(x) / call.count
     x *= x.like(1) / (call.sum(x * x) / call.count + float(call.params["eps"])).apply("sqrt")
     if call.params["weighted"]:
-        x *= call.real(1)
+        x *= call.widened(1)
     biased: bool = len(call.operands) > 1 + call.params["weighted"]
-    return x + call.real(-1) if biased else x
+    return x + call.widened(-1) if biased else x
 
 
 def _variance(call: _Call) -> Expr:
-    x = call.real()
-    free: float = call.count - call.params.get("ddof", 0)
-    if free <= 0:
+    x = call.widened()
+    degrees_of_freedom: float = call.count - call.params.get("ddof", 0)
+    if degrees_of_freedom <= 0:
         raise Unsupported
     x -= call.sum(x) / call.count
-    variance = call.sum(x * x) / free
+    variance = call.sum(x * x) / degrees_of_freedom
     return variance if call.name == "var" else variance.apply("sqrt")
 
 
-def _position(call: _Call) -> Expr:
-    """Of the first extreme element, or of the first NaN."""
+def _arg_extreme(call: _Call) -> Expr:
+    """The index of the first extreme element, or of the first NaN."""
     x: Expr = _typed(call.operands[0], call.operands[0].dtype)
-    extreme = x.test("equal", x.reduce(_COMBINING[call.name.removeprefix("arg")]))
-    found = extreme.apply("bitwise_or", x.test("not_equal", x))
+    extreme = x.compare("equal", x.reduce(_COMBINING[call.name.removeprefix("arg")]))
+    found = extreme.apply("bitwise_or", x.compare("not_equal", x))
     index = Expr("index", np.dtype("i") if call.count < 1 << 31 else INT64, inner=True)
-    return found.choose(index, call.count).reduce("minimum")
+    return found.select(index, call.count).reduce("minimum")
 
 
 _SHORTHANDS: dict[str, Callable[[Expr], Expr]] = {
     "conj": lambda x: x,
-    "isnan": lambda x: x.test("not_equal", x),
+    "isnan": lambda x: x.compare("not_equal", x),
     "positive": lambda x: x,
     "reciprocal": lambda x: x.like(1) / x,
     "square": lambda x: x * x,
@@ -176,7 +176,7 @@ _SHORTHANDS: dict[str, Callable[[Expr], Expr]] = {
 _FORMULAS: dict[str, Callable[[_Call], Expr]] = {
     **dict.fromkeys(["astype", "copy", "floating", "full", "spread"], _Call.operand),
     **dict.fromkeys(_COMBINING, lambda call: call.operand().reduce(_COMBINING[call.name])),
-    **dict.fromkeys(["argmax", "argmin"], _position),
+    **dict.fromkeys(["argmax", "argmin"], _arg_extreme),
     **dict.fromkeys(["softmax", "log_softmax"], _softmax),
     **dict.fromkeys(["std", "var"], _variance),
     "clip": lambda call: (
@@ -185,11 +185,11 @@ _FORMULAS: dict[str, Callable[[_Call], Expr]] = {
     "full_like": lambda call: call.operand(1),
     "gelu": _gelu,
     "layer_norm": _layer_norm,
-    "matmul": lambda call: call.sum(call.real(0) * call.real(1)),
-    "mean": lambda call: call.sum(call.real()) / call.count,
+    "matmul": lambda call: call.sum(call.widened(0) * call.widened(1)),
+    "mean": lambda call: call.sum(call.widened()) / call.count,
     "prod": lambda call: call.operand().reduce("multiply"),
     "round": _round,
-    "sigmoid": lambda call: _sigmoid(call.real()),
+    "sigmoid": lambda call: _sigmoid(call.widened()),
     "sum": lambda call: call.sum(call.operand()),
-    "where": lambda call: _typed(call.operands[0], BOOL).choose(call.operand(1), call.operand(2)),
+    "where": lambda call: _typed(call.operands[0], BOOL).select(call.operand(1), call.operand(2)),
 }

@@ -1,4 +1,4 @@
-"""What the backends that generate kernels have in common: which nodes make up each kernel."""
+"""The base of the back ends that generate code. It decides which nodes make up each kernel."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from aioflow.tensor import UFUNCS
 
 _MOST_NODES = 96  # compilers slow down on more
 _MOST_ACCESSES = 200  # a CUDA kernel's parameters may take 4 KB
-_OPEN_NESTS = 8
+_OPEN_NESTS = 8  # a node is tried in this many of the latest nests, which keeps `split` linear
 
 
 class CodegenBackend(ABC):
@@ -25,11 +25,11 @@ class CodegenBackend(ABC):
 
     @abstractmethod
     def supports(self, value: Expr, space: IterationSpace) -> bool:
-        """Whether it can write this value's op, given the arguments."""
+        """Whether it can generate this expression's op, for the dtypes of its arguments."""
 
     @abstractmethod
     def allows(self, space: IterationSpace, passes: int) -> bool:
-        """Whether a nest of this form would run well."""
+        """Whether a nest over this space, with so many passes over its reduced axes, is fast."""
 
     @abstractmethod
     def generates_matmul(self, node: Node, count: int) -> bool:
@@ -49,32 +49,32 @@ class CodegenBackend(ABC):
         return second.shape in (first.shape, made) or len(made) == len(second.shape)
 
     def split(self, nodes: Sequence[Node]) -> list[list[Node]]:
-        """Each node joins the first nest that will have it, among those that it may run in."""
+        """Each node joins the first nest that it fits, and that runs no earlier than its inputs."""
         if not all(map(self.space, nodes)):
             return [list(nodes)]
         nests: list[LoopNest] = []
-        homes: list[int] = []
+        nest_indices: list[int] = []
         for node, before in zip(nodes, dependencies(nodes), strict=True):
             own = self.space(node)
             assert own is not None
-            at = max([0, len(nests) - _OPEN_NESTS, *[homes[each] for each in before]])
-            while at < len(nests) and not self._joined(nests[at], node, own):
+            at = max([0, len(nests) - _OPEN_NESTS, *[nest_indices[each] for each in before]])
+            while at < len(nests) and not self._try_add(nests[at], node, own):
                 at += 1
             if at == len(nests):
                 nests.append(LoopNest(own.shape))
                 nests[at].add(node, own, self.allows)
-            homes.append(at)
+            nest_indices.append(at)
         self._nests.update((nest.nodes[0], nest) for nest in nests)
         return [nest.nodes for nest in nests]
 
-    def loops(self, nodes: Sequence[Node], inner: Set[Slot]) -> Schedule | None:
-        """For nodes that `split` has put together; None where a library's call does as well."""
+    def schedule(self, nodes: Sequence[Node], inner: Set[Slot]) -> Schedule | None:
+        """For nodes that `split` has put together; None if a plain ufunc is as good."""
         nest = self._nests.pop(nodes[0], None)
         if nest is None or (len(nodes) == 1 and nodes[0].op_name in UFUNCS):
             return None
         return Schedule(nest, inner)
 
-    def _joined(self, nest: LoopNest, node: Node, own: IterationSpace) -> bool:
+    def _try_add(self, nest: LoopNest, node: Node, own: IterationSpace) -> bool:
         has_room = len(nest.nodes) < _MOST_NODES and len(nest.values) < _MOST_ACCESSES
         return has_room and nest.add(node, own, self.allows)
 

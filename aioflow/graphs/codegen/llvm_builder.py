@@ -1,4 +1,4 @@
-"""Values as LLVM instructions on vectors. A value that all lanes share has a width of 1."""
+"""Emits expressions as LLVM vector instructions. A value that all lanes share has width 1."""
 
 from __future__ import annotations
 
@@ -50,11 +50,11 @@ def supports(value: Expr) -> bool:
         return value.args[0].dtype.kind != "f" or value.dtype.kind in "bf"
     if not value.args or value.op in ("reduce", "where", *_TESTS):
         return True
-    return _is_basic(value) or _expanded(value) is not None
+    return _is_basic(value) or _decompose(value) is not None
 
 
 class Builder:
-    """The body of one function."""
+    """Collects the body of one function."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -74,7 +74,7 @@ class Builder:
         return self.emit(f"call {result} @llvm.{intrinsic}({given})")
 
     def compute(self, value: Expr) -> Vector:
-        """Its arguments may be unknown too, as long as none of them is in memory."""
+        """Emit it, and any of its arguments that are not `known` yet. Loads must be known."""
         for each in topological_order([value], self.known):
             self.known[each] = self._vector(each)
         return self.known[value]
@@ -84,22 +84,22 @@ class Builder:
         self.known.update(zip(given, vectors, strict=True))
         return self.compute(Expr(reduction.detail, reduction.dtype, *given))
 
-    def widened(self, vector: Vector, dtype: DType, width: int) -> Vector:
-        return vector if vector.width == width else self.shuffled(vector, dtype, [0] * width)
+    def splat(self, vector: Vector, dtype: DType, width: int) -> Vector:
+        return vector if vector.width == width else self.shuffle(vector, dtype, [0] * width)
 
-    def shuffled(
+    def shuffle(
         self, vector: Vector, dtype: DType, lanes: Iterable[int], other: str = "poison"
     ) -> Vector:
         kind, picked = vector_type(dtype, vector.width), list(lanes)
-        mask = f"<{len(picked)} x i32> {listed('i32', picked)}"
+        mask = f"<{len(picked)} x i32> {constant_vector('i32', picked)}"
         text = self.emit(f"shufflevector {kind} {vector.text}, {kind} {other}, {mask}")
         return Vector(text, len(picked))
 
     def _vector(self, value: Expr) -> Vector:
         if value.op == "constant":
             return Vector(literal(value), 1)
-        if not _is_basic(value) and (expanded := _expanded(value)) is not None:
-            return self.compute(expanded)
+        if not _is_basic(value) and (decomposed := _decompose(value)) is not None:
+            return self.compute(decomposed)
         width = max(self.known[each].width for each in value.args)
         arguments = [
             (vector_type(each.dtype, width), self._operand(each, width)) for each in value.args
@@ -123,7 +123,7 @@ class Builder:
     def _operand(self, value: Expr, width: int) -> str:
         if value.op == "constant":
             return literal(value)
-        return self.widened(self.known[value], value.dtype, width).text
+        return self.splat(self.known[value], value.dtype, width).text
 
 
 def scalar_type(dtype: DType) -> str:
@@ -137,11 +137,11 @@ def vector_type(dtype: DType, width: int) -> str:
 
 
 def _suffix(dtype: DType, width: int) -> str:
-    """What an intrinsic's name says of this type."""
+    """This type as it is spelled in the name of an overloaded intrinsic."""
     return f"v{width}{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
 
 
-def listed(kind: str, items: Iterable[object]) -> str:
+def constant_vector(kind: str, items: Iterable[object]) -> str:
     return f"<{', '.join(f'{kind} {each}' for each in items)}>"
 
 
@@ -157,15 +157,11 @@ def _is_basic(value: Expr) -> bool:
     return value.op in _INSTRUCTIONS.get(kind, ()) or value.op in _INTRINSICS.get(kind, ())
 
 
-def _expanded(value: Expr) -> Expr | None:
-    """The same in other ops."""
+def _decompose(value: Expr) -> Expr | None:
+    """An equivalent expression in ops that LLVM has, if there is one."""
     op, x = value.op, value.args[0]
     if op == "cast" and value.dtype == BOOL:
-        return x.test("not_equal", 0)
-    if op == "cast" and is_bfloat16(x.dtype):
-        return Expr("bits", FLOAT32, Expr("bits", _INT16, x).to(_INT32).apply("shift_left", 16))
-    if op == "cast" and is_bfloat16(value.dtype):
-        return Expr("bits", value.dtype, _upper_half(x).to(_INT16))
+        return x.compare("not_equal", 0)
     if op == "bitwise_invert":
         return x.apply("bitwise_xor", ~x.like(0).detail)
     if x.dtype.kind == "i" and op in ("abs", "negative"):
@@ -173,10 +169,10 @@ def _expanded(value: Expr) -> Expr | None:
     if x.dtype.kind != "f":
         return None
     if op in ("maximum", "minimum"):
-        better = x.test("greater" if op == "maximum" else "less", value.args[1])
-        return x.test("not_equal", x).choose(x, better.choose(*value.args))
+        better = x.compare("greater" if op == "maximum" else "less", value.args[1])
+        return x.compare("not_equal", x).select(x, better.select(*value.args))
     if op in ("isfinite", "isinf"):
-        return x.apply("abs").test("less" if op == "isfinite" else "equal", float("inf"))
+        return x.apply("abs").compare("less" if op == "isfinite" else "equal", float("inf"))
     return transcendentals.FUNCTIONS[op](x) if op in transcendentals.FUNCTIONS else None
 
 

@@ -1,4 +1,8 @@
-"""A nest: an outer loop over the kept axes of a shape, around passes over its reduced axes."""
+"""The loops of one kernel.
+
+An outer loop runs over the axes of a shape that are kept. Inside it are passes: inner loops over
+the reduced axes. A sum needs one pass, and a softmax three: the maximum, the sum and the division.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +25,11 @@ from aioflow.graphs.ir import (
 )
 from aioflow.tensor import Layout, layout, shapes
 
-_NORMALISING = ("softmax", "log_softmax", "layer_norm")
+_NORMALIZATIONS = ("softmax", "log_softmax", "layer_norm")
 
 
 class Access(NamedTuple):
-    """The element of a slot that goes with each point of a nest."""
+    """Which element of a slot each iteration uses: `offset`, plus its indices times `strides`."""
 
     slot: Slot
     offset: int
@@ -33,7 +37,7 @@ class Access(NamedTuple):
 
 
 class IterationSpace(NamedTuple):
-    """The points that a node visits, and the axes along which it combines them, if any."""
+    """The shape that a node loops over, and the axes that it reduces, if any."""
 
     shape: Shape
     axes: Shape | None
@@ -66,7 +70,7 @@ def iteration_space(node: Node) -> IterationSpace | None:
     if node.kind is Kind.REDUCE:
         return IterationSpace(iteration_shape(node), reduced_axes(node))
     shape = iteration_shape(node)
-    if node.op_name in _NORMALISING:
+    if node.op_name in _NORMALIZATIONS:
         return IterationSpace(
             shape, tuple(sorted(shapes.axes_of(node.params.get("axis", (-1,)), len(shape))))
         )
@@ -76,24 +80,24 @@ def iteration_space(node: Node) -> IterationSpace | None:
 
 
 class LoopNest:
-    """Values pass from node to node in registers, and all that is stored is stored last."""
+    """Nodes that share their loops. Values pass between them in registers, and stores come last."""
 
     def __init__(self, shape: Shape) -> None:
         self.space = IterationSpace(shape, None)
         self.nodes: list[Node] = []
         self.passes = 0
-        self.values: dict[Access, Expr] = {}  # the latest of each
+        self.values: dict[Access, Expr] = {}  # what each element holds so far
         self.written: dict[Slot, Access] = {}
         self._accesses: dict[Slot, set[Access]] = {}
 
     def add(
         self, node: Node, own: IterationSpace, allowed: Callable[[IterationSpace, int], bool]
     ) -> bool:
-        """False, with nothing changed, if the node does not fit or the nest is not `allowed`."""
+        """Add a node whose space is `own`, unless it does not fit or is not `allowed`."""
         space = self.space if own.axes is None else own
         if space.shape != self.space.shape or self.space.axes not in (None, space.axes):
             return False
-        if space != self.space and self.nodes:  # what varies along the new axes is now inner
+        if space != self.space and self.nodes:  # the first reduction: redo the earlier nodes
             nest = LoopNest(space.shape)
             nest.space = space
             if not all(
@@ -107,7 +111,7 @@ class LoopNest:
         if accesses is None:
             return False
         *reads, target = accesses
-        # Another point of the nest may be computed at any time, so it must not meet this one.
+        # Iterations run in any order, so none may touch an element that another writes.
         if any(self.written.get(each.slot, each) != each for each in reads):
             return False
         if self._accesses.get(target.slot, {target}) != {target}:
@@ -136,13 +140,13 @@ class Axis(NamedTuple):
 class Pass(NamedTuple):
     """One loop over the reduced axes."""
 
-    invariants: list[Expr]  # what it needs that does not vary along them
+    invariants: list[Expr]  # computed before the loop
     reductions: list[Expr]
     stores: dict[Access, Expr]
 
 
 class Schedule:
-    """A finished nest in the order of its source. It stores none of the slots in `unstored`."""
+    """What a finished nest computes and stores in each loop. It omits the slots in `unstored`."""
 
     def __init__(self, nest: LoopNest, unstored: Set[Slot]) -> None:
         space = self.space = nest.space
@@ -160,7 +164,7 @@ class Schedule:
         inner_stores = {at: value for at, value in stores.items() if _is_inner(at, space)}
         self.last_stores = {at: value for at, value in stores.items() if at not in inner_stores}
         count = max([0, *[value.depth + (at in inner_stores) for at, value in stores.items()]])
-        # All that is read once is read first: another thread may be the one to write over it.
+        # Loop-invariant loads come before any store, which another GPU thread may be the one to do.
         ready = [each for each in values if not each.inner and each.op != "reduce"]
         self.passes = [
             Pass(
@@ -173,7 +177,7 @@ class Schedule:
         self.last = [each for each in ready if each.depth == count]
 
     def _merged(self, axes: Sequence[int]) -> list[Axis]:
-        """As few axes as will do."""
+        """The axes, with neighbours merged where every access is contiguous across them."""
         merged: list[Axis] = []
         for axis in axes:
             if (length := self.space.shape[axis]) > 1:
@@ -185,7 +189,7 @@ class Schedule:
 
 
 def _accesses(node: Node, own: IterationSpace, space: IterationSpace) -> list[Access] | None:
-    """Of its tensors and then its target."""
+    """Those of the node's tensors and then of its target; None if it does not fit `space`."""
     ndim, reduced = len(space.shape), space.axes or ()
     every = list(range(ndim))
     kept = [axis for axis in every if axis not in reduced]
@@ -207,7 +211,7 @@ def _accesses(node: Node, own: IterationSpace, space: IterationSpace) -> list[Ac
 
 
 def _access(ref: Ref, axes: Sequence[int], ndim: int) -> Access:
-    """Its last axis goes with the last of `axes`, and so on."""
+    """The axes of `ref` are matched with `axes` from the right, as in broadcasting."""
     offset, shape, steps = _layout(ref)
     strides = [0] * ndim
     for axis, length, step in zip(axes[::-1], shape[::-1], steps[::-1], strict=False):

@@ -18,13 +18,13 @@ _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
 
 def _exp(x: Expr) -> Expr:
     limits = np.finfo(x.dtype)
-    vanishes = x.test("less", math.log(limits.smallest_subnormal) - math.log(2))
+    vanishes = x.compare("less", math.log(limits.smallest_subnormal) - math.log(2))
     # Working out a zero would go through subnormal numbers, which some processors are slow at.
-    x = _at_most(vanishes.choose(x.like(0), x), math.log(limits.max) + 1)
+    x = _at_most(vanishes.select(x.like(0), x), math.log(limits.max) + 1)
     exponent, excess = _split(x)
-    half = exponent.apply("shift_right", 1)  # all of it at once could overflow too early
+    half = exponent.apply("shift_right", 1)  # 2**exponent alone could overflow
     result = (excess + 1) * _two_to(half, x) * _two_to(exponent - half, x)
-    return vanishes.choose(x.like(0), result)
+    return vanishes.select(x.like(0), result)
 
 
 def _tanh(x: Expr) -> Expr:
@@ -36,17 +36,17 @@ def _tanh(x: Expr) -> Expr:
 
 def _log(x: Expr) -> Expr:
     limits = np.finfo(x.dtype)
-    subnormal = x.test("less", float(limits.smallest_normal))
-    bits = _bits(subnormal.choose(x * 2.0**limits.nmant, x))
+    subnormal = x.compare("less", float(limits.smallest_normal))
+    bits = _bits(subnormal.select(x * 2.0**limits.nmant, x))
     exponent = (bits - _bits(x.like(math.sqrt(0.5)))).apply("shift_right", limits.nmant)
     near_one = Expr("bits", x.dtype, bits - exponent.apply("shift_left", limits.nmant))
-    twos = subnormal.choose(exponent - limits.nmant, exponent).to(x.dtype)
+    twos = subnormal.select(exponent - limits.nmant, exponent).to(x.dtype)
     ratio = (near_one - 1) / (near_one + 1)
     terms = [2 / (2 * n + 1) for n in range(5 if x.dtype == FLOAT32 else 11)]
     small = ratio.apply("multiply_add", polynomial(ratio * ratio, terms), twos * _LN2_LOW)
-    result = x.test("less", math.inf).choose(twos.apply("multiply_add", _LN2_HIGH, small), x)
-    outside = x.test("equal", 0).choose(x.like(-math.inf), math.nan)
-    return x.test("greater", 0).choose(result, outside)
+    result = x.compare("less", math.inf).select(twos.apply("multiply_add", _LN2_HIGH, small), x)
+    outside = x.compare("equal", 0).select(x.like(-math.inf), math.nan)
+    return x.compare("greater", 0).select(result, outside)
 
 
 def _split(x: Expr) -> tuple[Expr, Expr]:
@@ -70,8 +70,8 @@ def _bits(x: Expr) -> Expr:
 
 
 def _at_most(x: Expr, limit: float) -> Expr:
-    """NaN stays."""
-    return x.test("greater", limit).choose(x.like(limit), x)
+    """`min(x, limit)`, which keeps NaN."""
+    return x.compare("greater", limit).select(x.like(limit), x)
 
 
 FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {"exp": _exp, "log": _log, "tanh": _tanh}

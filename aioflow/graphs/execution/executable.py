@@ -9,6 +9,7 @@ from typing import Any
 from aioflow._platform import uninterrupted
 from aioflow.graphs.backends import new_backend
 from aioflow.graphs.execution import views
+from aioflow.graphs.execution.persistent import PersistentWrites, fail_results
 from aioflow.graphs.execution.replay import CompiledTask, TaskRun
 from aioflow.graphs.execution.resources import Resources
 from aioflow.graphs.ir import Node, Slot, slots_of
@@ -28,6 +29,7 @@ class Executable:
     def __init__(
         self, name: str, recording: Recording, boundary: dict[Slot, int], resources: Resources
     ) -> None:
+        self._name = name
         nodes = recording.build_nodes()
         self.traced_ops = len(nodes)
         nodes = simplify.eliminate_dead_code(nodes, recording.results)
@@ -45,6 +47,8 @@ class Executable:
         shared |= slots_of(task.nodes[0] for task in self.tasks if task.calls_out)
         self.shared_slots = list(shared)
         self._index_of = {slot: at for at, slot in enumerate(shared)}
+        self._result_indices = list({self._index_of[ref.slot] for ref in results})
+        self._updated_indices = [self._index_of[slot] for slot in recording.updated]
         self._between_tasks: list[Any] = [None] * (len(shared) - len(boundary))
 
         self.compiled_tasks = {
@@ -65,22 +69,34 @@ class Executable:
         """Issue each task, or run it now if it is brief. The results are put in `tensors`."""
         if self._between_tasks:
             tensors.extend(self._between_tasks)
+        tracked = len(self._issuers) > 1 and self._updates_persistent(tensors)
+        persistent = PersistentWrites() if tracked else None
         for at, issuer in enumerate(self._issuers):
             if issuer is None:
                 self._call_out(self.tasks[at].regions[0].nodes[0], tensors)
             else:
-                issuer.start(issuer.new_run(tensors, keys, native), resources)
+                issuer.start(issuer.new_run(tensors, keys, native, persistent), resources)
+        if persistent is not None:
+            persistent.issue_check(self._name, self._result_buffers(tensors), resources)
 
     def run_serially(self, tensors: list[Any], keys: list[Any], native: bool) -> None:
         """Run each task in turn, within an instruction that has declared all that they use."""
         tensors.extend(self._between_tasks)
+        persistent = PersistentWrites()
         for issuer in self._issuers:
             assert issuer is not None
-            run = issuer.new_run(tensors, keys, native)
+            run = issuer.new_run(tensors, keys, native, persistent)
             if any(buffer.failure is not None for buffer in run.buffers):
                 run.with_spoilt_inputs()
             else:
                 run()
+        fail_results(self._result_buffers(tensors), persistent.failed.values())
+
+    def _updates_persistent(self, tensors: list[Any]) -> bool:
+        return any(tensors[at]._buffer.failed_writes is not None for at in self._updated_indices)
+
+    def _result_buffers(self, tensors: list[Any]) -> list[Buffer]:
+        return [tensors[at]._buffer for at in self._result_indices]
 
     def _call_out(self, node: Node, tensors: list[Any]) -> None:
         index_of, count = self._index_of, node.num_results
@@ -108,7 +124,9 @@ class _TaskIssuer:
             (self._indices[at], slots[at].spec) for at in task.created
         ]
 
-    def new_run(self, tensors: list[Any], keys: list[Any], native: bool) -> TaskRun:
+    def new_run(
+        self, tensors: list[Any], keys: list[Any], native: bool, persistent: PersistentWrites | None
+    ) -> TaskRun:
         for index, spec in self._created:
             if tensors[index] is None:
                 tensors[index] = tensor_on(Buffer(spec, None))
@@ -120,7 +138,7 @@ class _TaskIssuer:
             sources.append(tensor._view or tensor._buffer)
         for at in self._task.seen_by_custom_ops:
             buffers[at].shared = True
-        return TaskRun(self._task, sources, buffers, keys, native)
+        return TaskRun(self._task, sources, buffers, keys, native, persistent)
 
     def start(self, run: TaskRun, resources: Resources) -> None:
         task = self._task
@@ -133,15 +151,20 @@ class _TaskIssuer:
         reads = tuple([run.buffers[at] for at in task.read])
         writes = tuple([run.buffers[at] for at in task.written])
         queue = resources.queue(task.device, self._branch)
-        issue(prepare(task.kind, self._name, run, (), reads, writes, queue))
+        node = prepare(task.kind, self._name, run, (), reads, writes, queue)
+        issue(node)
+        if run.persistent is not None and any(x.failed_writes is not None for x in writes):
+            run.persistent.writers.append(node)
 
 
 def _run_if_ready(issuer: _TaskIssuer, run: TaskRun, resources: Resources) -> bool:
     """Run a task on the caller's thread. False if it would have to wait for other work."""
     task = run.task
     for buffer in run.buffers:
-        if buffer.writer is not None or buffer.failure is not None:
+        if not buffer.is_ready():
             return False
+    if run.follows_failed_write():
+        return False
     for at in task.written:
         if run.buffers[at].readers:
             return False

@@ -1,4 +1,4 @@
-"""Goes on with a task after a failure, so that this spoils only what depends on it."""
+"""Goes on with a task after a failure, skipping only the ops that depend on it."""
 
 from __future__ import annotations
 
@@ -7,46 +7,38 @@ from collections.abc import Iterable, Sequence
 from aioflow.devices.interface import Array
 from aioflow.graphs.ir import Node, Operand, Ref, Slot
 from aioflow.graphs.passes.backend import Frame, Unit
-from aioflow.graphs.passes.lowering import Instruction as Step
-from aioflow.graphs.passes.lowering import LoweredTask, apply_view
+from aioflow.graphs.passes.lowering import LoweredTask, Step, apply_view
 from aioflow.runtime import Failure, current_node, new_failure
-from aioflow.runtime import Node as Issued
-from aioflow.tensor import Buffer
+from aioflow.runtime import Node as Instruction
 
-Spoilt = dict[Slot, Failure]
+FailedSlots = dict[Slot, Failure]
 
 
-def mark_failed(error: Exception, units: Sequence[Unit]) -> Spoilt:
-    """All that these units write, since nothing says how far they got."""
+def fail_units(error: Exception, units: Sequence[Unit]) -> FailedSlots:
+    """Fails all that these units write, since nothing says how far their one call got."""
     nodes = [node for unit in units for node in unit.nodes]
     return dict.fromkeys(_written(nodes), _failure(nodes, error))
 
 
-def finish(
-    lowered: LoweredTask, first: int, frame: Frame, shared_slots: dict[int, Buffer], spoilt: Spoilt
-) -> None:
-    """Run the units from `first` on, and mark the buffers of the `ports` that the task writes."""
+def run_unaffected(lowered: LoweredTask, first: int, frame: Frame, failed: FailedSlots) -> None:
+    """Run the units from `first` on, one by one, and keep `failed` up to date."""
     for at, unit in enumerate(lowered.units[first:], first):
         own = range(at, at + 1)
-        if len(unit.nodes) > 1 and _inherited(unit.nodes, spoilt):
+        if len(unit.nodes) > 1 and _failed_input(unit.nodes, failed):
             _run(unit.nodes, lowered.allocations_of(own), frame, {})
-            _run_apart(lowered, unit, frame, spoilt)
+            _run_unfused(lowered, unit, frame, failed)
         else:
-            _run(unit.nodes, lowered.calls_of(own), frame, spoilt)
-    for buffer in shared_slots.values():
-        buffer.failure = None
-    for at, buffer in shared_slots.items():  # two of them may lie in one buffer
-        buffer.failure = spoilt.get(lowered.shared_slots[at], buffer.failure)
+            _run(unit.nodes, lowered.calls_of(own), frame, failed)
 
 
-def running() -> Issued:
+def running_instruction() -> Instruction:
     found = current_node()
     assert found is not None
     return found
 
 
-def _run_apart(lowered: LoweredTask, unit: Unit, frame: Frame, spoilt: Spoilt) -> None:
-    """A fused region node by node, as some of its results may not need what is spoilt."""
+def _run_unfused(lowered: LoweredTask, unit: Unit, frame: Frame, failed: FailedSlots) -> None:
+    """A fused region node by node, since some of its results may not need the failed input."""
     arrays: dict[Slot, Array] = {}
 
     def array(operand: Operand) -> Array:
@@ -62,11 +54,11 @@ def _run_apart(lowered: LoweredTask, unit: Unit, frame: Frame, spoilt: Spoilt) -
     for node in unit.nodes:
         operands = [*node.targets, *node.operands]
         call = node.with_errstate(node.function), lambda _, all=operands: [*map(array, all)]
-        _run([node], [call], frame, spoilt)
+        _run([node], [call], frame, failed)
 
 
-def _run(nodes: Sequence[Node], calls: Iterable[Step], frame: Frame, spoilt: Spoilt) -> None:
-    failure = _inherited(nodes, spoilt)
+def _run(nodes: Sequence[Node], calls: Iterable[Step], frame: Frame, failed: FailedSlots) -> None:
+    failure = _failed_input(nodes, failed)
     try:
         for function, get_arguments in () if failure else calls:
             function(*get_arguments(frame))
@@ -74,13 +66,13 @@ def _run(nodes: Sequence[Node], calls: Iterable[Step], frame: Frame, spoilt: Spo
         failure = _failure(nodes, error)
     for slot in _written(nodes):
         if failure is None:
-            spoilt.pop(slot, None)
+            failed.pop(slot, None)
         else:
-            spoilt[slot] = failure
+            failed[slot] = failure
 
 
 def _failure(nodes: Sequence[Node], error: Exception) -> Failure:
-    instruction = running()
+    instruction = running_instruction()
     launcher = instruction.queue.launcher
     if launcher is not None and launcher.explain(instruction, error) is not None:
         raise error  # the device is lost
@@ -89,9 +81,9 @@ def _failure(nodes: Sequence[Node], error: Exception) -> Failure:
     return new_failure(instruction, error).report()
 
 
-def _inherited(nodes: Sequence[Node], spoilt: Spoilt) -> Failure | None:
+def _failed_input(nodes: Sequence[Node], failed: FailedSlots) -> Failure | None:
     read = (slot for node in nodes for slot in node.reads())
-    return next((spoilt[slot] for slot in read if slot in spoilt), None)
+    return next((failed[slot] for slot in read if slot in failed), None)
 
 
 def _written(nodes: Sequence[Node]) -> list[Slot]:

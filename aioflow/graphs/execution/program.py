@@ -11,6 +11,7 @@ from aioflow.graphs.execution.resources import Resources
 from aioflow.graphs.trace.recorder import Recording
 from aioflow.runtime import KERNEL, USER, is_tuple_of_leaves, issue, prepare, tree_unflatten
 from aioflow.tensor import Buffer, Tensor, tensor_on
+from aioflow.tensor.persistence import persistent
 
 # Fewer ops compile in about 5 ms, which is how long another thread would keep the GIL anyway.
 _MIN_OPS_TO_DEFER: Final = 100
@@ -90,6 +91,9 @@ class Program:
     def call(self, arguments: tuple[Tensor, ...]) -> Any:
         keys = [action() for action in self._actions]
         tensors: list[Any] = [x if x._view is None else views.contiguous(x) for x in arguments]
+        for at in self.updated:
+            if tensors[at] is not arguments[at] and arguments[at]._buffer.failed_writes is not None:
+                persistent(tensors[at])  # so that a failed write to the copy fails the call too
         tensors.extend(self._after_arguments)
         native: bool = _may_run_native() if self._counted_down else self.countdown.count_call()
         self._counted_down = self._counted_down or native

@@ -1,4 +1,4 @@
-"""The streams and memory that one graph owns. They go when this object does."""
+"""The streams and memory that one graph owns. They are freed when this object is."""
 
 from __future__ import annotations
 

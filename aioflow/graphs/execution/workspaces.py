@@ -1,4 +1,4 @@
-"""Where a task's temporaries lie, and the memory that a graph keeps for them between calls."""
+"""The blocks of memory that a graph keeps between calls for its tasks' temporaries."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from aioflow.tensor import dtypes
 
 
 class Workspace:
-    """One block, used by one task at a time, and what each task has prepared on it."""
+    """One block, used by one task at a time, and each task's frame of views into it."""
 
     def __init__(self, device: Device, nbytes: int) -> None:
         self.nbytes = nbytes
         self.block = _aligned_bytes(device, nbytes)
         self._frames: Any = WeakKeyDictionary()  # by lowered task
-        self._latest: Any = None  # a weak reference to one of those, which is quicker to ask
+        self._latest: Any = None  # a weak reference to the last task, which saves a look-up
         self._latest_frame: list[Any] = []
 
     def frame_for(self, lowered: Any) -> list[Any]:
@@ -36,20 +36,20 @@ class Workspaces:
         self._idle: dict[object, list[Workspace]] = {}
         self.closed = False  # calls that are still in flight then keep nothing
 
-    def take(self, home: object, device: Device, nbytes: int) -> Workspace:
-        """On a GPU `home` is the stream, whose order is what makes reuse safe."""
+    def take(self, key: object, device: Device, nbytes: int) -> Workspace:
+        """On a GPU `key` is the stream: only its order makes it safe to reuse a block at once."""
         try:
-            workspace: Workspace | None = self._idle[home].pop()
+            workspace: Workspace | None = self._idle[key].pop()
             if workspace is not None and workspace.nbytes >= nbytes:
                 return workspace
-            workspace = None  # before a larger one is allocated
+            workspace = None  # free it before a larger one is allocated
         except (KeyError, IndexError):
             pass
         return Workspace(device, nbytes)
 
-    def give_back(self, home: object, workspace: Workspace) -> None:
-        idle = self._idle.get(home)
-        (self._idle.setdefault(home, []) if idle is None else idle).append(workspace)
+    def give_back(self, key: object, workspace: Workspace) -> None:
+        idle = self._idle.get(key)
+        (self._idle.setdefault(key, []) if idle is None else idle).append(workspace)
         if self.closed:
             self.clear()
 

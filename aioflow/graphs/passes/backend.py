@@ -10,7 +10,7 @@ from aioflow.graphs.ir import Node, Operand, Slot
 if TYPE_CHECKING:
     from aioflow.graphs.passes.lowering import LoweredTask
 
-Frame = list[Any]
+Frame = list[Any]  # the registers of one call of a task; see `lowering`
 
 
 class Call(NamedTuple):
@@ -21,7 +21,7 @@ class Call(NamedTuple):
 
 
 class Unit(NamedTuple):
-    """What fails or is skipped as one: a node, or a fused region."""
+    """A node or a fused region: what one call computes, and so what fails or is skipped as one."""
 
     nodes: Sequence[Node]
     call: Call | None  # None for a node that returns its result
@@ -30,25 +30,28 @@ class Unit(NamedTuple):
 
 class Backend(Protocol):
     def can_fuse(self, earlier: Node, later: Node) -> bool:
-        """Whether two nodes that meet on the same elements may be in one region."""
+        """Whether a node may be in one region with an earlier one whose elements it uses."""
 
     def split(self, nodes: Sequence[Node]) -> list[list[Node]]:
-        """Nodes that fuse pair by pair, as regions in an order to run them."""
+        """Divide a group whose neighbours can fuse into regions, in an order to run them."""
 
     def estimate_microseconds(self, nodes: Sequence[Node]) -> float:
-        """Roughly how long a region keeps its stream while the device could do other work."""
+        """How long a region occupies its stream while the device has room for other work."""
 
     def region_call(self, nodes: Sequence[Node], inner: Set[Slot]) -> Call | None:
-        """A region as one call that stores none of `inner`; None to run its nodes one by one."""
+        """One call for a region, or None to run its nodes one by one.
+
+        Nothing outside the region uses the `inner` slots, so the call need not store them.
+        """
 
     def node_call(self, node: Node) -> Call:
-        """A node that fills its targets."""
+        """The call for a single node that fills its targets."""
 
     def can_batch(self, unit: Unit) -> bool:
-        """Whether it can be part of a stretch that is started with one call."""
+        """Whether a unit can be started by one call together with its neighbours."""
 
     def batched_call(self, units: range, lowered: LoweredTask) -> Callable[[Frame], None] | None:
-        """That call, if it is worth having. The stretch's results are allocated before it."""
+        """That call, or None if it would save nothing. The units' results are allocated first."""
 
     def precompile(self, lowered: LoweredTask) -> None:
         """Compile now the kernels that would otherwise be compiled at their first launch."""

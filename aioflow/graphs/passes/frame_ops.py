@@ -1,4 +1,4 @@
-"""The steps of a replay that change its frame, and its copies. Compiled, they call only NumPy."""
+"""The small steps that `lowering` puts between kernels. They are here to be compiled by mypyc."""
 
 from __future__ import annotations
 
@@ -14,25 +14,25 @@ def whole_frame(frame: list[Any]) -> tuple[Any, ...]:
     return (frame,)
 
 
-def allocate_small(place: int, shape: Any, dtype: Any, frame: list[Any]) -> None:
-    frame[place] = _empty(shape, dtype)
+def allocate_small(register: int, shape: Any, dtype: Any, frame: list[Any]) -> None:
+    frame[register] = _empty(shape, dtype)
 
 
 def view_on_cpu(
-    place: int, base: int, shape: Any, start: Any, steps: Any, frame: list[Any]
+    register: int, base: int, shape: Any, start: Any, strides: Any, frame: list[Any]
 ) -> None:
-    """The start and the steps count bytes."""
+    """`start` and `strides` count bytes."""
     array = frame[base]
-    frame[place] = _ndarray(shape, array.dtype, array, start, steps)
+    frame[register] = _ndarray(shape, array.dtype, array, start, strides)
 
 
-def transpose(place: int, base: int, frame: list[Any]) -> None:
-    frame[place] = frame[base].T
+def transpose(register: int, base: int, frame: list[Any]) -> None:
+    frame[register] = frame[base].T
 
 
-def forget(places: list[int], frame: list[Any]) -> None:
-    for place in places:
-        frame[place] = None
+def clear(registers: list[int], frame: list[Any]) -> None:
+    for register in registers:
+        frame[register] = None
 
 
 def copy(value: Any, out: Any) -> None:

@@ -1,4 +1,8 @@
-"""Turns a task into a flat list of calls on a frame: a list of arrays and numbers."""
+"""Turns a task into a flat list of calls, for a small register machine.
+
+Each call of the task gets a frame: a list of registers, which hold its arrays and numbers. A step
+is a function, and a getter that takes its arguments from the frame.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +26,11 @@ from aioflow.graphs.passes.fusion import Region
 from aioflow.graphs.passes.memory_planner import MemoryPlanner
 from aioflow.tensor import Layout, Scalar, Spec, kernels, layout
 
-Instruction = tuple[Callable[..., object], Callable[[Frame], Sequence[Any]]]
+Step = tuple[Callable[..., object], Callable[[Frame], Sequence[Any]]]
 
 
 class LoweredTask:
-    """The frame starts with the arrays of `ports`, the slots that the task shares with others."""
+    """The first registers of its frame hold the arrays of `shared_slots`, which outlive it."""
 
     def __init__(
         self, regions: Sequence[Region], shared_slots: Sequence[Slot], backend: Backend
@@ -34,22 +38,21 @@ class LoweredTask:
         nodes, shared = [node for region in regions for node in region.nodes], set(shared_slots)
         self.device = regions[0].device
         self.regions, self.shared_slots = regions, shared_slots
-        self.calls: list[Instruction] = []
         self.units = _units(regions, shared, backend)
-        self.starts: list[int] = []  # of each unit's calls, and the end of the last
-        self.random_keys: list[
-            tuple[int, int]
-        ] = []  # places in the frame, and the keys to put there
-        self._frame: Frame = [None] * len(self.shared_slots)
-        self._bases = {slot: place for place, slot in enumerate(self.shared_slots)}
-        self._block = self._new_place()  # the workspace's
-        self.notes = self._new_place()  # a dict for what a backend keeps with the workspace
-        self._guarded: dict[int, Instruction] = {}  # calls again, under their traced `errstate`
-        self._scratch: dict[int, Scratch] = {}
-        self._allocations: set[int] = set()  # these two list calls
+        self.calls: list[Step] = []
+        self.starts: list[int] = []  # where each unit's calls begin, and where the last one's end
+        self.random_keys: list[tuple[int, int]] = []  # a register, and which key goes into it
+        self._frame: Frame = [None] * len(shared_slots)
+        self._slot_registers = {slot: at for at, slot in enumerate(shared_slots)}
+        self._workspace_register = self._new_register()
+        self.backend_state = self._new_register()  # holds a dict that lasts as the workspace does
+        self._planned: dict[tuple[Slot, Any], int] = {}  # registers of temporaries, by their view
+        self._view_registers: dict[Slot, list[int]] = {}  # of the other slots
+        self._scratch: dict[int, Scratch] = {}  # by register
+        # These three go by the index in `calls`.
+        self._under_errstate: dict[int, Step] = {}
+        self._allocations: set[int] = set()
         self._releases: set[int] = set()
-        self._planned: dict[tuple[Slot, Any], int] = {}
-        self._loose_views: dict[Slot, list[int]] = {}
         self._planner = MemoryPlanner()
         # A user's op may keep its arguments, so they must not be in memory that is used again.
         unplanned = shared | {
@@ -63,162 +66,176 @@ class LoweredTask:
         last_uses = {slot: unit for unit in self.units for slot in unit.slots}
         for unit in self.units:
             self.starts.append(len(self.calls))
-            spent = [slot for slot in unit.slots if last_uses[slot] is unit and slot not in shared]
-            self._add(unit, spent)
+            dying = [slot for slot in unit.slots if last_uses[slot] is unit and slot not in shared]
+            self._add(unit, dying)
         self.starts.append(len(self.calls))
         self.nbytes = self._planner.nbytes
-        # The same work in fewer calls, each with the units that it covers.
-        self.batched_calls: list[Instruction] = []
-        self.covered: list[range] = []
-        self._join_stretches(backend)
+        # The same work in fewer calls. A task runs these until one fails, and then `calls`.
+        self.batched_calls: list[Step] = []
+        self.units_of_batched_call: list[range] = []
+        self._batch_calls(backend)
         self.interruptible = any(_is_interpreted(function) for function, _ in self.batched_calls)
 
-    def base(self, slot: Slot) -> int:
-        """The place of a slot that is not planned."""
-        if slot not in self._bases:
-            self._bases[slot] = self._new_place()
-        return self._bases[slot]
+    def slot_register(self, slot: Slot) -> int:
+        """The register of a slot that is not in the workspace."""
+        if slot not in self._slot_registers:
+            self._slot_registers[slot] = self._new_register()
+        return self._slot_registers[slot]
 
     def array_of(self, slot: Slot, frame: Frame) -> Array:
         if not slot.planned:
-            return frame[self._bases[slot]]
+            return frame[self._slot_registers[slot]]
         spec, start = slot.spec, self._planner.offsets[slot]
-        return frame[self._block][start : start + spec.nbytes].view(spec.dtype).reshape(spec.shape)
+        return (
+            frame[self._workspace_register][start : start + spec.nbytes]
+            .view(spec.dtype)
+            .reshape(spec.shape)
+        )
 
-    def calls_of(self, units: range) -> list[Instruction]:
-        return [self._guarded.get(at, self.calls[at]) for at in self._numbers(units)]
+    def calls_of(self, units: range) -> list[Step]:
+        return [self._under_errstate.get(at, self.calls[at]) for at in self._call_indices(units)]
 
-    def allocations_of(self, units: range) -> list[Instruction]:
-        return [self.calls[at] for at in self._numbers(units) if at in self._allocations]
+    def allocations_of(self, units: range) -> list[Step]:
+        return [self.calls[at] for at in self._call_indices(units) if at in self._allocations]
 
-    def kernel_calls_of(self, units: range) -> list[Instruction]:
-        """Their calls but for those that allocate and release, and under no `errstate`."""
-        numbers = self._numbers(units)
-        left_out = self._allocations.intersection(numbers) | self._releases.intersection(numbers)
-        return [self.calls[at] for at in numbers if at not in left_out]
+    def kernel_calls_of(self, units: range) -> list[Step]:
+        """The calls that compute, without allocations, releases or an `errstate`."""
+        indices = self._call_indices(units)
+        left_out = self._allocations.intersection(indices) | self._releases.intersection(indices)
+        return [self.calls[at] for at in indices if at not in left_out]
 
     def new_frame(self, block: Array) -> Frame:
-        """A frame with its temporaries in `block`, of which each call takes a copy."""
+        """A frame with its temporaries in `block`, as a template that each call copies."""
         frame = self._frame.copy()
-        frame[self._block], frame[self.notes] = block, {}
-        for (slot, view), place in self._planned.items():
-            frame[place] = apply_view(self.device, self.array_of(slot, frame), view)
-        for place, scratch in self._scratch.items():
-            frame[place] = self.device._empty((scratch.size,), scratch.dtype)
-            frame[place][...] = 0
+        frame[self._workspace_register], frame[self.backend_state] = block, {}
+        for (slot, view), register in self._planned.items():
+            frame[register] = apply_view(self.device, self.array_of(slot, frame), view)
+        for register, scratch in self._scratch.items():
+            frame[register] = self.device._empty((scratch.size,), scratch.dtype)
+            frame[register][...] = 0
         return frame
 
-    def _numbers(self, units: range) -> range:
+    def _call_indices(self, units: range) -> range:
         return range(self.starts[units.start], self.starts[units.stop])
 
-    def _join_stretches(self, backend: Backend) -> None:
+    def _batch_calls(self, backend: Backend) -> None:
         start = 0
         for can_batch, group in itertools.groupby(self.units, backend.can_batch):
-            covered = range(start, start := start + len(list(group)))
-            batched_call = backend.batched_call(covered, self) if can_batch else None
-            if batched_call is None:
-                for at in covered:
+            units = range(start, start := start + len(list(group)))
+            batched = backend.batched_call(units, self) if can_batch else None
+            if batched is None:
+                for at in units:
                     self.batched_calls += (calls := self.calls_of(range(at, at + 1)))
-                    self.covered += [range(at, at + 1)] * len(calls)
+                    self.units_of_batched_call += [range(at, at + 1)] * len(calls)
                 continue
-            calls = [*self.allocations_of(covered), (batched_call, frame_ops.whole_frame)]
-            calls += [self.calls[at] for at in self._numbers(covered) if at in self._releases]
+            calls = [*self.allocations_of(units), (batched, frame_ops.whole_frame)]
+            calls += [self.calls[at] for at in self._call_indices(units) if at in self._releases]
             self.batched_calls += calls
-            self.covered += [covered] * len(calls)
+            self.units_of_batched_call += [units] * len(calls)
 
-    def _add(self, unit: Unit, spent: list[Slot]) -> None:
+    def _add(self, unit: Unit, dying: list[Slot]) -> None:
+        """Append a unit's calls. `dying` are the temporaries that it is the last to use."""
         node = unit.nodes[0]
-        made = {ref.slot for each in unit.nodes for ref in each.targets[: each.num_results]}
+        created = {ref.slot for each in unit.nodes for ref in each.targets[: each.num_results]}
         for slot in unit.slots:
-            if slot not in made:
+            if slot not in created:
                 continue
             if not slot.planned:
                 if unit.call is not None:
                     self._allocations.add(len(self.calls))
                     self._allocate(slot)
             else:
-                over = self._to_write_over(unit, spent)
-                self._planner.place(slot, over)
-                if over is not None:
-                    spent.remove(over)
+                reused = self._reusable_operand(unit, dying)
+                self._planner.place(slot, reused)
+                if reused is not None:
+                    dying.remove(reused)
         if unit.call is None:
             function = node.with_errstate(node.function)
-            get_arguments = register_getter([self._place(each) for each in node.operands])
-            self._on_frame(_assign, self.base(node.targets[0].slot), function, get_arguments)
+            get_arguments = register_getter([self._register_for(each) for each in node.operands])
+            self._add_frame_op(
+                _assign, self.slot_register(node.targets[0].slot), function, get_arguments
+            )
         else:
             function, arguments = unit.call
-            get_arguments = register_getter([self._place(each) for each in arguments])
+            get_arguments = register_getter([self._register_for(each) for each in arguments])
             if len(unit.nodes) == 1 and node.errstate:
-                self._guarded[len(self.calls)] = node.with_errstate(function), get_arguments
+                self._under_errstate[len(self.calls)] = node.with_errstate(function), get_arguments
             self.calls.append((function, get_arguments))
-        for slot in spent:
+        for slot in dying:
             if not slot.planned:
                 self._releases.add(len(self.calls))
-                self._on_frame(
-                    frame_ops.forget, [self.base(slot), *self._loose_views.get(slot, ())]
+                self._add_frame_op(
+                    frame_ops.clear, [self.slot_register(slot), *self._view_registers.get(slot, ())]
                 )
             else:
                 self._planner.release(slot)
 
     def _allocate(self, slot: Slot) -> None:
-        spec, place = slot.spec, self.base(slot)
+        spec, register = slot.spec, self.slot_register(slot)
         if self.device is CPU and spec.nbytes < POOLED_BYTES:
-            self._on_frame(frame_ops.allocate_small, place, spec.shape, spec.dtype)
+            self._add_frame_op(frame_ops.allocate_small, register, spec.shape, spec.dtype)
         else:
-            self._on_frame(_allocate, place, spec)
+            self._add_frame_op(_allocate, register, spec)
 
-    def _to_write_over(self, unit: Unit, spent: list[Slot]) -> Slot | None:
-        """An operand of a lone elementwise op that is not needed again: it is in the cache."""
+    def _reusable_operand(self, unit: Unit, dying: list[Slot]) -> Slot | None:
+        """An operand that a lone elementwise op can overwrite with its result, saving cache."""
         node = unit.nodes[0]
         if len(unit.nodes) == 1 and node.kind is Kind.ELEMENTWISE and node.num_results:
             for ref in node.refs:
                 if (
                     ref[1:] == node.targets[0][1:]
-                    and ref.slot in spent
+                    and ref.slot in dying
                     and ref.slot.planned
                     and all(other == ref for other in node.refs if other.slot is ref.slot)
                 ):
                     return ref.slot
         return None
 
-    def _place(self, operand: Operand) -> int:
+    def _register_for(self, operand: Operand) -> int:
         if type(operand) is Scalar:
-            return self._new_place(operand.array)
+            return self._new_register(operand.array)
         if type(operand) is RandomKey:
-            self.random_keys.append((self._new_place(), operand.position))
+            self.random_keys.append((self._new_register(), operand.position))
             return self.random_keys[-1][0]
         if type(operand) is Scratch:
-            self._scratch[place := self._new_place()] = operand
-            return place
+            self._scratch[register := self._new_register()] = operand
+            return register
         assert type(operand) is Ref
         slot, view = operand.slot, operand.view
         if slot.planned:
             if (slot, view) not in self._planned:
-                self._planned[slot, view] = self._new_place()
+                self._planned[slot, view] = self._new_register()
             return self._planned[slot, view]
         if view is None:
-            return self.base(slot)
-        place = self._new_place()
-        self._loose_views.setdefault(slot, []).append(place)
+            return self.slot_register(slot)
+        register = self._new_register()
+        self._view_registers.setdefault(slot, []).append(register)
         shape = slot.spec.shape or ()
         if len(shape) == 2 and view == layout.permute(layout.contiguous(shape), (1, 0)):
-            self._on_frame(frame_ops.transpose, place, self.base(slot))  # a quarter of the time
+            self._add_frame_op(
+                frame_ops.transpose, register, self.slot_register(slot)
+            )  # 4x as fast
         elif self.device is CPU and type(view) is Layout and slot.spec.dtype is not None:
             size = slot.spec.dtype.itemsize
             start, strides = view.offset * size, tuple(size * each for each in view.strides)
-            self._on_frame(
-                frame_ops.view_on_cpu, place, self.base(slot), view.shape, start, strides
+            self._add_frame_op(
+                frame_ops.view_on_cpu,
+                register,
+                self.slot_register(slot),
+                view.shape,
+                start,
+                strides,
             )
         else:
-            self._on_frame(_take_view, place, self.base(slot), self.device, view)
-        return place
+            self._add_frame_op(_take_view, register, self.slot_register(slot), self.device, view)
+        return register
 
-    def _new_place(self, value: Any = None) -> int:
+    def _new_register(self, value: Any = None) -> int:
         self._frame.append(value)
         return len(self._frame) - 1
 
-    def _on_frame(self, function: Callable[..., None], *settled: Any) -> None:
-        self.calls.append((partial(function, *settled), frame_ops.whole_frame))
+    def _add_frame_op(self, function: Callable[..., None], *bound: Any) -> None:
+        self.calls.append((partial(function, *bound), frame_ops.whole_frame))
 
 
 def apply_view(device: Device, array: Array, view: DynamicView | Layout | None) -> Array:
@@ -246,26 +263,29 @@ def _units(regions: Sequence[Region], shared: Set[Slot], backend: Backend) -> li
     return units
 
 
-def register_getter(places: Sequence[int]) -> Callable[[Frame], Sequence[Any]]:
-    if len(places) > 1:
-        return itemgetter(*places)
-    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+def register_getter(registers: Sequence[int]) -> Callable[[Frame], Sequence[Any]]:
+    if len(registers) > 1:
+        return itemgetter(*registers)
+    return itemgetter(slice(registers[0], registers[0] + 1) if registers else slice(0))
 
 
 def _is_interpreted(function: Any) -> bool:
+    """Whether it is Python code, in which a signal handler can run."""
     function = function.func if isinstance(function, partial) else function
     return not isinstance(function, (BuiltinFunctionType, MethodDescriptorType, np.ufunc))
 
 
-def _allocate(place: int, spec: Spec, frame: Frame) -> None:
-    frame[place] = kernels.allocate(spec)
+def _allocate(register: int, spec: Spec, frame: Frame) -> None:
+    frame[register] = kernels.allocate(spec)
 
 
-def _assign(place: int, function: Callable[..., Array], get_arguments: Any, frame: Frame) -> None:
-    frame[place] = function(*get_arguments(frame))
+def _assign(
+    register: int, function: Callable[..., Array], get_arguments: Any, frame: Frame
+) -> None:
+    frame[register] = function(*get_arguments(frame))
 
 
 def _take_view(
-    place: int, base: int, device: Device, view: DynamicView | Layout, frame: Frame
+    register: int, slot_register: int, device: Device, view: DynamicView | Layout, frame: Frame
 ) -> None:
-    frame[place] = apply_view(device, frame[base], view)
+    frame[register] = apply_view(device, frame[slot_register], view)

@@ -10,7 +10,7 @@ _ALIGNMENT = 256
 
 
 class MemoryPlanner:
-    """Gives each slot an offset, reusing the places of those that have been released."""
+    """Gives each slot an offset, reusing the space of those that have been released."""
 
     def __init__(self) -> None:
         self.offsets: dict[Slot, int] = {}
@@ -18,7 +18,7 @@ class MemoryPlanner:
         self._free: list[tuple[int, int]] = []  # starts and ends, in order
 
     def place(self, slot: Slot, over: Slot | None = None) -> None:
-        """With `over`, it takes the place of that slot, which has its size and is not released."""
+        """With `over`, it takes over the space of that slot, which has the same size."""
         if over is not None:
             self.offsets[slot] = self.offsets[over]
             return

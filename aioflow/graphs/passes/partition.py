@@ -1,7 +1,8 @@
-"""Cuts regions into tasks, each one instruction, so that independent heavy branches overlap.
+"""Splits regions into tasks, each one instruction, so that independent heavy branches overlap.
 
-Every region hangs from the predecessor that would end last. At each fork of that tree the heaviest
-limb goes on, and another becomes a branch of its own if it is worth handing to a second stream.
+Taking as each region's parent the predecessor that would finish last gives a tree. At each fork
+the costliest child continues its parent's branch. Another starts a new branch if its subtree costs
+enough to be worth a second stream.
 """
 
 from __future__ import annotations
@@ -38,15 +39,16 @@ class Task:
 
 def partition(regions: Sequence[Region], backend_of: Callable[[Device], Backend]) -> list[Task]:
     """The tasks, in an order to issue them."""
-    branches = _branches({each: _cost(each, backend_of(each.device)) for each in regions})
-    # Work is also kept apart by the call-outs that it waits for, so the rest can overlap those.
-    awaited: dict[Region, int] = {}
+    branches = _assign_branches({each: _cost(each, backend_of(each.device)) for each in regions})
+    # Regions that wait for different call-outs (a bit each) get different tasks, so that work which
+    # does not need a collective can overlap it.
+    call_outs_before: dict[Region, int] = {}
     groups: dict[Region, Hashable] = {}
     for index, region in enumerate(regions):
-        awaited[region] = region.calls_out << index
+        call_outs_before[region] = region.calls_out << index
         for earlier in region.predecessors:
-            awaited[region] |= awaited[earlier]
-        own = branches[region], region.device, awaited[region]
+            call_outs_before[region] |= call_outs_before[earlier]
+        own = branches[region], region.device, call_outs_before[region]
         groups[region] = region if region.calls_out else own
     needed_elsewhere = {
         earlier
@@ -68,45 +70,56 @@ def partition(regions: Sequence[Region], backend_of: Callable[[Device], Backend]
         task.regions.append(region)
         task.predecessors |= predecessors - {task}
         task_of[region] = task
-        if region not in needed_elsewhere:
+        if region not in needed_elsewhere:  # or else its task ends here, to release the waiter
             open_tasks[group] = task
     return tasks
 
 
-def _branches(costs: dict[Region, float]) -> dict[Region, int]:
-    regions, weights = list(costs), dict(costs)
-    ends: dict[Region, tuple[float, int]] = {}
+def _assign_branches(costs: dict[Region, float]) -> dict[Region, int]:
+    regions, subtree_costs = list(costs), dict(costs)
+    finish_times: dict[Region, tuple[float, int]] = {}
     parents: dict[Region, Region | None] = {}
     for index, region in enumerate(regions):
-        parent = parents[region] = max(region.predecessors, key=ends.__getitem__, default=None)
-        ends[region] = weights[region] + (0 if parent is None else ends[parent][0]), index
-    heirs: dict[Region | None, Region] = {}
+        parent = parents[region] = max(
+            region.predecessors, key=finish_times.__getitem__, default=None
+        )
+        finish_times[region] = (
+            subtree_costs[region] + (0 if parent is None else finish_times[parent][0]),
+            index,
+        )
+    costliest_child: dict[Region | None, Region] = {}
     for region in reversed(regions):
         parent = parents[region]
         if parent is not None:
-            weights[parent] += weights[region]
-        if parent not in heirs or weights[region] >= weights[heirs[parent]]:
-            heirs[parent] = region
+            subtree_costs[parent] += subtree_costs[region]
+        if (
+            parent not in costliest_child
+            or subtree_costs[region] >= subtree_costs[costliest_child[parent]]
+        ):
+            costliest_child[parent] = region
     branches: dict[Region | None, int] = {}
     count = 0
     for region in regions:
         parent = parents[region]
-        if heirs[parent] is not region and weights[region] >= _MIN_BRANCH_MICROSECONDS:
+        if (
+            costliest_child[parent] is not region
+            and subtree_costs[region] >= _MIN_BRANCH_MICROSECONDS
+        ):
             count += 1
             branches[region] = count
         elif parent in branches:
             branches[region] = branches[parent]
-        elif parent is None and heirs[None] is region:
+        elif parent is None and costliest_child[None] is region:
             branches[region] = 0
-    # What is left is light, and starts from nothing: it goes with the first that needs it.
-    wanted: dict[Region, int] = {}
+    # The rest are cheap subtrees with no predecessor. Each joins the first branch that uses it.
+    branch_of_user: dict[Region, int] = {}
     for region in reversed(regions):
-        branch = branches.setdefault(region, wanted.get(region, 0))
-        wanted.update(dict.fromkeys(region.predecessors, branch))
+        branch = branches.setdefault(region, branch_of_user.get(region, 0))
+        branch_of_user.update(dict.fromkeys(region.predecessors, branch))
     return {region: branches[region] for region in regions}
 
 
 def _cost(region: Region, backend: Backend) -> float:
     if region.nodes[0].kind is Kind.CUSTOM:
-        return _MIN_BRANCH_MICROSECONDS  # it could take any time
+        return _MIN_BRANCH_MICROSECONDS  # its cost is unknown, so assume that it is high
     return 0 if region.calls_out else backend.estimate_microseconds(region.nodes)

@@ -25,9 +25,12 @@ def eliminate_dead_code(nodes: Sequence[Node], results: Sequence[Ref]) -> list[N
 def eliminate_common_subexpressions(
     nodes: Sequence[Node], results: Sequence[Ref]
 ) -> tuple[list[Node], list[Ref]]:
-    """Only slots that are written once are merged, and never two that the caller gets."""
+    """The remaining nodes, and the results with their slots renamed.
+
+    Only slots that are written once are merged, and never two results, which must not share memory.
+    """
     writes_left = Counter(each.slot for node in nodes for each in node.targets)
-    single = {slot for slot, count in writes_left.items() if count == 1}
+    written_once = {slot for slot, count in writes_left.items() if count == 1}
     returned = {each.slot for each in results}
     merged: dict[Slot, Slot] = {}
     seen: dict[Hashable, Slot] = {}
@@ -40,10 +43,10 @@ def eliminate_common_subexpressions(
     for node in nodes:
         if any(each.slot in merged for each in node.refs):
             node.set_operands([renamed(each) for each in node.operands])
-        if node.cse_key is not None and (slot := node.targets[0].slot) in single:
-            same = _copied(node, writes_left) if slot not in returned else None
-            key = node.cse_key, *[_value(each, writes_left) for each in node.operands]
-            same = same or _remembered(seen, key, slot)
+        if node.cse_key is not None and (slot := node.targets[0].slot) in written_once:
+            same = _source_of_copy(node, writes_left) if slot not in returned else None
+            key = node.cse_key, *[_value_key(each, writes_left) for each in node.operands]
+            same = same or _first_with_key(seen, key, slot)
             if same is not slot and not (slot in returned and same in returned):
                 merged[slot] = same
                 if slot in returned:
@@ -55,8 +58,8 @@ def eliminate_common_subexpressions(
     return kept, [renamed(each) for each in results]
 
 
-def _copied(node: Node, writes_left: Counter[Slot]) -> Slot | None:
-    """The slot of which `node` makes a plain copy, if that never changes again."""
+def _source_of_copy(node: Node, writes_left: Counter[Slot]) -> Slot | None:
+    """The slot of which `node` makes a plain copy, if nothing writes to that slot later."""
     if node.kind is Kind.ELEMENTWISE and node.op in (OPS["copy"], OPS["astype"]) and node.refs:
         source, target = node.refs[0], node.targets[0]
         if source.view is None and source[2:] == target[2:] and not writes_left[source.slot]:
@@ -64,7 +67,8 @@ def _copied(node: Node, writes_left: Counter[Slot]) -> Slot | None:
     return None
 
 
-def _value(operand: Operand, writes_left: Counter[Slot]) -> Hashable:
+def _value_key(operand: Operand, writes_left: Counter[Slot]) -> Hashable:
+    """Equal for equal values. The count of writes to come tells a slot's versions apart."""
     if type(operand) is Ref:
         return operand, writes_left[operand.slot]
     if type(operand) is Scalar:
@@ -72,8 +76,8 @@ def _value(operand: Operand, writes_left: Counter[Slot]) -> Hashable:
     return operand
 
 
-def _remembered(seen: dict[Hashable, Slot], key: Hashable, slot: Slot) -> Slot:
+def _first_with_key(seen: dict[Hashable, Slot], key: Hashable, slot: Slot) -> Slot:
     try:
         return seen.setdefault(key, slot)
-    except TypeError:  # a user's op takes any argument
+    except TypeError:  # an `@af.op` may have an unhashable argument
         return slot

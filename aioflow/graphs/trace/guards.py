@@ -1,7 +1,7 @@
-"""Tells at each call whether what a graph's function read when it was traced is still there.
+"""Checks at each call that the values which a traced function read have not changed.
 
-The test is generated as Python source, a line or two for each place, which spares each call a
-loop over them. It holds no container and no model, so it keeps neither alive.
+A guard is generated as Python code, a line or two for each source, which is faster than a loop
+over them. It holds no container and no model, so it keeps neither alive.
 """
 
 from __future__ import annotations
@@ -20,18 +20,20 @@ from aioflow.tensor import Buffer, Tensor
 
 
 class Change(NamedTuple):
+    """Why a guard failed: which source changed, and the line that reads it."""
+
     label: str
     where: str
-    may_revert: bool  # as a flag may, but not a tensor that was replaced
+    may_revert: bool  # True for a flag or a number, whose earlier trace is then worth keeping
 
 
-Guard = Callable[[Any], Change | None]  # gets the function
+Guard = Callable[[Any], Change | None]  # called with the traced function
 
 
 def record_with_guard(
     name: str, sources: Sequence[Source], record: Callable[[], Recording]
 ) -> tuple[Recording, Guard | None]:
-    """Record a function, and guard its `places`. There is no guard if there is nothing to test."""
+    """Record a function, and guard its `sources`. The guard is None if none can change."""
     recording = record()
     captured = {buffer for buffer, slot in recording.slots.items() if slot.captured is not None}
     now: dict[Source, Any] = {}
@@ -40,16 +42,19 @@ def record_with_guard(
             source.value if source.parent is None else read(now[source.parent], source.step)
         )
     changed = [each for each in sources if not _is_unchanged(each, now[each])]
-    if rebound := [each for each in changed if _is_among(each.value, captured)]:
-        _refuse(name, rebound)
-    # As in `self.total += loss`, from 0. A second trace shows whether the next call would read it.
-    blank = [each for each in changed if each.value is MISSING or isinstance(each.value, PLAIN)]
-    varying = _varying(recording) if blank else set()
-    if started := [each for each in blank if _is_among(now[each], varying)]:
+    if rebound := [each for each in changed if _is_tensor_in(each.value, captured)]:
+        _refuse_rebinding(name, rebound)
+    # The function may have stored a placeholder where there was no tensor, as `self.total += loss`
+    # does to a 0. That is an error only if the next call reads it, which a second trace shows.
+    was_not_tensor = [
+        each for each in changed if each.value is MISSING or isinstance(each.value, PLAIN)
+    ]
+    varying = _varying_buffers(recording) if was_not_tensor else set()
+    if became_tensor := [each for each in was_not_tensor if _is_tensor_in(now[each], varying)]:
         try:
             record()
         except TraceError:
-            _refuse(name, started)
+            _refuse_rebinding(name, became_tensor)
     return recording, _guard(sources, now, changed, captured)
 
 
@@ -57,10 +62,10 @@ def _guard(
     sources: Sequence[Source], now: dict[Source, Any], changed: list[Source], captured: set[Buffer]
 ) -> Guard | None:
     for source in changed:
-        if source.matters and isinstance(now[source], PLAIN):  # it counts its steps, say
+        if source.is_used and isinstance(now[source], PLAIN):  # such as a step count
             change = Change(source.label, source.where, may_revert=False)
-            return lambda _: change
-    # The rest of what the function changes is its output, such as a log or a count of its traces.
+            return lambda _: change  # the function itself changes what it reads: always retrace
+    # Whatever else the function changes is only output, such as a log, and is not guarded.
     outputs = set(changed)
     kept: dict[Source, None] = {}
     for source in sources:
@@ -68,15 +73,15 @@ def _guard(
         if (source.parent is None or source.parent in kept) and (source not in outputs or is_dict):
             kept[source] = None
             source.length = None if source in outputs else source.length
-    return _Source(list(kept), captured).compiled()
+    return _GuardBuilder(list(kept), captured).build()
 
 
-class _Source:
+class _GuardBuilder:
     def __init__(self, sources: list[Source], captured: set[Buffer]) -> None:
         self._captured = captured
-        self._constants: dict[str, Any] = {"MISSING": MISSING, "alike": _alike}
+        self._constants: dict[str, Any] = {"MISSING": MISSING, "alike": _same_value}
         self._lines = ["def guard(v0):", " try:"]
-        self._changes: dict[int, Change] = {}  # by line
+        self._changes: dict[int, Change] = {}  # by line number in the generated code
         needed: set[Source | None] = set()
         for source in reversed(sources):
             if source in needed or not source.fixed:
@@ -88,13 +93,13 @@ class _Source:
             if source in needed:
                 self._add(source)
 
-    def compiled(self) -> Guard | None:
+    def build(self) -> Guard | None:
         if not self._changes:
             return None
         ending = [" except Exception as error:", "  return changes[error.__traceback__.tb_lineno]"]
         scope: dict[str, Any] = self._constants | {"changes": self._changes}
         exec(compile("\n".join([*self._lines, *ending]), "<graph guard>", "exec"), scope)
-        guard: Guard = scope.pop("guard")  # or the two would be a cycle
+        guard: Guard = scope.pop("guard")  # or it would be in a cycle with its globals
         return guard
 
     def _add(self, source: Source) -> None:
@@ -126,14 +131,14 @@ class _Source:
 
     def _differs(self, source: Source, name: str) -> str:
         value = source.value
-        if value is MISSING or _is_among(value, self._captured):
+        if value is MISSING or _is_tensor_in(value, self._captured):
             return f"{name} is not {self._constant(value)}"
         if isinstance(value, (*PLAIN, set, frozenset)):
             old = self._constant(set(value) if type(value) is set else value)
             return f"{name} is not {old} and not alike({name}, {old})"
         other_type = f"type({name}) is not {self._constant(type(value))}"
         if type(value) is Tensor:  # no op reads it, so at most its shape or dtype mattered
-            return f"{self._constant(_form)}({name}) != {self._constant(_form(value))}"
+            return f"{self._constant(_metadata)}({name}) != {self._constant(_metadata(value))}"
         if (first := self._seen.setdefault(id(value), name)) != name:
             return f"{name} is not {first}"
         if isinstance(value, CONTAINERS):
@@ -153,13 +158,13 @@ class _Source:
         return name
 
 
-def _alike(one: Any, other: Any) -> bool:
+def _same_value(one: Any, other: Any) -> bool:
     if type(one) is not type(other):
         return False
     return repr(one) == repr(other) if isinstance(one, (float, complex)) else bool(one == other)
 
 
-def _form(tensor: Tensor) -> tuple[Any, ...]:
+def _metadata(tensor: Tensor) -> tuple[Any, ...]:
     spec = tensor._spec
     return spec.shape, spec.dtype, spec.device
 
@@ -167,15 +172,15 @@ def _form(tensor: Tensor) -> tuple[Any, ...]:
 def _is_unchanged(source: Source, now: Any) -> bool:
     if source.length is not None:
         return type(now) is type(source.value) and len(now) == source.length
-    return now is source.value or (isinstance(now, PLAIN) and _alike(now, source.value))
+    return now is source.value or (isinstance(now, PLAIN) and _same_value(now, source.value))
 
 
-def _is_among(value: Any, buffers: set[Buffer]) -> bool:
+def _is_tensor_in(value: Any, buffers: set[Buffer]) -> bool:
     return type(value) is Tensor and value._buffer in buffers
 
 
-def _varying(recording: Recording) -> set[Buffer]:
-    """The stand-ins that depend on an argument or a random draw, or are updated."""
+def _varying_buffers(recording: Recording) -> set[Buffer]:
+    """The placeholders that depend on an argument or a random draw, or are updated."""
     slots = set(recording.arguments)
     for node in recording.build_nodes():
         random_keys = RandomKey in map(type, node.operands)
@@ -184,8 +189,8 @@ def _varying(recording: Recording) -> set[Buffer]:
     return {buffer for buffer, slot in recording.slots.items() if slot in slots}
 
 
-def _refuse(name: str, sources: Sequence[Source]) -> NoReturn:
-    _put_back(sources)
+def _refuse_rebinding(name: str, sources: Sequence[Source]) -> NoReturn:
+    _restore(sources)
     label = sources[0].label
     raise TraceError(
         f"graph {name!r} reads {label} at {sources[0].where} and then replaces it, which a replay "
@@ -193,8 +198,8 @@ def _refuse(name: str, sources: Sequence[Source]) -> NoReturn:
     ) from None
 
 
-def _put_back(sources: Sequence[Source]) -> None:
-    """Or a refused trace would leave stand-ins, which have no values, in a model."""
+def _restore(sources: Sequence[Source]) -> None:
+    """Undo the function's assignments, which would leave placeholders in the user's model."""
     for source in sources:
         while (parent := source.parent) is not None:
             owner, (kind, key) = parent.value, source.step

@@ -1,8 +1,11 @@
-"""Finds the places, other than its arguments, from which a function may read a value.
+"""Finds the sources, other than its arguments, from which a function may read a value.
 
-It follows the paths in the function's code, such as `self.params["w"]`, and goes on into the user's
-functions and methods that it meets. An object at the end of a path escapes: it may end up in any
-local variable, so every path from a local variable is tried on it, and all its items count.
+A source is a global, a closure's variable, or an attribute or item of another source. The search
+follows the access paths in the function's bytecode, such as `self.params["w"]`, and goes on into
+the user's functions and methods that it meets.
+
+An object at the end of a path "escapes": it may end up in any local variable. So every path that
+starts at a local variable is tried on it, and all its items count as read.
 """
 
 from __future__ import annotations
@@ -35,18 +38,18 @@ _IMPLICIT_METHODS = "add bool call contains enter getattr getitem iter len matmu
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Source:
-    parent: Source | None  # None for the function, and for what lasts as long as its code
-    step: Step
+    parent: Source | None  # None for a root: the function, its globals, an argument, a method
+    step: Step  # how to read it from its parent
     value: Any
-    label: str
+    label: str  # for messages, such as `self.params["w"]`
     where: str  # the line that reads it
-    fixed: bool  # its parent settles its value
+    fixed: bool  # it cannot change unless its parent does
     length: int | None  # of a container
-    matters: bool = False  # it is read for more than to update it
+    is_used: bool = False  # False if it is read only to be updated, as in `self.calls += 1`
 
 
 def read(owner: Any, step: Step) -> Any:
-    """What is there now, or `MISSING`."""
+    """The value that `step` leads to from `owner`, or `MISSING`."""
     kind, key = step
     try:
         if kind == CELL:
@@ -75,9 +78,9 @@ class _Search:
         self.sources: dict[tuple[int, Step | None], Source] = {}
         self.pending: deque[Callable[[], None]] = deque()
         self._escaped: dict[int, Source] = {}
-        self._loose_paths: dict[tuple[tuple[Step, ...], bool], Path] = {}
-        self._entered: set[tuple[int, int]] = set()
-        self._first: dict[int, Source] = {}  # of each object, so that cycles end
+        self._local_paths: dict[tuple[tuple[Step, ...], bool], Path] = {}
+        self._scanned: set[tuple[int, int]] = set()
+        self._first: dict[int, Source] = {}  # the first source of each object, which ends cycles
 
     def root(self, value: Any, label: str) -> Source:
         source = Source(None, ("", None), value, label, "", True, None)
@@ -88,23 +91,23 @@ class _Search:
         if _is_opaque(value) or id(value) in self._escaped:
             return
         self._escaped[id(value)] = source
-        self.pending.append(partial(self._open, source))
+        self.pending.append(partial(self._expand, source))
         if not isinstance(value, (FunctionType, MethodType)):
-            for path in self._loose_paths.values():
+            for path in self._local_paths.values():
                 self.pending.append(partial(self._follow, source, path, False))
 
-    def _open(self, source: Source) -> None:
-        """Whatever calling it, or looping over it, may read."""
+    def _expand(self, source: Source) -> None:
+        """Follow whatever calling an escaped object, or looping over it, may read."""
         value = source.value
         if isinstance(value, FunctionType):
-            self._enter(source, None)
+            self._scan_function(source, None)
         elif isinstance(value, MethodType):
-            self._method(value.__func__, self._part(source, "__self__"))
+            self._method(value.__func__, self._fixed_attribute(source, "__self__"))
         elif isinstance(value, partial):
             for name in ("func", "args", "keywords"):
-                self.escape(self._part(source, name))
+                self.escape(self._fixed_attribute(source, name))
         elif _is_graph(value):
-            self.escape(self._part(source, "__wrapped__"))
+            self.escape(self._fixed_attribute(source, "__wrapped__"))
         elif isinstance(value, type):
             for each in _definitions(value, "__init__"):
                 self._method(each, None)
@@ -119,23 +122,23 @@ class _Search:
                     self.escape(self._child(source, (ITEM, key), source.where))
 
     def _method(self, method: Any, owner: Source | None) -> None:
-        """Something that a class defines."""
+        """Follow a method, property or the like of a class. `owner` is its `self`, if known."""
         if isinstance(method, staticmethod):
             method, owner = method.__func__, None
         elif isinstance(method, (classmethod, property, cached_property)) or _is_graph(method):
             names = ("__func__", "fget", "func", "__wrapped__")
             method = next(getattr(method, name) for name in names if hasattr(method, name))
         if isinstance(method, FunctionType) and not _is_library(method.__globals__.get("__name__")):
-            self._enter(self.root(method, method.__name__), owner)
+            self._scan_function(self.root(method, method.__name__), owner)
         elif owner is not None:
             self.escape(owner)
 
-    def _enter(self, source: Source, owner: Source | None) -> None:
+    def _scan_function(self, source: Source, owner: Source | None) -> None:
         function = source.value
         key = id(function), id(owner and owner.value)
-        if key in self._entered or _is_library(function.__globals__.get("__name__")):
+        if key in self._scanned or _is_library(function.__globals__.get("__name__")):
             return
-        self._entered.add(key)
+        self._scanned.add(key)
         code = function.__code__
         paths, assigned = reads_of(code)
         own = code.co_varnames[0] if owner is not None and code.co_argcount else None
@@ -144,7 +147,7 @@ class _Search:
         for name in ("__defaults__", "__kwdefaults__"):
             defaults = getattr(function, name) or ()
             if not all(map(_is_opaque, defaults.values() if type(defaults) is dict else defaults)):
-                self.escape(self._part(source, name))
+                self.escape(self._fixed_attribute(source, name))
         for path in paths:
             start, variable = None, path.variable
             if path.is_global:
@@ -159,19 +162,19 @@ class _Search:
             if start is not None:
                 self.pending.append(partial(self._follow, start, path, True))
             if not path.is_global and (start is None or variable in assigned):
-                self._add_loose(path, path.steps)
+                self._add_local_path(path, path.steps)
 
-    def _add_loose(self, path: Path, steps: tuple[Step, ...]) -> None:
-        while steps and steps[0][0] == ITEM:  # the items of what has escaped have too
+    def _add_local_path(self, path: Path, steps: tuple[Step, ...]) -> None:
+        while steps and steps[0][0] == ITEM:  # the items of an escaped object escape anyway
             steps = steps[1:]
-        if steps and (steps, path.updated) not in self._loose_paths:
-            path = self._loose_paths[steps, path.updated] = path._replace(steps=steps)
+        if steps and (steps, path.updated) not in self._local_paths:
+            path = self._local_paths[steps, path.updated] = path._replace(steps=steps)
             for source in self._escaped.values():
                 if not isinstance(source.value, (FunctionType, MethodType)):
                     self.pending.append(partial(self._follow, source, path, False))
 
-    def _follow(self, source: Source, path: Path, certain: bool) -> None:
-        """Unless it is `certain` that the path starts at this place, it may well not fit."""
+    def _follow(self, source: Source, path: Path, surely_applies: bool) -> None:
+        """Add the sources along `path`. Unless it `surely_applies`, it is only a guess."""
         for at, step in enumerate(path.steps):
             if _is_opaque(source.value):
                 break
@@ -180,22 +183,24 @@ class _Search:
                     self._follow(source, path._replace(steps=((ATTRIBUTE, name),)), False)
                 following = None
             elif step[0] == ATTRIBUTE:
-                following = self._attribute(source, step[1], path.where, certain)
+                following = self._attribute(source, step[1], path.where, surely_applies)
             elif isinstance(source.value, CONTAINERS) and type(step[1]) in (int, str):
                 following = self._child(source, step, path.where)
             else:
                 following = None
                 self.escape(source)
             if following is None:
-                self._add_loose(path, path.steps[at + 1 :])
+                self._add_local_path(path, path.steps[at + 1 :])
                 return
             source = following
-        source.matters |= not path.updated
+        source.is_used |= not path.updated
         if not path.stored_into:
             self.escape(source)
 
-    def _attribute(self, source: Source, name: str, where: str, certain: bool) -> Source | None:
-        """None for one that is computed, or is not there."""
+    def _attribute(
+        self, source: Source, name: str, where: str, surely_applies: bool
+    ) -> Source | None:
+        """The source for a stored attribute. None for one that is computed, or is missing."""
         value = source.value
         definitions = _definitions(value if isinstance(value, type) else type(value), name)
         is_own = not isinstance(value, type) and name in _own_attributes(value)
@@ -204,7 +209,7 @@ class _Search:
             if hasattr(type(value), "__getattr__") or isinstance(value, ModuleType):
                 self.escape(source)
                 return None
-            return self._child(source, (ATTRIBUTE, name), where) if certain else None
+            return self._child(source, (ATTRIBUTE, name), where) if surely_applies else None
         stored = not hasattr(type(first), "__get__") or type(first) is MemberDescriptorType
         if stored or (is_own and not inspect.isdatadescriptor(first)):
             return self._child(source, (ATTRIBUTE, name), where)
@@ -213,7 +218,7 @@ class _Search:
             self._method(each, None if unbound else source)
         return None
 
-    def _part(self, source: Source, name: str) -> Source:
+    def _fixed_attribute(self, source: Source, name: str) -> Source:
         label = "self" if name == "__self__" else None
         part = self._child(source, (ATTRIBUTE, name), source.where, label)
         part.fixed = True
@@ -232,11 +237,12 @@ class _Search:
 
 
 def _is_library(module: Any) -> bool:
-    """Its code reads nothing of the user's but what it is given."""
+    """Whether the module's code can be assumed to read only what it is given."""
     return str(module).partition(".")[0] in _LIBRARIES
 
 
 def _is_opaque(value: Any) -> bool:
+    """Whether the search stops at this value."""
     if isinstance(value, ModuleType):
         return _is_library(value.__name__)
     if isinstance(value, type):
@@ -245,7 +251,7 @@ def _is_opaque(value: Any) -> bool:
 
 
 def _is_graph(value: Any) -> bool:
-    return type(value).__module__ == "aioflow.graphs.decorator"  # which imports this module
+    return type(value).__module__ == "aioflow.graphs.decorator"  # importing it would be a cycle
 
 
 def _definitions(kind: type, name: str) -> list[Any]:
