@@ -7,6 +7,7 @@ event loop the test issued it from.
 from __future__ import annotations
 
 import gc
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -92,6 +93,7 @@ class Account:
         if self._open_queues():
             drop_fixture_values()
         if self._open_queues():
+            _wait_for_workers_to_let_go()
             gc.collect()
         queues = sorted(self._open_queues(), key=lambda queue: queue.number)
         leaks += [f"{queue.describe()} is still open" for queue in queues]
@@ -113,6 +115,16 @@ class Account:
         return number > self._start[field] and not any(
             start[field] < number <= end[field] for start, end in self._excluded
         )
+
+
+def _wait_for_workers_to_let_go() -> None:
+    """A worker holds a failure for a moment after it has woken the waiter. The traceback leads to
+    the test's variables, and so may keep a stream or a graph open."""
+    deadline = time.monotonic() + get_options().shutdown_timeout
+    while time.monotonic() < deadline and any(
+        worker.busy_since and worker.current is None for worker in threads_of()
+    ):
+        time.sleep(0.001)
 
 
 def reset_around_pending_work() -> None:
