@@ -11,11 +11,19 @@ from aioflow.devices.interface import Array, DType, Shape
 from aioflow.fused import boxes_cpu, boxes_cuda, common
 from aioflow.tensor import Inputs, Op, Spec, Tensor, apply, as_tensors, issue_step, spec_of
 
-_COST_OF_A_ROW = 16  # 1,024 rows take less time than a round trip to a stream
+_COST_OF_A_ROW = 16  # low enough for 1,024 rows to run in the caller, which is faster
 
 
 def ciou(box1: Tensor, box2: Tensor, eps: float = 1e-7) -> Tensor:
-    """The complete IoU `[n]` of `[n, 4]` boxes, given as centre x, centre y, width and height."""
+    """The complete IoU `[n]` of `[n, 4]` boxes, given as centre x, centre y, width and height.
+
+        iou   = overlap / (w1 h1 + w2 h2 - overlap + eps)
+        v     = 4 / pi^2 (atan(w1 / h1) - atan(w2 / h2))^2
+        alpha = v / (v + 1 - iou + eps)
+        ciou  = iou - distance between centres^2 / (diagonal of the enclosing box^2 + eps) - alpha v
+
+    A box with no height has a finite value and gradient. If it has no width either, w / h is 0.
+    """
     return apply(CIOU, (box1, box2), {"eps": common.number("ciou", "eps", eps)})
 
 
@@ -24,8 +32,8 @@ def ciou_with_grad(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`ciou`, and the gradients of `sum(grad * ciou)` for `box1` and `box2`.
 
-    `grad` is a number, or a tensor of shape `[]` or `[n]`. The weight that trades the aspect ratio
-    off against the overlap is held constant.
+    `grad` is a number, or a tensor of shape `[]` or `[n]`. `alpha` is held constant. Where two
+    edges coincide, the gradient is split evenly between them, as in torch.
     """
     name = "ciou_with_grad"
     options: dict[str, Any] = {"eps": common.number(name, "eps", eps)}
@@ -38,7 +46,9 @@ def ciou_with_grad(
     inputs = Inputs(name, operands)
     plan = _PACKED.plan(inputs.device, inputs.operands, options)
     packed = plan.spec
-    if packed.shape is None:  # only an op can leave its shape to the data, and it has one result
+    if packed.shape is None:
+        # The number of rows depends on data, which only an op with a single result can handle.
+        # So that one packs the value and both gradients into nine columns.
         columns = apply(_PACKED, operands, options)
         return columns[:, 0], columns[:, 1:5], columns[:, 5:]
     rows = packed.shape[0]
@@ -66,7 +76,7 @@ def _compute_packed(device: Device, out: Array, *reads: Array, **options: float)
 
 
 def _packed_shape(box1: Shape, box2: Shape, weights: Shape = (), **_: float) -> Shape:
-    rows = common.shared_rows(box1, box2, 4)
+    rows = common.same_rows(box1, box2, 4)
     if weights not in ((), (rows,)):
         raise ValueError(f"grad must have shape () or ({rows},), not {weights}")
     return rows, 9
@@ -74,8 +84,8 @@ def _packed_shape(box1: Shape, box2: Shape, weights: Shape = (), **_: float) -> 
 
 def _dtype(box1: Array, box2: Array, *weights: Array, **_: float) -> DType:
     for each in weights:
-        common.shared_float(box1, each)
-    return common.shared_float(box1, box2)
+        common.same_float_dtype(box1, each)
+    return common.same_float_dtype(box1, box2)
 
 
 def _cost(result: Spec, box1: Spec, *_: Spec) -> int:
@@ -84,7 +94,7 @@ def _cost(result: Spec, box1: Spec, *_: Spec) -> int:
 
 CIOU = Op(
     "ciou",
-    lambda box1, box2, eps: (common.shared_rows(box1, box2, 4),),
+    lambda box1, box2, eps: (common.same_rows(box1, box2, 4),),
     _dtype,
     lambda device, out, box1, box2, eps: compute(device, [out], box1, box2, eps=eps),
     cost=_cost,

@@ -1,4 +1,4 @@
-"""Complete IoU on a GPU, a thread to a row. It follows `boxes_cpu` line by line."""
+"""Complete IoU on a GPU, one thread for each row. It follows `boxes_cpu` line by line."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ extern "C" __global__ void ciou(
 ) {
     const Real aspect_scale = 0.4052847345693511;  // 4 / pi^2
     FOR_EACH(i, n) {
-        Real size[2][2], gap[2], overlap[2], hull[2], apart[2], low_inside[2], high_inside[2];
+        Real size[2][2], gap[2], overlap[2], hull[2], offset[2], low_inside[2], high_inside[2];
         for (int axis = 0; axis < 2; axis++) {
             Real centre1 = box1[i * box1_row + axis * box1_column];
             Real centre2 = box2[i * box2_row + axis * box2_column];
@@ -33,17 +33,17 @@ extern "C" __global__ void ciou(
             gap[axis] = fmin(high1, high2) - fmax(low1, low2);
             overlap[axis] = fmax(gap[axis], Real(0));
             hull[axis] = fmax(high1, high2) - fmin(low1, low2);
-            apart[axis] = centre1 - centre2;
+            offset[axis] = centre1 - centre2;
             high_inside[axis] = sign(high2 - high1), low_inside[axis] = sign(low1 - low2);
         }
-        Real shared = overlap[0] * overlap[1];
-        Real area = size[0][0] * size[0][1] + size[1][0] * size[1][1] - shared + eps;
-        Real iou = shared / area;
+        Real intersection = overlap[0] * overlap[1];
+        Real area = size[0][0] * size[0][1] + size[1][0] * size[1][1] - intersection + eps;
+        Real iou = intersection / area;
         Real diagonal = hull[0] * hull[0] + hull[1] * hull[1] + eps;
-        Real distance = (apart[0] * apart[0] + apart[1] * apart[1]) / diagonal;
-        Real turn = atan(size[0][0] / (size[0][1] == 0 ? tiny : size[0][1]))
+        Real distance = (offset[0] * offset[0] + offset[1] * offset[1]) / diagonal;
+        Real angle_diff = atan(size[0][0] / (size[0][1] == 0 ? tiny : size[0][1]))
                   - atan(size[1][0] / (size[1][1] == 0 ? tiny : size[1][1]));
-        Real aspect = aspect_scale * turn * turn;
+        Real aspect = aspect_scale * angle_diff * angle_diff;
         Real alpha = aspect / (aspect + fmax(1 - iou, Real(0)) + eps);
         value[i * value_row] = iou - distance - alpha * aspect;
 #ifdef GRAD
@@ -52,18 +52,18 @@ extern "C" __global__ void ciou(
             T* out = box ? grad2 + i * grad2_row : grad1 + i * grad1_row;
             Real side = box ? -1 : 1;
             Real length = fmax(size[box][0] * size[box][0] + size[box][1] * size[box][1], tiny);
-            Real by_angle = -2 * aspect_scale * alpha * turn / length * side;
+            Real d_angle = -2 * aspect_scale * alpha * angle_diff / length * side;
             for (int axis = 0; axis < 2; axis++) {
-                Real by_gap = gap[axis] >= 0 ? (1 + iou) / area * overlap[1 - axis] : 0;
-                Real by_hull = 2 * distance / diagonal * hull[axis];
-                Real by_apart = -2 / diagonal * apart[axis];
-                Real even = (by_gap + by_hull) / 2, odd = (by_gap - by_hull) / 2;
-                Real by_centre = odd * (high_inside[axis] - low_inside[axis]) + by_apart;
-                Real by_size = odd * (high_inside[axis] + low_inside[axis]) / 2;
+                Real d_gap = gap[axis] >= 0 ? (1 + iou) / area * overlap[1 - axis] : 0;
+                Real d_hull = 2 * distance / diagonal * hull[axis];
+                Real d_offset = -2 / diagonal * offset[axis];
+                Real even = (d_gap + d_hull) / 2, odd = (d_gap - d_hull) / 2;
+                Real d_centre = odd * (high_inside[axis] - low_inside[axis]) + d_offset;
+                Real d_size = odd * (high_inside[axis] + low_inside[axis]) / 2;
                 Real across = size[box][1 - axis];
-                out[axis] = weight * side * by_centre;
-                out[axis + 2] = weight * (even + side * by_size - iou / area * across
-                                          + (axis ? -by_angle : by_angle) * across);
+                out[axis] = weight * side * d_centre;
+                out[axis + 2] = weight * (even + side * d_size - iou / area * across
+                                          + (axis ? -d_angle : d_angle) * across);
             }
         }
 #endif
@@ -78,7 +78,7 @@ _WEIGHTS = (
 
 
 def compute(results: list[Array], box1: Array, box2: Array, grad: Array, eps: float) -> None:
-    real = common.WORKING[box1.dtype].type
+    real = common.COMPUTE_DTYPES[box1.dtype].type
     arguments = [real(eps), np.finfo(real).tiny, box1, *steps(box1), box2, *steps(box2)]
     for each in results:
         arguments += each, steps(each)[0]

@@ -15,15 +15,15 @@ from aioflow.devices.interface import Array, DType, Shape
 from aioflow.runtime import parallel_for, type_name
 
 # The type that each supported dtype is computed in.
-WORKING: dict[DType, DType] = {
+COMPUTE_DTYPES: dict[DType, DType] = {
     np.dtype(np.float16): np.dtype(np.float32),
     np.dtype(np.float32): np.dtype(np.float32),
     np.dtype(np.float64): np.dtype(np.float64),
 }
 
-_PIECES_WORTH_SHARING = 8  # with fewer, passing the GIL about costs what a second core gains
+_MIN_PARALLEL_PIECES = 8  # with fewer, contention for the GIL costs what a second core gains
 
-quietly = np.errstate(all="ignore")  # as on a GPU
+ignore_float_errors = np.errstate(all="ignore")  # a GPU reports none either
 
 
 def number(caller: str, name: str, value: Any, low: float = 0, high: float = math.inf) -> float:
@@ -36,27 +36,27 @@ def number(caller: str, name: str, value: Any, low: float = 0, high: float = mat
     return float(value)
 
 
-def shared_float(first: Array, second: Array) -> DType:
+def same_float_dtype(first: Array, second: Array) -> DType:
     dtype: Any = getattr(first, "dtype", None)
-    if dtype not in WORKING or not hasattr(second, "dtype") or dtype != second.dtype:
-        raise TypeError  # the op's plan names the dtypes
+    if dtype not in COMPUTE_DTYPES or not hasattr(second, "dtype") or dtype != second.dtype:
+        raise TypeError  # `Op.plan` catches this, and raises one that names the op and the dtypes
     return dtype  # type: ignore[no-any-return]
 
 
-def shared_rows(first: Shape, second: Shape, columns: int) -> int:
+def same_rows(first: Shape, second: Shape, columns: int) -> int:
     if first != second or first[1:] != (columns,):
         raise ValueError(f"expected two tensors of shape [n, {columns}], not {first} and {second}")
     return first[0]
 
 
 def in_blocks(compute: Callable[[slice], object], length: int, block: int) -> None:
-    """Call `compute` on parts whose temporaries stay in the cache."""
+    """Call `compute` on slices of `block` rows, whose temporaries stay in the cache."""
     count = -(-length // block)
-    share(lambda index: compute(slice(index * block, (index + 1) * block)), count)
+    run_pieces(lambda index: compute(slice(index * block, (index + 1) * block)), count)
 
 
-def share(piece: Callable[[int], object], count: int) -> None:
-    if count >= _PIECES_WORTH_SHARING:
+def run_pieces(piece: Callable[[int], object], count: int) -> None:
+    if count >= _MIN_PARALLEL_PIECES:
         parallel_for(piece, count)
     else:
         for index in range(count):
@@ -66,5 +66,5 @@ def share(piece: Callable[[int], object], count: int) -> None:
 @functools.cache
 def kernel_for(dtype: DType, body: str, name: str) -> kernels.Kernel:
     """In `body`, arrays hold `T` and arithmetic is done in `Real`."""
-    stored, working = kernels.C_TYPES[dtype.name], kernels.C_TYPES[WORKING[dtype].name]
+    stored, working = kernels.C_TYPES[dtype.name], kernels.C_TYPES[COMPUTE_DTYPES[dtype].name]
     return kernels.Kernel(f"typedef {stored} T;\ntypedef {working} Real;\n{body}", name)

@@ -14,25 +14,25 @@ from aioflow.devices.interface import Array, DType
 from aioflow.fused import common
 
 if TYPE_CHECKING:
-    from aioflow.fused.updates import Rule
+    from aioflow.fused.multi_tensor import Rule
 
 _CHUNK = 16 * THREADS
-_FEW_SLOTS, _MOST_SLOTS = 8, 100  # parameters may take 4 KB
+_FEW_GROUPS, _MOST_GROUPS = 8, 100  # parameters may take 4 KB
 
 
-def run(rule: Rule, slots: list[list[Array]], settings: dict[str, Any]) -> None:
+def run(rule: Rule, groups: list[list[Array]], settings: dict[str, Any]) -> None:
     kinds = tuple(
         (label, None if isinstance(value, float) else C_TYPES[value.dtype.name])
         for label, value in settings.items()
     )
     by_dtype: dict[DType, list[list[Array]]] = {}
-    for arrays in slots:
+    for arrays in groups:
         by_dtype.setdefault(arrays[0].dtype, []).append(arrays)
-    for dtype, alike in by_dtype.items():
-        for first in range(0, len(alike), _MOST_SLOTS):
-            taken = alike[first : first + _MOST_SLOTS]
-            width = _FEW_SLOTS if len(taken) <= _FEW_SLOTS else _MOST_SLOTS
-            # The tensors lie on one line, each from the start of a chunk up to its `end`.
+    for dtype, same_dtype in by_dtype.items():
+        for first in range(0, len(same_dtype), _MOST_GROUPS):
+            taken = same_dtype[first : first + _MOST_GROUPS]
+            width = _FEW_GROUPS if len(taken) <= _FEW_GROUPS else _MOST_GROUPS
+            # The elements share one numbering, in which each tensor starts at a new chunk.
             arguments: list[Any] = []
             blocks = 0
             for arrays in taken:
@@ -50,9 +50,9 @@ def _kernel(
     """`settings` has the C type of each that is a tensor."""
     pointers = {role: "const T*" if role == "grad" else "T*" for role in rule.roles}
     parameters = [f"const {c}* {label}_at" if c else f"double {label}" for label, c in settings]
-    for slot in range(width):
-        parameters += [f"{kind} {role}_{slot}" for role, kind in pointers.items()]
-        parameters.append(f"long long end_{slot}")
+    for group in range(width):
+        parameters += [f"{kind} {role}_{group}" for role, kind in pointers.items()]
+        parameters.append(f"long long end_{group}")
     body = f"""
     extern "C" __global__ void {rule.name}({", ".join(parameters)}) {{
         long long at = (long long)blockIdx.x * {_CHUNK}, previous_end, end;
@@ -72,7 +72,7 @@ def _kernel(
 
 
 def _search(roles: tuple[str, ...], low: int, high: int) -> str:
-    """A binary search for the slot that holds `at`."""
+    """A binary search for the group that holds element `at`."""
     if high - low == 1:
         chosen = ", ".join(f"{role}s = {role}_{low}" for role in roles)
         return f"previous_end = {f'end_{low - 1}' if low else 0}, end = end_{low}, {chosen};\n"

@@ -36,7 +36,9 @@ def target_offsets(gxy: Tensor, gxi: Tensor, g: float) -> Tensor:
     """A bool `[5, n]` from two float `[n, 2]` tensors of one dtype.
 
     Row 0 is true. Rows 1 and 2 are `(gxy % 1 < g) & (gxy > 1)` for columns 0 and 1, and rows 3 and
-    4 are the same for `gxi`.
+    4 are the same for `gxi`. NaN and infinity give false. `g` is rounded to the tensors' dtype.
+
+    `gxy` holds the targets' centres in grid units, and `gxi` the same measured from the far corner.
     """
     return apply(TARGET_OFFSETS, (gxy, gxi), options(g))
 
@@ -46,20 +48,20 @@ def options(g: float) -> dict[str, float]:
 
 
 def _shape(gxy: Shape, gxi: Shape, g: float) -> Shape:
-    return 5, common.shared_rows(gxy, gxi, 2)
+    return 5, common.same_rows(gxy, gxi, 2)
 
 
 def _dtype(gxy: Array, gxi: Array, g: float) -> DType:
-    common.shared_float(gxy, gxi)
+    common.same_float_dtype(gxy, gxi)
     return np.dtype(bool)
 
 
-@common.quietly
+@common.ignore_float_errors
 def _compute(device: Device, out: Array, gxy: Array, gxi: Array, g: float) -> None:
     rows = len(gxy)
     limit = gxy.dtype.type(g)  # rounded, as `x < g` would round it
     if device is not CPU:
-        arguments = common.WORKING[gxy.dtype].type(limit), gxy, *steps(gxy), gxi, *steps(gxi)
+        arguments = common.COMPUTE_DTYPES[gxy.dtype].type(limit), gxy, *steps(gxy), gxi, *steps(gxi)
         kernel = common.kernel_for(gxy.dtype, _CUDA, "target_offsets")
         kernel.launch_over(rows, out, rows, *arguments)
     elif rows <= _FEW_ROWS:
@@ -71,7 +73,7 @@ def _compute(device: Device, out: Array, gxy: Array, gxi: Array, g: float) -> No
 
 
 def _fill(out: Array, gxy: Array, gxi: Array, g: Array) -> None:
-    x = np.empty((4, len(gxy)), common.WORKING[gxy.dtype])
+    x = np.empty((4, len(gxy)), common.COMPUTE_DTYPES[gxy.dtype])
     x[:2], x[2:] = gxy.T, gxi.T
     inside = x > 1.0
     x -= np.floor(x)  # above 1 this is exactly `x % 1`, which is 20 times slower
@@ -80,7 +82,7 @@ def _fill(out: Array, gxy: Array, gxi: Array, g: Array) -> None:
 
 
 def _fill_from_dense(out: Array, gxy: Array, gxi: Array, g: Array) -> None:
-    """More calls, but it transposes bytes rather than floats, which saves a third."""
+    """For contiguous inputs. It transposes bytes rather than floats, which saves a third."""
     out[0] = True
     for x, (first, second) in ((gxy, out[1:3]), (gxi, out[3:])):
         fraction = np.floor(x)

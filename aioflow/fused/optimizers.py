@@ -10,7 +10,7 @@ import numpy as np
 
 from aioflow.devices.interface import Array
 from aioflow.fused import common
-from aioflow.fused.updates import Rule, Update
+from aioflow.fused.multi_tensor import Rule, Update
 from aioflow.tensor import Tensor
 
 
@@ -42,7 +42,8 @@ def adamw_step(
 ) -> None:
     """Update `params` and the two averages, which start as zeros, in place.
 
-    `step` is the number of this step, from 1. It is only read: the caller counts.
+    `step` is the number of this step, from 1. It is only read: the caller counts. The range
+    of a tensor `step` or `lr` is checked when the step runs on the CPU, and never on a GPU.
     """
     adamw(params, grads, exp_avgs, exp_avg_sqs, step, lr, betas, eps, weight_decay).issue()
 
@@ -56,10 +57,10 @@ def sgd(
         if momenta is None:
             raise ValueError(f"{name}: momentum needs momenta, a tensor of zeros for each param")
         settings |= {"momentum": float(momentum), "nesterov": float(bool(nesterov))}
-        return Update(_MOMENTUM, lists | {"momenta": momenta}, settings)
+        return Update(_SGD_WITH_MOMENTUM, lists | {"momenta": momenta}, settings)
     if nesterov:
         raise ValueError(f"{name}: nesterov needs a momentum above 0")
-    return Update(_PLAIN, lists, settings)
+    return Update(_SGD, lists, settings)
 
 
 def adamw(
@@ -88,11 +89,11 @@ def adamw(
     return Update(_ADAMW, lists, settings)
 
 
-def _plain(param: Array, grad: Array, *, lr: float, decay: float) -> None:
+def _sgd(param: Array, grad: Array, *, lr: float, decay: float) -> None:
     param -= lr * (grad + decay * param if decay else grad)
 
 
-def _momentum(
+def _sgd_with_momentum(
     param: Array,
     grad: Array,
     m: Array,
@@ -109,21 +110,21 @@ def _momentum(
     param -= lr * (grad + momentum * m if nesterov else m)
 
 
-def _rate(*, lr: float, **_: float) -> dict[str, float]:
+def _sgd_factors(*, lr: float, **_: float) -> dict[str, float]:
     return {"lr": lr}
 
 
 def _adamw_factors(
     *, lr: float, step: float, beta1: float, beta2: float, eps: float, decay: float
 ) -> dict[str, float]:
-    """The correction of `v` is moved into two of them, which saves a pass."""
+    """The bias correction of `v` is folded into `eps` and the step size, which saves a pass."""
     correction = math.sqrt(1 - beta2**step)
-    rate = lr * correction / (1 - beta1**step)
-    return {"least": eps * correction, "rate": rate, "kept": 1 - lr * decay}
+    step_size = lr * correction / (1 - beta1**step)
+    return {"scaled_eps": eps * correction, "step_size": step_size, "decay_factor": 1 - lr * decay}
 
 
 def _adamw(param: Array, grad: Array, m: Array, v: Array, **settings: float) -> None:
-    least, rate, kept = _adamw_factors(**settings).values()
+    scaled_eps, step_size, decay_factor = _adamw_factors(**settings).values()
     scratch = grad - m
     scratch *= 1 - settings["beta1"]
     m += scratch
@@ -132,11 +133,11 @@ def _adamw(param: Array, grad: Array, m: Array, v: Array, **settings: float) -> 
     v *= settings["beta2"]
     v += scratch
     np.sqrt(v, scratch)
-    scratch += least
+    scratch += scaled_eps
     np.divide(m, scratch, scratch)
-    scratch *= rate
+    scratch *= step_size
     if settings["decay"]:
-        param *= kept
+        param *= decay_factor
     param -= scratch
 
 
@@ -145,34 +146,41 @@ def _adamw_in_ops(param: Array, grad: Array, m: Array, v: Array, **numbers: Any)
     v *= numbers["beta2"]
     v += grad * (1 - numbers["beta2"]) * grad
     if numbers["decay"]:
-        param *= numbers["kept"]
-    param -= m / (np.sqrt(v) + numbers["least"]) * numbers["rate"]
+        param *= numbers["decay_factor"]
+    param -= m / (np.sqrt(v) + numbers["scaled_eps"]) * numbers["step_size"]
 
 
 _DECAYED = "Real g = decay ? grad + Real(decay) * param : grad;"
-_PLAIN = Rule(
-    "sgd_step", ("param", "grad"), _plain, "", f"{_DECAYED} param -= Real(lr) * g;", _rate, _plain
+_SGD = Rule(
+    "sgd_step",
+    ("param", "grad"),
+    _sgd,
+    "",
+    f"{_DECAYED} param -= Real(lr) * g;",
+    _sgd_factors,
+    _sgd,
 )
-_MOMENTUM = Rule(
+_SGD_WITH_MOMENTUM = Rule(
     "sgd_step",
     ("param", "grad", "m"),
-    _momentum,
+    _sgd_with_momentum,
     "",
     f"""{_DECAYED}
     m = Real(momentum) * m + g;
     param -= Real(lr) * (nesterov ? g + Real(momentum) * m : m);""",
-    _rate,
-    _momentum,
+    _sgd_factors,
+    _sgd_with_momentum,
 )
 _ADAMW = Rule(
     "adamw_step",
     ("param", "grad", "m", "v"),
     _adamw,
     """double correction = sqrt(1 - pow(beta2, step));
-    Real least = eps * correction, rate = lr * correction / (1 - pow(beta1, step));""",
+    Real scaled_eps = eps * correction;
+    Real step_size = lr * correction / (1 - pow(beta1, step));""",
     """m += Real(1 - beta1) * (grad - m);
     v = Real(beta2) * v + Real(1 - beta2) * grad * grad;
-    param = Real(1 - lr * decay) * param - m / (sqrt(v) + least) * rate;""",
+    param = Real(1 - lr * decay) * param - m / (sqrt(v) + scaled_eps) * step_size;""",
     _adamw_factors,
     _adamw_in_ops,
 )

@@ -18,7 +18,7 @@ from aioflow import devices
 from aioflow.devices import CPU, Device
 from aioflow.devices.interface import Array
 from aioflow.fused import boxes, common, offsets, optimizers
-from aioflow.fused.updates import Update
+from aioflow.fused.multi_tensor import Update
 from aioflow.runtime import get_options, state, type_name
 from aioflow.tensor import Layout, Op, spec_of
 

@@ -37,8 +37,13 @@ def ciou(box1, box2, eps=1e-7):
 def ciou_with_grad(box1, box2, grad=1.0, eps=1e-7):
     """From NumPy arrays, in double precision."""
     boxes = [torch.from_numpy(each.astype(np.float64)).requires_grad_() for each in (box1, box2)]
-    value = ciou(*boxes, eps)
-    grads = torch.autograd.grad((value * torch.tensor(grad, dtype=torch.float64)).sum(), boxes)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on a busy machine, its threads spend seconds waiting for each other
+    try:
+        value = ciou(*boxes, eps)
+        grads = torch.autograd.grad((value * torch.tensor(grad, dtype=torch.float64)).sum(), boxes)
+    finally:
+        torch.set_num_threads(threads)
     return [each.numpy() for each in (value.detach(), *grads)]
 
 

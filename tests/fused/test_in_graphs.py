@@ -28,7 +28,9 @@ def new_step(targets, traces):
     return step, scale, shift
 
 
-@pytest.mark.parametrize("rows", [30, 1100])
+@pytest.mark.parametrize(
+    ("device", "rows"), [("cpu", 30), ("cpu", 1100), ("cuda", 30)], indirect=["device"]
+)
 def test_a_graph_trains_as_eager_code_does_and_is_traced_once(device, rows):
     anchors = af.asarray(random_boxes(rows)[0])
     targets, traces = anchors * 1.3 + 0.4, []

@@ -35,7 +35,7 @@ def test_each_is_one_instruction(device, aioflow_session):
 
 @pytest.mark.skipif(REAL_GPU, reason="needs the simulator's counts")
 @pytest.mark.parametrize(
-    ("dtype", "tensors"), [(np.float16, 3), (np.float32, 100), (np.float64, 3)]
+    ("dtype", "tensors"), [(np.float16, 3), (np.float32, 3), (np.float32, 100), (np.float64, 3)]
 )
 def test_each_is_one_kernel_that_nvrtc_compiles(aioflow_session, monkeypatch, dtype, tensors):
     from cupy import simulator
@@ -45,7 +45,8 @@ def test_each_is_one_kernel_that_nvrtc_compiles(aioflow_session, monkeypatch, dt
     monkeypatch.setattr(
         Kernel, "launch", lambda *given: (launched.append(given[0]), launch(*given))
     )
-    for call in calls(dtype, tensors):
+    # Of the kernels for 100 tensors, AdamW's has the most parameters, and the rest add nothing.
+    for call in calls(dtype, tensors)[: 1 if tensors == 100 else None]:
         before = simulator.counts.launches + simulator.counts.copies
         call()
         af.synchronize()

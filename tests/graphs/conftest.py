@@ -1,8 +1,18 @@
+import gc
+
 import pytest
 
 import aioflow as af
 from aioflow.graphs.execution import tiering
 from tests.support import REAL_GPU
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """These tests collect garbage often. Spare them walking all that the suite has imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(params=["cpu", "cuda"])

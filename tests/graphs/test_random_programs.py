@@ -52,8 +52,10 @@ def test_random_programs_agree_with_numpy(backend, monkeypatch):
                 patch.setattr(cpu, "_MIN_BLOCKWISE_ELEMENTS", 2)
                 patch.setattr(native, "SPLIT_ELEMENTS", 32)
             try:
-                check(program, lambda function: function, calls=1)
-                check(program, af.graph, calls=3)  # a GPU captures the second and replays the third
+                if backend != "native":  # eager ops run as they do on "numpy"
+                    check(program, lambda function: function, calls=1)
+                # A GPU captures the second call and replays the third.
+                check(program, af.graph, calls=3 if backend == "cuda" else 2)
             except Exception as error:
                 error.add_note(f"seed {seed}:\n{program}")
                 raise
@@ -61,14 +63,15 @@ def test_random_programs_agree_with_numpy(backend, monkeypatch):
 
 def test_out_applies_each_ufunc_once(backend):
     def function(library, reals, integers, outs):
+        reals, integers = [[row * 1 for row in each] for each in (reals, integers)]  # so all fuse
         for (name, ufunc), out in zip(UFUNCS.items(), outs, strict=True):
             operands = integers if name.startswith("bitwise") else reals
-            shift = name == "acosh"
-            getattr(library, name)(*[each + shift for each in operands[: ufunc.nin]], out=out)
+            operands = [reals[0] + 1] if name == "acosh" else operands
+            getattr(library, name)(*operands[: ufunc.nin], out=out)
 
     reals, integers = np.array([[0.25, 0.5, 0.75], [0.5, 0.125, 0.75]]), np.arange(6).reshape(2, 3)
     expected = np.zeros((len(UFUNCS), 3))
     function(np, reals, integers, expected)
-    found = af.zeros(expected.shape)
+    found = [af.zeros(3) for _ in UFUNCS]
     af.graph(function)(af, af.asarray(reals), af.asarray(integers), found)
-    np.testing.assert_allclose(found.numpy(), expected, rtol=1e-12)
+    np.testing.assert_allclose([each.numpy() for each in found], expected, rtol=1e-12)

@@ -3,6 +3,8 @@
 On the CPU each target is measured twice: with NumPy alone, and with the `native` extra.
 """
 
+import asyncio
+import gc
 import statistics
 import sys
 import time
@@ -191,6 +193,97 @@ def graph_first_call() -> Iterator[Figure]:
     yield Figure("its time for each op, 10,000 ops to 100", detail, large / small / 100, "x", 1.5)
 
 
+class _Decoder:
+    """A Llama-like decode step of 30 narrow layers with a KV cache: about 1,400 ops."""
+
+    _WIDTH, _HEADS, _SLOTS, _CONTEXT = 96, 6, 8, 64
+
+    def __init__(self) -> None:
+        random, width = np.random.default_rng(0), self._WIDTH
+
+        def weights(*shape: int) -> af.Tensor:
+            return af.asarray(random.standard_normal(shape, np.float32) / 20)
+
+        cache = (self._SLOTS, self._HEADS, self._CONTEXT, width // self._HEADS)
+        self.embeddings, self.angles = weights(100, width), weights(self._CONTEXT, cache[-1] // 2)
+        self.layers = [
+            {name: weights(width, width) for name in ("q", "k", "v", "out", "gate", "up", "down")}
+            | {name: weights(width) + 1 for name in ("norm1", "norm2")}
+            | {name: af.zeros(cache, dtype=af.float32) for name in ("keys", "values")}
+            for _ in range(30)
+        ]
+
+    def step(self, tokens: Any, slots: Any, positions: Any) -> Any:
+        x, angles = self.embeddings[tokens], self.angles[positions][:, None]
+        cos, sin, half = af.cos(angles), af.sin(angles), angles.shape[-1]
+        seen = (af.arange(self._CONTEXT) <= positions[:, None])[:, None, None]
+
+        def normed(x: Any, scale: Any) -> Any:
+            return x / af.sqrt(af.mean(x * x, axis=-1, keepdims=True) + 1e-5) * scale
+
+        def rotated(x: Any) -> Any:
+            low, high = x[..., :half], x[..., half:]
+            return af.concat([low * cos - high * sin, high * cos + low * sin], axis=-1)
+
+        for layer in self.layers:
+            h = normed(x, layer["norm1"])
+            q, k, v = [(h @ layer[name].T).reshape(len(x), self._HEADS, -1) for name in "qkv"]
+            layer["keys"][slots, :, positions] = rotated(k)
+            layer["values"][slots, :, positions] = v
+            scores = rotated(q)[:, :, None] @ layer["keys"][slots].mT / 4
+            mixed = af.softmax(af.where(seen, scores, -1e30), axis=-1) @ layer["values"][slots]
+            x = x + mixed.reshape(len(x), -1) @ layer["out"].T
+            h = normed(x, layer["norm2"])
+            gate = h @ layer["gate"].T
+            x = x + (gate * af.sigmoid(gate) * (h @ layer["up"].T)) @ layer["down"].T
+        return x @ self.embeddings.T
+
+
+async def _longest_stall(call: Callable[[], Any]) -> tuple[float, Any]:
+    """The longest gap between a 1 ms timer's ticks until `call`'s result is there, and that."""
+
+    async def result() -> Any:
+        return await (await called if asyncio.iscoroutine(called := call()) else called)
+
+    longest, task = 0.0, asyncio.create_task(result())
+    while not task.done():
+        start = time.perf_counter()
+        await asyncio.sleep(0.001)
+        longest = max(longest, time.perf_counter() - start)
+    return longest, task.result()
+
+
+def graph_loop_stall() -> Iterator[Figure]:
+    model = _Decoder()
+    arguments = af.arange(4), af.arange(4), af.arange(4) + 3
+    expected = model.step(*arguments).numpy()
+
+    def compiled_on_the_loop(graph: Any) -> Any:
+        graph.explain(*arguments)
+        return graph(*arguments)
+
+    ways: dict[str, Callable[[Any], Any]] = {
+        "a plain call": lambda graph: graph(*arguments),
+        "`call_async`": lambda graph: graph.call_async(*arguments),
+        "compiling on the loop": compiled_on_the_loop,
+        "eager ops": lambda _: model.step(*arguments),
+    }
+    stalls: dict[str, list[float]] = {name: [] for name in ways}
+    for _ in range(9):
+        for name, way in ways.items():
+            gc.collect()
+            with af.graph(model.step) as graph:
+                stall, found = asyncio.run(_longest_stall(partial(way, graph)))
+            np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
+            stalls[name].append(stall * 1e3)
+    typical = {name: statistics.median(each) for name, each in stalls.items()}
+    others = ", ".join(f"{name} {typical[name]:.0f} ms" for name in list(ways)[2:])
+    for name, target in (("a plain call", 100), ("`call_async`", 50)):
+        work = f"the loop's longest stall in the first decode step of 30 layers, {name}"
+        detail = f"at worst {max(stalls[name]):.0f} ms; {others}"
+        yield Figure(work, detail, typical[name], " ms", target)
+
+
 def gpu_graph_expression() -> Iterator[Figure]:
     import cupy
 
@@ -222,5 +315,11 @@ def gpu_graph_training_step() -> Iterator[Figure]:
     yield against("the digits training step as a graph on a GPU", seconds, 0.5, per=_STEPS)
 
 
-BENCHMARKS = [graph_expression, graph_memory, graph_training_step, graph_first_call]
+BENCHMARKS = [
+    graph_expression,
+    graph_memory,
+    graph_training_step,
+    graph_first_call,
+    graph_loop_stall,
+]
 GPU_BENCHMARKS = [gpu_graph_expression, gpu_graph_training_step]

@@ -51,7 +51,7 @@ class _Call:
         return _typed(self.operands[position], self.dtype)
 
     def widened(self, position: int = 0) -> Expr:
-        """Like `operand`, but float16 is widened, since a formula would round it at each step."""
+        """Like `operand`, but 16 bits are widened, since a formula would round at each step."""
         return _typed(self.operands[position], _compute_dtype(self.dtype))
 
     def sum(self, x: Expr) -> Expr:
@@ -60,11 +60,11 @@ class _Call:
 
 
 def _compute_dtype(dtype: DType) -> DType:
-    return FLOAT32 if dtype == np.float16 else dtype
+    return FLOAT32 if is_half(dtype) else dtype
 
 
 def _typed(operand: Any, dtype: DType) -> Expr:
-    """Rounded to `dtype`, and then widened if that is float16."""
+    """Rounded to `dtype`, and then widened if that has 16 bits."""
     if isinstance(operand, Expr):
         return operand.to(dtype).to(_compute_dtype(dtype))
     try:

@@ -162,6 +162,10 @@ def _decompose(value: Expr) -> Expr | None:
     op, x = value.op, value.args[0]
     if op == "cast" and value.dtype == BOOL:
         return x.compare("not_equal", 0)
+    if op == "cast" and is_bfloat16(x.dtype):
+        return Expr("bits", FLOAT32, Expr("bits", _INT16, x).to(_INT32).apply("shift_left", 16))
+    if op == "cast" and is_bfloat16(value.dtype):
+        return Expr("bits", value.dtype, _upper_half(x).to(_INT16))
     if op == "bitwise_invert":
         return x.apply("bitwise_xor", ~x.like(0).detail)
     if x.dtype.kind == "i" and op in ("abs", "negative"):
@@ -180,7 +184,7 @@ def _upper_half(x: Expr) -> Expr:
     """Of a float32's bits, rounded to the nearest, and to even in a tie."""
     bits = Expr("bits", _INT32, x)
     rounded = bits + 0x7FFF + bits.apply("shift_right", 16).apply("bitwise_and", 1)
-    return x.test("equal", x).choose(rounded.apply("shift_right", 16), 0x7FC0)
+    return x.compare("equal", x).select(rounded.apply("shift_right", 16), 0x7FC0)
 
 
 def _comparison(test: str, dtype: DType) -> str:

@@ -14,7 +14,7 @@ from aioflow.tensor import Buffer, Tensor, tensor_on
 from aioflow.tensor.persistence import persistent
 
 # Fewer ops compile in about 5 ms, which is how long another thread would keep the GIL anyway.
-_MIN_OPS_TO_DEFER: Final = 100
+_MIN_OPS_TO_DEFER = 100  # not `Final`, which mypyc would inline: tests lower it
 _may_run_native: Final[Any] = tiering.may_run_native
 
 

@@ -27,15 +27,15 @@ def step(cache, x):
 @pytest.fixture(params=["one task", "several tasks", "compiled by its call", "strided"])
 def setting(request, backend, monkeypatch):
     """The graph, and the view of a persistent tensor that it updates."""
-    branch = 1e9 if request.param in ("one task", "strided") else 0
-    monkeypatch.setattr(partition, "_MIN_BRANCH_MICROSECONDS", branch)
-    if request.param == "one task":
-        monkeypatch.setattr(partition, "_cost", lambda *_: 1)
+    cost = 0 if request.param in ("one task", "strided") else 1000
+    monkeypatch.setattr(partition, "_cost", lambda *_: cost)
     if request.param == "compiled by its call":
         monkeypatch.setattr(program, "_MIN_OPS_TO_DEFER", 1)
     cache = af.persistent(af.zeros((3, 2)))
     af.synchronize()
-    return af.graph(step), cache[:, 0] if request.param == "strided" else af.reshape(cache, -1)[:3]
+    with af.graph(step) as graph:
+        yield graph, cache[:, 0] if request.param == "strided" else af.reshape(cache, -1)[:3]
+        assert ("task 2" in graph.explain()) == bool(cost)
 
 
 async def test_every_result_fails_and_the_next_call_works(setting):
