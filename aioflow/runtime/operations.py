@@ -30,6 +30,11 @@ def cancel(node: Node) -> None:
         change_core(_cancel, node)
 
 
+def finish_running(node: Node, value: Any, failure: Failure | None) -> None:
+    """End a node that is running with no worker, unless it has ended."""
+    change_core(_finish_running, node, value, failure)
+
+
 def absorb(choose: Callable[[], list[Node]], running: Node, run: Callable[[], bool]) -> bool:
     """Have the `running` node do the work of queued neighbours.
 
@@ -87,6 +92,16 @@ def pending_nodes(limit: int | None = None) -> list[Node]:
 def _reserve(choose: Callable[[], list[Node]], running: Node, neighbours: list[Node]) -> None:
     neighbours.extend(choose())
     scheduler.hold_behind(running, neighbours)
+
+
+def _finish_running(node: Node, value: Any, failure: Failure | None) -> None:
+    if node.state == RUNNING:
+        node.stop = None
+        node.queue.completed += 1
+        if node.queue.launcher is None:
+            scheduler.finish(node, value, failure, None)
+        else:  # on the device's thread, which gets no signals
+            scheduler.launch(node, value, failure, None)
 
 
 def _cancel(node: Node) -> None:

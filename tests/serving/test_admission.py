@@ -185,8 +185,7 @@ async def test_cost_counts_the_streams_that_are_active():
 
 
 async def test_several_batches_are_in_flight(model):
-    if model.kind == "plain":
-        af.configure(cores=4)
+    af.configure(cores=1)
     double = model(held=True, max_size=2, max_wait=NEVER, concurrency=2)
     tasks = await double.ask(*range(10))
     await double.has_begun(2)

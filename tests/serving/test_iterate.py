@@ -8,6 +8,7 @@ import threading
 import pytest
 
 import aioflow as af
+from aioflow.runtime import ThreadWorker
 from tests.serving.models import outcomes, read, started, until
 from tests.support import LIMIT, boom
 
@@ -138,6 +139,13 @@ async def test_more_generators_than_threads_share_the_pool():
     af.configure(max_threads=8)
     streams = [af.iterate(range, 50, max_buffer=2) for _ in range(40)]
     assert await asyncio.gather(*map(read, streams)) == [list(range(50))] * 40
+
+
+async def test_a_thread_that_cannot_start_is_the_readers_error(monkeypatch):
+    refusal = RuntimeError("can't start new thread")
+    monkeypatch.setattr(ThreadWorker, "start", lambda worker: worker._refused(refusal))
+    with pytest.raises(af.ThreadLimitError):
+        await asyncio.wait_for(read(af.iterate(range, 3)), LIMIT)
 
 
 async def test_bad_arguments():

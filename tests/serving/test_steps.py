@@ -7,6 +7,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import aioflow as af
@@ -136,6 +137,24 @@ async def test_tensors_arrive_ready_and_a_spoilt_one_fails_only_its_request(devi
         await anext(bad)
     assert [(await each["x"])[-1] for each in await reading] == [2, 4, 8]
     await af.drain()
+
+
+@pytest.mark.parametrize("xp", [af, np])
+async def test_later_steps_change_no_value_that_waits_to_be_read(xp):
+    cache = xp.zeros((1, 2))
+
+    @af.streaming
+    def count(active):
+        cache[0] += 1
+        active[0].emit((cache[0], {"all": cache}))
+        if active[0].steps == 2:
+            active[0].finish()
+
+    stream = await count(None)
+    await af.drain()
+    assert [(float(row[0]), float(rest["all"][0, 1])) async for row, rest in stream] == [
+        (n, n) for n in (1, 2, 3)
+    ]
 
 
 async def test_on_leave_runs_where_the_steps_do_and_may_be_async_and_emit():

@@ -1,6 +1,7 @@
-"""Dynamic batching: its speed on a model bound by reading its weights, and a long soak."""
+"""Serving: batching a model bound by reading its weights, priorities, and long soaks."""
 
 import asyncio
+import contextlib
 import itertools
 import statistics
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from harness import Figure
 
 import aioflow as af
@@ -99,22 +101,93 @@ def batched_mlp() -> Iterator[Figure]:
     yield Figure(f"{work}: p99 against `to_thread`", detail, ratio, "x", 1)
 
 
+def priority_behind_backfill() -> Iterator[Figure]:
+    """The model sleeps, as the host does for an accelerator, so that batches take equally long."""
+    size, most_queued, batch_seconds, interactive_count = 16, 1024, 0.025, 400
+
+    @af.batched(max_size=size, max_queue=most_queued, priority=lambda item: item[0])
+    def model(items: list[tuple[int, int]]) -> list[int]:
+        time.sleep(batch_seconds)
+        return [2 * number for _, number in items]
+
+    async def backfill() -> None:
+        for number in itertools.count():
+            try:
+                assert await model((1, number)) == 2 * number
+            except af.Overloaded:
+                await asyncio.sleep(batch_seconds / 2)
+
+    async def interactive(number: int, arrives: float) -> float | None:
+        await asyncio.sleep(arrives)
+        began = time.perf_counter()
+        with contextlib.suppress(af.Overloaded):
+            assert await model((0, number)) == 2 * number
+            return time.perf_counter() - began
+        return None
+
+    async def run() -> list[float | None]:
+        # More than the queue holds, and after 2 s all have waited long enough to be promoted.
+        load = [asyncio.create_task(backfill()) for _ in range(most_queued + 3 * size)]
+        arrivals = 2 + np.random.default_rng(0).exponential(0.02, interactive_count).cumsum()
+        latencies = await asyncio.gather(*itertools.starmap(interactive, enumerate(arrivals)))
+        for task in load:
+            assert task.cancel(), task.exception()
+        return latencies
+
+    answered = [each for each in asyncio.run(run()) if each is not None]
+    stats, p99 = model.stats(), float(np.percentile(answered, 99))
+    work = f"{interactive_count} interactive requests behind a backfill that fills the queue"
+    detail = (
+        f"p99 {p99 * 1e3:.0f} ms, a batch {stats.run_seconds.mean * 1e3:.0f} ms, "
+        f"mean wait of all {stats.wait_seconds.mean:.1f} s"
+    )
+    yield Figure(f"{work}: p99", detail, p99 / stats.run_seconds.mean, " batch times", 2.5)
+    detail = f"{stats.shed} of the backfill's were shed for them"
+    yield Figure(f"{work}: refused", detail, interactive_count - len(answered), "", 0)
+
+
 def batched_soak() -> Iterator[Figure]:
-    import psutil
-
-    sys.path.insert(0, str(Path(__file__).parents[2]))
-    from tests.serving.soak import soak
-
-    process, resident = psutil.Process(), []
-    counts = asyncio.run(soak(100_000, lambda: resident.append(process.memory_info().rss)))
+    memory = _Memory()
+    counts = asyncio.run(_soaks().soak(100_000, memory.sample))
     work = "100,000 batched requests, a fifth cancelled, with resets"
+    yield _faults(work, counts)
+    yield memory.growth(work)
+
+
+def streaming_soak() -> Iterator[Figure]:
+    memory = _Memory()
+    counts, leaked = asyncio.run(_soaks().soak_streams(20_000, memory.sample))
+    work = "20,000 streams of a toy model, a third abandoned, with resets"
+    yield _faults(work, counts)
+    yield Figure(f"{work}: slots shared or not freed", "`on_leave` is counted too", leaked, "", 0)
+    yield memory.growth(work)
+
+
+def _soaks() -> Any:
+    sys.path.insert(0, str(Path(__file__).parents[2]))
+    from tests.serving import soak
+
+    return soak
+
+
+def _faults(work: str, counts: dict[str, int]) -> Figure:
     detail = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items())
     faults = counts["wrong"] + counts["lost"]
-    yield Figure(f"{work}: wrong, crossed or lost", detail, faults, "", 0)
-    tenth = len(resident) // 10
-    early, late = (statistics.median(resident[n * tenth :][:tenth]) / 2**20 for n in (1, 9))
-    detail = f"resident {early:.1f} MiB in the second tenth, {late:.1f} MiB in the last"
-    yield Figure(f"{work}: growth", detail, late - early, " MiB", 2)
+    return Figure(f"{work}: wrong, crossed or lost", detail, faults, "", 0)
 
 
-BENCHMARKS = [batched_mlp, batched_soak]
+class _Memory:
+    def __init__(self) -> None:
+        self._resident: list[float] = []
+
+    def sample(self) -> None:
+        self._resident.append(psutil.Process().memory_info().rss / 2**20)
+
+    def growth(self, work: str) -> Figure:
+        tenth = len(self._resident) // 10
+        early, late = (statistics.median(self._resident[n * tenth :][:tenth]) for n in (1, 9))
+        detail = f"resident {early:.1f} MiB in the second tenth, {late:.1f} MiB in the last"
+        return Figure(f"{work}: growth", detail, late - early, " MiB", 2)
+
+
+BENCHMARKS = [batched_mlp, priority_behind_backfill, batched_soak, streaming_soak]

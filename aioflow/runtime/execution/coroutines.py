@@ -21,8 +21,8 @@ from aioflow.runtime.core.node import RUNNING, Node
 from aioflow.runtime.core.record import record_for_result
 from aioflow.runtime.execution.call import failed
 from aioflow.runtime.lifecycle.hooks import hooks
-from aioflow.runtime.operations import cancel
-from aioflow.runtime.session_state import change, locked, scheduler, state
+from aioflow.runtime.operations import cancel, finish_running
+from aioflow.runtime.session_state import locked, scheduler, state
 
 _STRAY_TASK_TIMEOUT = 1.0
 _DESCRIPTORS_OF_A_LOOP = 10
@@ -101,7 +101,7 @@ def end_task(node: Node, value: Any, failure: Failure | None) -> None:
     began = state.tasks.pop(node, None)
     if began is not None and (tracer := hooks.tracer) is not None:
         tracer(node, failure, None, began, monotonic())
-    change(_finish, node, value, failure)
+    finish_running(node, value, failure)
 
 
 def cancel_from_any_thread(task: asyncio.Future[Any]) -> None:
@@ -153,14 +153,6 @@ def run_loop(loop: asyncio.AbstractEventLoop, dismissed: Callable[[], bool]) -> 
         loop.run_until_complete(_end_stray_tasks())
     finally:
         loop.close()
-
-
-def _finish(node: Node, value: Any, failure: Failure | None) -> None:
-    if node.state == RUNNING:
-        node.stop = None
-        node.queue.completed += 1
-        end = scheduler.finish if node.queue.launcher is None else scheduler.launch
-        end(node, value, failure, None)
 
 
 async def _end_stray_tasks() -> None:

@@ -25,7 +25,7 @@ hooks.forked.append(futures.clear)
 
 
 def begin(new: Node, stop: Callable[[], object], future: Any = None) -> None:
-    """Under the lock, as `new` is issued. Cancelling it calls `stop`."""
+    """As `new` is issued; with a `future`, under the lock. Cancelling it calls `stop`."""
     if new.done:  # its scope has been cancelled
         return
     new.stop = stop

@@ -57,10 +57,11 @@ def run_as_task(new: Node, then: Callable[[], object]) -> None:
     # Not by `create_task`, whose factory might run it before it has its place.
     task = new.task = asyncio.Task(coroutine, name=new.name, context=new.context)
     task.add_done_callback(partial(_task_ended, new, then), context=Context())
+    # Before the issue rather than as part of it, which saves putting off signals. If the issue is
+    # interrupted, the task's end undoes it.
+    external.begin(new, partial(cancel_from_any_thread, task))
     try:
-        issue_unthrottled(
-            new, True, partial(external.begin, new, partial(cancel_from_any_thread, task))
-        )
+        issue_unthrottled(new, True)
     except Exception:
         task.cancel()
         raise

@@ -11,10 +11,12 @@ from typing import Any
 
 from aioflow._platform import drop_our_frames
 from aioflow.runtime import (
+    PLAIN,
     IndirectWait,
     Node,
     add_note,
     after_unlock,
+    blocking_section,
     change,
     current_node,
     locked,
@@ -55,8 +57,9 @@ class Batcher(Service):
 
     async def _request(self, owner: tuple[Any, ...], item: Any) -> Any:
         # Waited for here, a slow, spoilt or cancelled tensor is its own caller's trouble alone.
-        for tensor in tensors_in(item):
-            await tensor.ready()
+        if type(item) not in PLAIN:
+            for tensor in tensors_in(item):
+                await tensor.ready()
         call = BatchCall(owner, item)
         address = self.classify(call)
         waiter = call.waiter = asyncio.get_running_loop().create_future()
@@ -98,8 +101,7 @@ class Batcher(Service):
                 if call in task.calls:
                     dispatcher.stop_if_unwanted(task)
         elif not isinstance(why, GeneratorExit):
-            change(dispatcher.schedule)  # Ctrl-C may have come in the middle of joining
-            dispatcher.start_tasks()
+            change(dispatcher.reschedule)  # Ctrl-C may have come in the middle of joining
 
 
 class BatchDispatcher(Dispatcher[BatchCall]):
@@ -152,8 +154,7 @@ class BatchDispatcher(Dispatcher[BatchCall]):
         self.refuse(self.queue.take_all(), error)
 
     def clean_up(self, task: Task) -> None:
-        fail(list(task.calls), self.cancellation())
-        locked(_note_answered, task, list(task.calls))
+        _fail_the_rest(task, self.cancellation())
 
     def load(self) -> tuple[int, int, int]:
         return len(self.queue), sum(len(task.calls) for task in tuple(self.tasks)), 0
@@ -174,20 +175,18 @@ class BatchDispatcher(Dispatcher[BatchCall]):
 
     async def serve(self, task: Task) -> None:
         if batch := await self._form(task):
-            self.start_tasks()
+            if self._forming is not None:
+                self.start_tasks()
             try:
                 await self._answer(task, batch)
             except BaseException as error:  # such as SystemExit, which no item is to blame for
                 if is_interruption(error, self):
                     raise
-                fail(list(task.calls), error)
-            else:
-                if task.calls:  # those that it skipped, since they left or it was cancelled
-                    fail(list(task.calls), self.cancellation())
+                _fail_the_rest(task, error)
             finally:
                 self._parts.pop(task, None)
-            if task.calls:
-                locked(_note_answered, task, list(task.calls))
+            if task.calls:  # those that it skipped, since they left or it was cancelled
+                self.clean_up(task)
 
     def _wake(self) -> None:
         if self._wakeup is not None:
@@ -196,40 +195,39 @@ class BatchDispatcher(Dispatcher[BatchCall]):
 
     async def _form(self, task: Task) -> list[BatchCall]:
         """The next batch, once it is due; empty if all its callers have left."""
-        loop = asyncio.get_running_loop()
         while True:
-            wakeup = loop.create_future()
-            calls, seconds = locked(self._look, task, wakeup)
-            if task.calls or not (calls or seconds):
-                return calls
-            if calls:
+            calls, seconds, wakeup = locked(self._look, task)
+            if wakeup is None:
+                if task.calls or not calls:
+                    return calls
                 if batch := self._take_affordable(task, calls, is_due=not seconds):
                     return batch
                 continue
             # uvloop rounds to the nearest millisecond, so a shorter timer would spin.
             delay = math.ceil(min(seconds, _LONGEST_TIMER) * 1000) / 1000
-            timer = loop.call_later(delay, wake, [wakeup])
+            timer = wakeup.get_loop().call_later(delay, wake, [wakeup])
             try:
                 await wakeup
             finally:
                 timer.cancel()
 
-    def _look(self, task: Task, wakeup: asyncio.Future[None]) -> tuple[list[BatchCall], float]:
-        """Calls that may make a batch, and the seconds until one is due whatever its cost."""
+    def _look(self, task: Task) -> tuple[list[BatchCall], float, asyncio.Future[None] | None]:
+        """Calls that may make a batch, the seconds until one is due whatever its cost, and, if
+        there is nothing to do until then, a future to sleep on."""
         self._wakeup, queue, settings = None, self.queue, self.service.settings
         if not queue or task.is_cancelled:
-            return [], 0
+            return [], 0, None
         left = queue.oldest.arrived + settings.max_wait - monotonic()
         overdue = left <= 0 or task.hurried
         if overdue or queue.has_full_batch:
             calls = queue.next_batch(self.aged_before(), full_only=not overdue)
-            return calls if settings.cost is not None else self._take(task, calls), 0
+            return calls if settings.cost is not None else self._take(task, calls), 0, None
         while self._unpriced:
             del self._unpriced[key := next(iter(self._unpriced))]
             if calls := queue.group(key):
-                return calls, left
-        self._wakeup = wakeup
-        return [], left
+                return calls, left, None
+        self._wakeup = asyncio.get_running_loop().create_future()
+        return [], left, self._wakeup
 
     def _take_affordable(
         self, task: Task, calls: list[BatchCall], *, is_due: bool
@@ -258,15 +256,19 @@ class BatchDispatcher(Dispatcher[BatchCall]):
         self.service.counters.note_dequeued(batch)
         self.service.counters.note_batch(len(batch))
         self._forming = None
-        if not self.queue:
+        if self._unpriced and not self.queue:
             self._unpriced.clear()
-        self.schedule()
+        if self.service.settings.concurrency > 1:
+            self.schedule()
         return batch
 
     async def _answer(self, task: Task, batch: list[BatchCall]) -> None:
         """Give each call a value or an error. The task delivers the last of them as it ends."""
         service, settings, began = self.service, self.service.settings, monotonic()
         finish = partial(results.finished, settings.stream)
+        run: Callable[..., Any] = _run if self.loop is None else _run_async
+        if self.loop is None and settings.stream is None and settings.concurrency > 1:
+            run = _run_beside_the_pool
         search, attempts, failed = Bisection(batch), 0, 0
         while search and not task.is_cancelled:
             part = self._parts[task] = [call for call in search.pop() if not call.waiter.done()]
@@ -276,7 +278,6 @@ class BatchDispatcher(Dispatcher[BatchCall]):
             attempts += 1
             items = settings.padded([call.item for call in part])
             size = len(items)  # the function may change its list
-            run = _run if self.loop is None else _run_async
             try:
                 function = partial(run, service.function, *part[0].owner, items)
                 returned = await attempt(task, function, finish, len(part))
@@ -290,8 +291,14 @@ class BatchDispatcher(Dispatcher[BatchCall]):
             else:
                 search.succeeded()
                 self._deal_out(returned, size, part)
-            failed += sum(call.error is not None and not call.waiter.done() for call in part)
-            locked(_note_answered, task, part)
+            if part[0].error is not None:
+                failed += sum(not call.waiter.done() for call in part)
+            task.finished += part
+            if len(part) == len(task.calls):
+                task.calls = {}
+            else:
+                answered = set(part)
+                task.calls = {call: None for call in task.calls if call not in answered}
         locked(service.counters.note_run, monotonic() - began, max(attempts - 1, 0), failed, 0)
 
     def _deal_out(self, returned: Any, size: int, part: list[BatchCall]) -> None:
@@ -313,14 +320,20 @@ def _run(function: Callable[..., Any], *args: Any) -> Any:
     return results.listed(function(*args))
 
 
+def _run_beside_the_pool(function: Callable[..., Any], *args: Any) -> Any:
+    """So that more batches than there are cores can wait for I/O at once."""
+    with blocking_section():
+        return _run(function, *args)
+
+
 async def _run_async(function: Callable[..., Any], *args: Any) -> Any:
     return results.listed(await function(*args))
 
 
-def _note_answered(task: Task, calls: list[BatchCall]) -> None:
+def _fail_the_rest(task: Task, error: BaseException) -> None:
+    calls, task.calls = list(task.calls), {}
+    fail(calls, error)
     task.finished += calls
-    for call in calls:
-        task.calls.pop(call, None)
 
 
 def _give_up(search: Bisection[BatchCall], error: Exception) -> list[BatchCall]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ class Yielded(list[Any]):
 
 def listed(returned: Any) -> Any:
     """A generator does its work as it is read, which must be on the stream and in the attempt."""
-    return Yielded(returned) if isinstance(returned, Iterator) else returned
+    return Yielded(returned) if hasattr(returned, "__next__") else returned
 
 
 def looks_like_steps(returned: Any, size: int) -> bool:
@@ -67,6 +67,8 @@ async def finished(stream: Stream | None, returned: Any) -> Any:
 
 
 def split(name: str, returned: Any, size: int) -> list[Any]:
+    if type(returned) is list and len(returned) == size:
+        return returned
     wanted = f"it must return a list or an array with one for each of its {size} item(s), in order"
     unordered = isinstance(returned, (str, bytes, Mapping, Set))
     if unordered or not isinstance(returned, Iterable) or getattr(returned, "ndim", 1) == 0:

@@ -5,17 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from contextvars import Context
 from types import TracebackType
 from typing import Any
 
-from aioflow._platform import drop_our_frames
-from aioflow.runtime import PLAIN
+from aioflow._platform import drop_our_frames, running_loop
+from aioflow.runtime import PLAIN, tree_map
 from aioflow.tensor import Tensor
 
-_DEEPEST = 3  # containers that are searched for tensors, as in a list of dicts of tuples
-_CONTAINERS = (list, tuple, dict)
+_SEARCHED = Tensor, list, tuple, dict
 
 
 class Call:
@@ -42,15 +42,20 @@ class Call:
                 self.error = None  # the traceback leads here, which would make a cycle
 
 
-def tensors_in(value: Any, depth: int = _DEEPEST) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if not depth or not isinstance(value, _CONTAINERS):
-        return []
-    parts = value.values() if isinstance(value, dict) else value
-    if PLAIN.issuperset(map(type, parts)):
-        return []
-    return [tensor for part in parts for tensor in tensors_in(part, depth - 1)]
+def tensors_in(value: Any) -> Sequence[Tensor]:
+    """`value` if it is a tensor, or those inside it if it is a list, a tuple or a dict."""
+    if not isinstance(value, _SEARCHED):
+        return ()
+    if type(value) in (list, tuple) and PLAIN.issuperset(map(type, value)):
+        return ()
+    found: list[Tensor] = []
+
+    def collect(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    tree_map(collect, value, (Tensor,))
+    return found
 
 
 def fail(calls: Sequence[Call], error: BaseException) -> None:
@@ -61,21 +66,27 @@ def fail(calls: Sequence[Call], error: BaseException) -> None:
         call.error = error if len(calls) == 1 else twin(error), traceback
 
 
-def end(calls: Sequence[Call]) -> None:
+def end(calls: Sequence[Call], own_loop: asyncio.AbstractEventLoop | None = None) -> None:
     """Tell the callers that nothing more will come. From any thread."""
     for call in calls:
         call.owner, call.item, call.key, call.ended = (), None, None, True
-    notify(calls)
+    notify(calls, own_loop)
 
 
-def notify(calls: Iterable[Call]) -> None:
-    """Resume the callers, with one wake-up for each loop. From any thread."""
-    by_loop: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+def notify(calls: Iterable[Call], own_loop: asyncio.AbstractEventLoop | None = None) -> None:
+    """Resume the callers, with one wake-up for each loop. From any thread, even in a finalizer.
+
+    A task that runs on its callers' loop gives that as `own_loop`, which saves a turn of it.
+    """
+    by_loop: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
     for call in calls:
         if (waiter := call.waiter) is not None:
-            by_loop.setdefault(waiter.get_loop(), []).append(waiter)
-    for waiters in by_loop.values():
-        wake_threadsafe(waiters)
+            by_loop[waiter.get_loop()].append(waiter)
+    for loop, waiters in by_loop.items():
+        if loop is own_loop and loop is running_loop():
+            wake(waiters)
+        else:
+            wake_threadsafe(waiters)
 
 
 def wake_threadsafe(waiters: Sequence[asyncio.Future[None]]) -> None:

@@ -38,6 +38,7 @@ from aioflow.runtime import (
     release_if_stalled,
     run_as_task,
     scheduler,
+    state,
     unretired,
 )
 from aioflow.serving.core.calls import Call, end, fail
@@ -93,7 +94,7 @@ class Dispatcher(Generic[C]):
     def admit(self, call: C, free: int = 0) -> None:
         """Queue `call`, or raise. `free` calls are about to go, so do not count as waiting."""
         service, queue = self.service, self.queue
-        if (caller := current_node()) is not None or is_closed():
+        if (caller := current_node()) is not None or state.closed:
             self._refuse_if_hopeless(unretired(caller))
         for task in self.tasks:
             if task.node.cancelling:
@@ -108,7 +109,8 @@ class Dispatcher(Generic[C]):
             queue.discard(shed)
             self.refuse([shed], Overloaded(f"{full}, and shed this one for a more urgent one"))
         call.root = scheduler.issued
-        service.dispatchers[self.address] = self
+        if not self.tasks:
+            service.dispatchers[self.address] = self
         queue.add(call)
         service.counters.requests += 1
 
@@ -159,17 +161,15 @@ class Dispatcher(Generic[C]):
 
     def reschedule(self) -> None:
         """`schedule`, for a caller that may be a finalizer, and so cannot start the task itself."""
-        before = len(self.tasks)
         self.schedule()
-        if len(self.tasks) > before:
+        if not all(task.started for task in self.tasks):
             after_unlock(self.start_tasks)
         self._forget_if_idle()
 
     def start_tasks(self) -> None:
         """Not under the lock. Repeatable."""
         for task in tuple(self.tasks):
-            if not task.started:
-                task.start()
+            task.start()
 
     def retire(self, task: Task) -> None:
         if task in self.tasks:
@@ -205,6 +205,7 @@ class Task:
     def __init__(self, dispatcher: Dispatcher[Any], root: int) -> None:
         """With a `root`, whoever waits for the instruction of that number waits for this too."""
         self.dispatcher = dispatcher
+        # The next two are written by the task alone; others only look.
         self.calls: dict[Any, None] = {}  # taken, and with no outcome yet
         self.finished: list[Call] = []  # with an outcome that their callers have yet to be told
         self.stop: Callable[[], object] | None = None  # cancels the user's function while it runs
@@ -221,7 +222,9 @@ class Task:
         return self._cancelled or self.node.cancelling
 
     def start(self) -> None:
-        """Not under the lock."""
+        """Not under the lock. Repeatable."""
+        if self.started:
+            return
         self.started, loop = True, self.dispatcher.loop
         if loop is None or loop is running_loop():
             self._issue()
@@ -242,8 +245,9 @@ class Task:
 
     def tell_callers(self) -> None:
         """Not under the lock."""
-        finished, self.finished = self.finished, []
-        end(finished)
+        if finished := self.finished:
+            self.finished = []
+            end(finished, self.dispatcher.loop)
 
     def end(self) -> None:
         """The instruction is done, whether or not it ever ran. Not under the lock.
@@ -285,7 +289,8 @@ class Task:
 
     def _pass_on(self) -> None:
         locked(self.dispatcher.retire, self)
-        self.dispatcher.start_tasks()
+        if self.dispatcher.tasks:
+            self.dispatcher.start_tasks()
 
     def _hurry(self, blocks: bool) -> None:
         self.hurried = True

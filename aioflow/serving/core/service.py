@@ -15,6 +15,7 @@ from aioflow.runtime import (
     get_options,
     hooks,
     locate,
+    state,
     type_name,
 )
 from aioflow.serving.core.calls import Call
@@ -88,7 +89,8 @@ class Service:
 
     def classify(self, call: Call) -> Address:
         """Give `call` its key and priority. Runs in its caller, who gets any exception."""
-        get_options()
+        if not state.started:
+            get_options()
         settings = self.settings
         if settings.key is not None:
             call.key = self._hashable(settings.key(call.item))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate
@@ -84,11 +84,19 @@ class _Buckets:
     def __init__(self, bounds: tuple[float, ...]) -> None:
         self._bounds, self._counts, self._sum = bounds, [0] * len(bounds), 0.0
 
-    def observe(self, values: Sequence[float]) -> None:
-        bounds, counts = self._bounds, self._counts
-        for value in values:
-            counts[bisect_left(bounds, value)] += 1
-        self._sum += sum(values)
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def observe_sorted(self, values: list[float], total: float) -> None:
+        """Takes a step for each bucket that they fall in, rather than for each value."""
+        start = 0
+        while start < len(values):
+            bucket = bisect_left(self._bounds, values[start])
+            stop = bisect_right(values, self._bounds[bucket], start)
+            self._counts[bucket] += stop - start
+            start = stop
+        self._sum += total
 
     def histogram(self) -> Histogram:
         counts = list(accumulate(self._counts))
@@ -109,17 +117,17 @@ class Counters:
 
     def note_dequeued(self, calls: Sequence[Call]) -> None:
         now = monotonic()
-        waits = [now - call.arrived for call in calls]
-        self.waits.observe(waits)
-        self._recent_waits.append((len(waits), sum(waits), max(waits)))
+        waits = sorted([now - call.arrived for call in calls])
+        self.waits.observe_sorted(waits, total := sum(waits))
+        self._recent_waits.append((len(waits), total, waits[-1]))
 
     def note_batch(self, size: int) -> None:
         self.batches += 1
-        self.sizes.observe((size,))
+        self.sizes.observe(size)
         self._recent_sizes.append(size)
 
     def note_run(self, seconds: float, retries: int, failed: int, emitted: int) -> None:
-        self.runs.observe((seconds,))
+        self.runs.observe(seconds)
         self._recent_runs.append(seconds)
         self.retries += retries
         self.failed += failed

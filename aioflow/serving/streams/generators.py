@@ -37,6 +37,7 @@ from aioflow.runtime import (
     locked,
     new_failure,
     new_queue,
+    on_end,
     prepare,
     shield,
     type_name,
@@ -136,6 +137,7 @@ class Iteration(Source):
         new = prepare(USER, self.name, self._run, (), (), (), self._queue, self._origin)
         detach(new, Context(), self.root if self._stopping else 0)
         shield(new)  # so that it always closes the generator; a reset cancels through a hook
+        on_end(new, partial(self._check_that_it_ran, new))
         self._pending = new
         after_unlock(partial(self._issue, new))
 
@@ -144,6 +146,11 @@ class Iteration(Source):
             issue_unthrottled(new)
         except AioflowError as refusal:
             fail([self], refusal)
+            self._finish()
+
+    def _check_that_it_ran(self, node: Node) -> None:
+        if node.failure is not None and not node.failure.is_cancellation:
+            fail([self], node.failure.see())  # no thread could be started
             self._finish()
 
     def _run(self) -> None:
@@ -188,8 +195,8 @@ class Iteration(Source):
     def _finish(self) -> None:
         iterator, self._iterator = self._iterator, None
         try:
-            if inspect.isgenerator(iterator):
-                self._context.run(iterator.close)
+            if (close := getattr(iterator, "close", None)) is not None:  # as `yield from` does
+                self._context.run(close)
         except BaseException as error:
             self._fail(error)
         locked(_open.pop, self, None)

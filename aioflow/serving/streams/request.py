@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from typing import Any, Generic, TypeVar
 
-from aioflow.runtime import type_name
+import numpy as np
+
+from aioflow.runtime import PLAIN, tree_map, type_name
+from aioflow.tensor import Tensor
 
 Item = TypeVar("Item")
 
@@ -36,9 +40,13 @@ class Request(Generic[Item]):
         self._output = output
 
     def emit(self, value: Any) -> None:
-        """Give the caller a value, once this step has succeeded and any tensors in it are ready."""
+        """Give the caller a value, once this step has succeeded and any tensors in it are ready.
+
+        Later steps may run before it is read, so tensors and NumPy arrays are copied, also inside
+        lists, tuples and dicts.
+        """
         if self._output.error is None:
-            self._output.values.append(value)
+            self._output.values.append(value if type(value) in PLAIN else _snapshot(value))
 
     def finish(self) -> None:
         """End the caller's loop after this step's values."""
@@ -53,3 +61,7 @@ class Request(Generic[Item]):
 
     def __repr__(self) -> str:
         return f"<Request in slot {self.slot} after {self.steps} step(s)>"
+
+
+def _snapshot(value: Any) -> Any:
+    return tree_map(copy.copy, value, (Tensor, np.ndarray))

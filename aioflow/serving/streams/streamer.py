@@ -262,7 +262,7 @@ class StepDispatcher(Dispatcher[StreamCall]):
                 return
             self._too_costly = calls[count] if count < len(calls) else None
             calls = locked(self._give_slots, calls[:count])
-        notify(calls)
+        notify(calls, self.loop)
 
     def _give_slots(self, calls: list[StreamCall]) -> list[StreamCall]:
         slots = self._free_slots()
@@ -295,7 +295,7 @@ class StepDispatcher(Dispatcher[StreamCall]):
             locked(self._fail_step, calls, error, monotonic() - began)
         else:
             locked(self._publish, calls, monotonic() - began)
-            notify([call for call in calls if call.values])
+            notify([call for call in calls if call.values], self.loop)
         finally:
             task.calls = {}
 
