@@ -36,6 +36,11 @@ class Graph(Generic[Params, Result]):
     `step` stays bound to the original. `@af.graph` on the method suits all three. A lambda that
     closes over `self` is never copied, so pass the method itself.
 
+    If a write to an `af.persistent` tensor fails, so do all the call's results. That does not cover
+    a collective that writes it directly, or a call that runs as eager ops because its arguments
+    alias; issue those inside an `af.scope`. A floating-point error that is raised inside a large
+    fused region may leave that region's writes partly done.
+
     A brief call whose inputs are ready runs in the caller. The graph's threads start with the first
     call that is queued; once half of `max_threads` is in use, it shares the session's instead.
     Cancelling a scope cancels the parts of a call that have not started. `aioflow inspect sessions`

@@ -10,6 +10,7 @@ import numpy as np
 
 import aioflow as af
 from aioflow.graphs.backends import cpu, native
+from aioflow.graphs.execution import program as traced
 from aioflow.tensor import UFUNCS
 from aioflow.tensor.core import blockwise
 from tests.graphs.programs import TOLERANCE, Program
@@ -51,6 +52,9 @@ def test_random_programs_agree_with_numpy(backend, monkeypatch):
                 patch.setattr(blockwise, "BLOCK_ELEMENTS", 24)
                 patch.setattr(cpu, "_MIN_BLOCKWISE_ELEMENTS", 2)
                 patch.setattr(native, "SPLIT_ELEMENTS", 32)
+            if seed % 4 == 1:  # as if it were long, and called on an event loop
+                patch.setattr(traced, "_MIN_OPS_TO_DEFER", 1)
+                patch.setattr(traced, "running_loop", object)
             try:
                 if backend != "native":  # eager ops run as they do on "numpy"
                     check(program, lambda function: function, calls=1)

@@ -86,11 +86,8 @@ class LoweredTask:
         if not slot.planned:
             return frame[self._slot_registers[slot]]
         spec, start = slot.spec, self._planner.offsets[slot]
-        return (
-            frame[self._workspace_register][start : start + spec.nbytes]
-            .view(spec.dtype)
-            .reshape(spec.shape)
-        )
+        block = frame[self._workspace_register]
+        return block[start : start + spec.nbytes].view(spec.dtype).reshape(spec.shape)
 
     def calls_of(self, units: range) -> list[Step]:
         return [self._under_errstate.get(at, self.calls[at]) for at in self._call_indices(units)]
@@ -208,26 +205,17 @@ class LoweredTask:
             return self._planned[slot, view]
         if view is None:
             return self.slot_register(slot)
-        register = self._new_register()
+        register, base = self._new_register(), self.slot_register(slot)
         self._view_registers.setdefault(slot, []).append(register)
         shape = slot.spec.shape or ()
         if len(shape) == 2 and view == layout.permute(layout.contiguous(shape), (1, 0)):
-            self._add_frame_op(
-                frame_ops.transpose, register, self.slot_register(slot)
-            )  # 4x as fast
+            self._add_frame_op(frame_ops.transpose, register, base)  # 4x as fast as a general view
         elif self.device is CPU and type(view) is Layout and slot.spec.dtype is not None:
             size = slot.spec.dtype.itemsize
             start, strides = view.offset * size, tuple(size * each for each in view.strides)
-            self._add_frame_op(
-                frame_ops.view_on_cpu,
-                register,
-                self.slot_register(slot),
-                view.shape,
-                start,
-                strides,
-            )
+            self._add_frame_op(frame_ops.view_on_cpu, register, base, view.shape, start, strides)
         else:
-            self._add_frame_op(_take_view, register, self.slot_register(slot), self.device, view)
+            self._add_frame_op(_take_view, register, base, self.device, view)
         return register
 
     def _new_register(self, value: Any = None) -> int:
@@ -250,15 +238,15 @@ def _units(regions: Sequence[Region], shared: Set[Slot], backend: Backend) -> li
     for region in regions:
         nodes, slots = region.nodes, slots_of(region.nodes)
         inner = {slot for slot in slots if users[slot] == 1 and slot not in shared}
+        # A slot that is used through a view has to be in memory.
         inner -= {ref.slot for node in nodes for ref in (*node.refs, *node.targets) if ref.view}
         if (call := backend.region_call(nodes, inner)) is not None:
             stored = {each.slot: None for each in call.arguments if type(each) is Ref}
             units.append(Unit(nodes, call, list(stored)))
             continue
         for node in nodes:
-            call = (
-                None if node.kind in (Kind.RETURNS_RESULT, Kind.CUSTOM) else backend.node_call(node)
-            )
+            allocates = node.kind in (Kind.RETURNS_RESULT, Kind.CUSTOM)
+            call = None if allocates else backend.node_call(node)
             units.append(Unit([node], call, list(slots_of([node]))))
     return units
 
@@ -286,6 +274,6 @@ def _assign(
 
 
 def _take_view(
-    register: int, slot_register: int, device: Device, view: DynamicView | Layout, frame: Frame
+    register: int, base: int, device: Device, view: DynamicView | Layout, frame: Frame
 ) -> None:
-    frame[register] = apply_view(device, frame[slot_register], view)
+    frame[register] = apply_view(device, frame[base], view)

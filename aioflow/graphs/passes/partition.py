@@ -15,7 +15,7 @@ from aioflow.graphs.ir import Kind, Node
 from aioflow.graphs.passes.backend import Backend
 from aioflow.graphs.passes.fusion import Region
 
-_MIN_BRANCH_MICROSECONDS = 300.0  # microseconds
+_MIN_BRANCH_MICROSECONDS = 300.0
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -76,40 +76,30 @@ def partition(regions: Sequence[Region], backend_of: Callable[[Device], Backend]
 
 
 def _assign_branches(costs: dict[Region, float]) -> dict[Region, int]:
-    regions, subtree_costs = list(costs), dict(costs)
+    regions, totals = list(costs), dict(costs)  # a total is the cost of a whole subtree
     finish_times: dict[Region, tuple[float, int]] = {}
     parents: dict[Region, Region | None] = {}
     for index, region in enumerate(regions):
-        parent = parents[region] = max(
-            region.predecessors, key=finish_times.__getitem__, default=None
-        )
-        finish_times[region] = (
-            subtree_costs[region] + (0 if parent is None else finish_times[parent][0]),
-            index,
-        )
-    costliest_child: dict[Region | None, Region] = {}
+        parent = max(region.predecessors, key=finish_times.__getitem__, default=None)
+        start = 0 if parent is None else finish_times[parent][0]
+        parents[region], finish_times[region] = parent, (start + costs[region], index)
+    heaviest: dict[Region | None, Region] = {}  # of each region's children
     for region in reversed(regions):
         parent = parents[region]
         if parent is not None:
-            subtree_costs[parent] += subtree_costs[region]
-        if (
-            parent not in costliest_child
-            or subtree_costs[region] >= subtree_costs[costliest_child[parent]]
-        ):
-            costliest_child[parent] = region
+            totals[parent] += totals[region]
+        if parent not in heaviest or totals[region] >= totals[heaviest[parent]]:
+            heaviest[parent] = region
     branches: dict[Region | None, int] = {}
     count = 0
     for region in regions:
         parent = parents[region]
-        if (
-            costliest_child[parent] is not region
-            and subtree_costs[region] >= _MIN_BRANCH_MICROSECONDS
-        ):
+        if heaviest[parent] is not region and totals[region] >= _MIN_BRANCH_MICROSECONDS:
             count += 1
             branches[region] = count
         elif parent in branches:
             branches[region] = branches[parent]
-        elif parent is None and costliest_child[None] is region:
+        elif parent is None and heaviest[None] is region:
             branches[region] = 0
     # The rest are cheap subtrees with no predecessor. Each joins the first branch that uses it.
     branch_of_user: dict[Region, int] = {}
