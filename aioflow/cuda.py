@@ -12,7 +12,7 @@ __all__ = ["device_count", "wait"]
 
 def device_count() -> int:
     """How many GPUs can be used; 0 without CuPy or a driver."""
-    return devices.cuda.census().gpus
+    return devices.cuda.availability().gpus
 
 
 def wait(stream_or_event: Any, /) -> Instruction[None]:
@@ -23,10 +23,10 @@ def wait(stream_or_event: Any, /) -> Instruction[None]:
     """
     get_options()
     devices.cuda.require("cuda.wait")
-    from aioflow.devices.cuda import foreign
+    from aioflow.devices.cuda import interop
 
-    gpu, event = foreign.as_event(stream_or_event)
-    wait = foreign.wait_on_running_stream
-    new = prepare(KERNEL, "cuda.wait", wait, (event,), (), (), foreign.idle_queue(gpu))
+    gpu, event = interop.as_event(stream_or_event)
+    wait = interop.wait_on_running_stream
+    new = prepare(KERNEL, "cuda.wait", wait, (event,), (), (), interop.idle_queue(gpu))
     issue(new)
     return Instruction(new)

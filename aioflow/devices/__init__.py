@@ -51,7 +51,7 @@ def find(device: Device | str | None) -> Device:
         raise ValueError(f'unknown device {device!r}; use "cpu", "cuda", "cuda:N" or "auto"')
     if match[1] is not None:
         return cuda.find(int(match[1]))
-    if cuda.census().gpus and (problem := _why_no_own_gpu()):
+    if cuda.availability().gpus and (problem := _why_no_own_gpu()):
         raise DeviceUnavailable(f"cannot use cuda: {problem}")
     return cuda.find(_own_gpu()[0])
 
@@ -66,7 +66,7 @@ def thread_gpu_index(current: int) -> int:
 
 def present() -> list[Device]:
     """Every device that can be used here."""
-    return [CPU, *map(cuda.find, range(cuda.census().gpus))]
+    return [CPU, *map(cuda.find, range(cuda.availability().gpus))]
 
 
 def in_use() -> list[Device]:
@@ -76,7 +76,7 @@ def in_use() -> list[Device]:
 
 def cuda_problem() -> str | None:
     """Why no GPU can be used, and the fix."""
-    return cuda.census().problem
+    return cuda.availability().problem
 
 
 def default_device() -> Device:
@@ -98,7 +98,7 @@ def _own_gpu() -> tuple[int, int]:
 
 
 def _why_no_own_gpu() -> str | None:
-    gpus, problem = cuda.census()
+    gpus, problem = cuda.availability()
     if problem is None and (ranks := _own_gpu()[1]) > gpus:
         return (
             f"this machine has {ranks} ranks but {gpus} GPU{'s' * (gpus > 1)}, and NCCL needs one "

@@ -25,7 +25,7 @@ class Device(ABC):
     name: str
     _xp: Any  # a namespace with NumPy's functions
     _queue: RunQueue  # where its work runs when no stream is named
-    _new_launcher: Callable[[], Launcher] | None = None  # if its work runs after its launch
+    _new_launcher: Callable[[], Launcher] | None = None  # for a device that works asynchronously
 
     @abstractmethod
     def _empty(self, shape: Shape, dtype: DType) -> Array:
@@ -33,7 +33,7 @@ class Device(ABC):
 
     @abstractmethod
     def _view(self, base: Array, offset: int, shape: Shape, strides: Shape) -> Array:
-        """A window on contiguous `base`, with offset and strides counted in elements."""
+        """A view of contiguous `base`, with offset and strides counted in elements."""
 
     @abstractmethod
     def _usage(self) -> str:
@@ -44,11 +44,11 @@ class Device(ABC):
         """Live and cached bytes."""
 
     def _lend(self, array: Array, *, writable: bool) -> Array:
-        """`array` as a user's function gets it."""
+        """The view of `array` that is passed to a user's function."""
         return array.view()
 
     def _owns(self, array: Array) -> bool:
-        """Whether `array` was allocated as such, and is no window on another's memory."""
+        """Whether `array` owns its memory, and is not a view or another library's."""
         return array.base is None
 
     def _map(self, function: Callable[..., object], inputs: Sequence[Any], out: Array) -> None:
@@ -66,7 +66,7 @@ class Device(ABC):
         return (x * x if squares else x).sum(axis=axes, keepdims=True)
 
     def _exponentials(self, x: Array, axes: Shape, out: Array) -> Array:
-        """Fill `out` with `exp(x)` times any factor that keeps it in range; gives its sums."""
+        """For softmax: fill `out` with `exp(x)`, scaled to stay finite, and return its sums."""
         self._xp.subtract(x, x.max(axis=axes, keepdims=True), out=out)
         self._xp.exp(out, out=out)
         return self._sum_along(out, axes)
@@ -91,7 +91,8 @@ class Device(ABC):
 
     def _scatter_add(self, out: Array, key: tuple[Any, ...], value: Array) -> None:
         """`out[key] += value`, counting a repeated position each time. The dtypes are equal."""
-        # A GPU adds atomically only floats and some integers, all of which wrap around alike.
+        # A GPU has atomic adds only for floats and some integers. Adding any integers as uint64
+        # and casting back wraps around to the same result.
         kind, add_at = out.dtype.kind, self._xp.add.at
         if kind == "f":
             add_at(out, key, value.copy())
@@ -108,7 +109,7 @@ class Device(ABC):
         out[...] = total
 
     def _staging(self, shape: Shape, dtype: DType) -> Array:
-        """A host array from which it uploads fastest, if one is at hand; called by the issuer."""
+        """A cached pinned host array to upload from, or None. Called on the issuing thread."""
         return None
 
     def __eq__(self, other: object) -> bool:

@@ -152,7 +152,7 @@ def _arrays(caller: str, tensors: Sequence[torch.Tensor]) -> Iterator[tuple[Devi
     if place.type != "cuda":
         raise ValueError(f"{caller}: tensors must be on the CPU or a CUDA GPU, not {place}")
     gpu = devices.find(str(place))
-    from aioflow.devices.cuda import borrowing
+    from aioflow.devices.cuda import external_stream
 
-    with borrowing.on_stream(place.index, torch.cuda.current_stream(place).cuda_stream):
-        yield gpu, [borrowing.borrow(each.detach()) for each in tensors]
+    with external_stream.on_stream(place.index, torch.cuda.current_stream(place).cuda_stream):
+        yield gpu, [external_stream.borrow(each.detach()) for each in tensors]

@@ -134,8 +134,8 @@ def _default_stream(device: str) -> Stream:
 
 
 def _on_running_stream(device: torch.device, ready: Any) -> contextlib.AbstractContextManager[Any]:
-    from aioflow.devices.cuda import foreign
+    from aioflow.devices.cuda import interop
     from aioflow.devices.cuda.launcher import running_launcher
 
-    foreign.wait_on_running_stream(ready)
+    interop.wait_on_running_stream(ready)
     return torch.cuda.stream(torch.cuda.ExternalStream(running_launcher().stream.ptr, device))  # type: ignore[no-untyped-call]

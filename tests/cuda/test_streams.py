@@ -59,7 +59,7 @@ def test_host_work_waits_for_completion(hold):
 
 
 def test_a_chain_makes_no_host_wait_and_few_events(simulator, monkeypatch):
-    monkeypatch.setattr("aioflow.devices.cuda.launcher._QUIET", LIMIT)
+    monkeypatch.setattr("aioflow.devices.cuda.launcher._IDLE_TIMEOUT", LIMIT)
     total = step = af.ones(16)
     for _ in range(1000):
         total = total + step

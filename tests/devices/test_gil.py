@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import aioflow as af
-from aioflow.devices.cpu import gufuncs, lapack, scattering
+from aioflow.devices.cpu import gufuncs, lapack, scatter
 
 pytestmark = pytest.mark.parametrize("aioflow_device", ["cpu"], indirect=True)
 DTYPES = ["int32", "float32", "float64", "complex64", "complex128"]
@@ -122,8 +122,8 @@ def test_numpy_serves_when_it_offers_no_kernel(monkeypatch):
 
 
 def test_scattering_in_blocks_adds_as_numpy_does(monkeypatch):
-    monkeypatch.setattr(scattering, "_VECTOR_BLOCK", 7)
-    monkeypatch.setattr(scattering, "_BLOCK_ELEMENTS", 7)
+    monkeypatch.setattr(scatter, "_VECTOR_BLOCK", 7)
+    monkeypatch.setattr(scatter, "_BLOCK_ELEMENTS", 7)
     places = np.random.default_rng(0).integers(-30, 30, (5, 6))
     for shape, key, value in [
         ((30,), (places,), lambda _: sample((6,))),
@@ -133,7 +133,7 @@ def test_scattering_in_blocks_adds_as_numpy_does(monkeypatch):
         ((30, 2, 4), (places,), lambda _: sample((6, 1, 4))),
     ]:
         ours, theirs = sample(shape), sample(shape)
-        scattering.add_at(ours, key, value(ours))
+        scatter.add_at(ours, key, value(ours))
         np.add.at(theirs, key, np.broadcast_to(value(theirs), theirs[key].shape).copy())
         assert_same(ours, theirs)
 

@@ -91,7 +91,7 @@ def test_a_kernel_on_a_borrowed_stream_follows_its_work_with_no_wait():
     import cupy
 
     from aioflow import devices
-    from aioflow.devices.cuda import borrowing
+    from aioflow.devices.cuda import external_stream
     from aioflow.fused import boxes
 
     host = random_boxes(30)
@@ -100,8 +100,8 @@ def test_a_kernel_on_a_borrowed_stream_follows_its_work_with_no_wait():
         halves, out = cupy.asarray(host / 2), cupy.empty(30)
         held = cupy.simulator.hold()
         pair = halves * 2
-    with borrowing.on_stream(0, theirs.ptr):
-        value, box1, box2 = map(borrowing.borrow, (out, pair[0], pair[1]))
+    with external_stream.on_stream(0, theirs.ptr):
+        value, box1, box2 = map(external_stream.borrow, (out, pair[0], pair[1]))
         boxes.CIOU.compute(devices.find("cuda"), value, box1, box2, eps=1e-7)
     held.release()
     np.testing.assert_allclose(out.get(theirs), references.ciou_with_grad(*host)[0])

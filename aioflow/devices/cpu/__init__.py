@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from aioflow.devices.cpu import blas, elementwise, matmul, memory, passes, reductions, scattering
+from aioflow.devices.cpu import blas, elementwise, matmul, memory, multipass, reductions, scatter
 from aioflow.devices.interface import Array, Device, DType, Shape
 from aioflow.runtime import cpu_queue, hooks
 
@@ -36,7 +36,7 @@ class Cpu(Device):
 
     def _lend(self, array: Array, *, writable: bool) -> Array:
         lent = array.view()
-        if not writable:  # an undeclared write would be a silent race
+        if not writable:  # a write that is not in `writes` would race with other readers
             lent.flags.writeable = False
         return lent
 
@@ -49,15 +49,16 @@ class Cpu(Device):
     def _map_blocks(
         self, function: Callable[[Array, Array], object], x: Array, out: Array, whole: Shape = ()
     ) -> None:
-        passes.map_blocks(function, x, out, whole)
+        multipass.map_blocks(function, x, out, whole)
 
     def _sum_along(self, x: Array, axes: Shape, *, squares: bool = False) -> Array:
-        if passes.has_short_rows(x, axes):
-            return passes.sum_rows(x, squares=squares)
+        if multipass.has_short_rows(x, axes):
+            return multipass.sum_rows(x, squares=squares)
         return super()._sum_along(x, axes, squares=squares)
 
     def _exponentials(self, x: Array, axes: Shape, out: Array) -> Array:
-        # Finding and subtracting the greatest costs more than all the rest, and is seldom needed.
+        # Subtracting the maximum first costs more than all the rest, so it is done only if the
+        # sums show that `exp` overflowed or underflowed.
         sums = self._unshifted_exponentials(x, axes, out)
         if sums.item(sums.argmin()) > _LEAST_SUM and sums.item(sums.argmax()) < _GREATEST_SUM:
             return sums
@@ -75,7 +76,7 @@ class Cpu(Device):
         return super()._gather(x, key)
 
     def _scatter_add(self, out: Array, key: tuple[Any, ...], value: Array) -> None:
-        scattering.add_at(out, key, value)
+        scatter.add_at(out, key, value)
 
     def _reduce(self, name: str, x: Array, axes: Shape, out: Array, **options: Any) -> None:
         reductions.reduce_into(name, x, axes, out, options)
@@ -90,5 +91,5 @@ class Cpu(Device):
 CPU = Cpu()
 
 hooks.release_memory.append(memory.cache.shrink_to)
-hooks.forked.append(blas.forget)
+hooks.forked.append(blas.reset_after_fork)
 hooks.share_cores = blas.share_cores

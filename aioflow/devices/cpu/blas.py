@@ -1,4 +1,4 @@
-"""Keeps busy streams times BLAS threads within the cores.
+"""Limits BLAS's threads, so that all busy streams together use no more threads than cores.
 
 The thread count of a BLAS library is global, so it is lowered only while streams are busy and
 put back as it was when they fall idle.
@@ -74,7 +74,7 @@ def _set_threads(library: Any, threads: int) -> None:
 
 
 _limiter = _Limiter()
-# It scans libraries, and a child would inherit the locks that this takes.
+# Scanning for BLAS libraries takes the dynamic loader's lock, which a child must not inherit held.
 hold_while_forking(_limiter.lock)
 
 
@@ -96,7 +96,7 @@ def one_thread() -> Iterator[None]:
             _limiter.serial_users -= 1
 
 
-def forget() -> None:
+def reset_after_fork() -> None:
     """In a forked child no stream is busy."""
     _limiter.serial_users = 0
     _limiter.restore()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from aioflow.devices.cpu.pieces import axis_to_cut, cut
+from aioflow.devices.cpu.splitting import axis_to_split, split_axis
 from aioflow.devices.interface import Array
 from aioflow.runtime import get_options, parallel_for
 
@@ -21,9 +21,11 @@ def map_in_pieces(function: Callable[..., object], inputs: Sequence[Any], out: A
         function(*inputs, out=out)
         return
     pieces = min(2 * out.size // SPLIT_ELEMENTS, _PIECES_PER_CORE * cores)
-    axis = axis_to_cut(out.shape, pieces, range(out.ndim))
-    parts = cut(axis, out.shape[axis], pieces)
-    spread = [_spread(each, out) if isinstance(each, np.ndarray) else each for each in inputs]
+    axis = axis_to_split(out.shape, pieces, range(out.ndim))
+    parts = split_axis(axis, out.shape[axis], pieces)
+    spread = [
+        _broadcast_input(each, out) if isinstance(each, np.ndarray) else each for each in inputs
+    ]
 
     def piece(index: int) -> None:
         part = parts[index]
@@ -32,8 +34,8 @@ def map_in_pieces(function: Callable[..., object], inputs: Sequence[Any], out: A
     parallel_for(piece, len(parts))
 
 
-def _spread(array: Array, out: Array) -> Array:
-    """`array` in the shape of `out`, and safe from the pieces of `out` that others write."""
+def _broadcast_input(array: Array, out: Array) -> Array:
+    """`array` broadcast to `out`; a copy if another thread's piece of `out` could overwrite it."""
     if array is not out and np.may_share_memory(array, out):
         same_elements = array.__array_interface__ == out.__array_interface__
         if not same_elements:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from aioflow._platform import usable_memory
-from aioflow.devices.blocks import BlockCache, block_size
+from aioflow.devices.block_cache import BlockCache, block_size
 from aioflow.devices.interface import Array, DType, Shape
 from aioflow.runtime import OutOfMemoryError, retry_allocation
 
@@ -44,7 +44,7 @@ def unpooled(nbytes: int) -> Array:
 
 
 def _allocate(size: int) -> tuple[Any, int]:
-    """Straight from the system: malloc would keep freed blocks in each thread's arena."""
+    """With mmap, since malloc would keep freed blocks in each thread's arena."""
     try:
         mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError as refusal:

@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 
 from aioflow.devices import interface
-from aioflow.devices.cpu.passes import sum_by_rows
-from aioflow.devices.cpu.pieces import axis_to_cut, cut
+from aioflow.devices.cpu.multipass import sum_by_rows
+from aioflow.devices.cpu.splitting import axis_to_split, split_axis
 from aioflow.devices.interface import Array, Shape
 from aioflow.runtime import parallel_for
 
 PIECE_ELEMENTS = 1 << 18
 _MOST_PIECES = 64
-_SHORTEST_PARTIAL = 16  # elements behind each partial result, which bounds their memory
+_SHORTEST_PARTIAL = 16  # fewest elements per partial result, which bounds their memory
 
 Parts = list[tuple[slice, ...]]
 
 
 def reduce(name: str, x: Array, axes: Shape, **options: Any) -> Array:
-    """One piece, keeping `axes`."""
+    """Reduce on this thread, keeping `axes` with length 1."""
     if name in ("sum", "mean") and not options and (total := sum_by_rows(x, axes)) is not None:
         return total if name == "sum" else np.divide(total, x.size // total.size, total)
     return interface.reduce(name, x, axes, **options)
@@ -43,17 +43,17 @@ def reduce_into(name: str, x: Array, axes: Shape, out: Array, options: dict[str,
     combinable = (
         across > 1
         and np.float16 not in (x.dtype, out.dtype)
-        and not (name == "prod" and out.dtype.kind in "fc")  # one piece's 0 times another's inf
+        and not (name == "prod" and out.dtype.kind in "fc")  # pieces may give 0 * inf
         and (len(axes) == 1 or "arg" not in name)
     )
     if not combinable and not kept:
         out[...] = reduce(name, x, axes, **options)
         return
-    axis = axis_to_cut(x.shape, pieces, range(x.ndim) if combinable else kept)
+    axis = axis_to_split(x.shape, pieces, range(x.ndim) if combinable else kept)
     if axis in axes:
-        out[...] = _across_pieces(name, x, axes, cut(axis, x.shape[axis], across), options)
+        out[...] = _across_pieces(name, x, axes, split_axis(axis, x.shape[axis], across), options)
         return
-    parts = cut(axis, x.shape[axis], pieces)
+    parts = split_axis(axis, x.shape[axis], pieces)
 
     def piece(index: int) -> None:
         out[parts[index]] = reduce(name, x[parts[index]], axes, **options)

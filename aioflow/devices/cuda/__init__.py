@@ -18,26 +18,26 @@ opened: dict[int, Gpu] = {}
 _inherited: list[Gpu] = []
 
 
-class Census(NamedTuple):
+class Availability(NamedTuple):
     gpus: int
     problem: str | None = None
 
 
-def census() -> Census:
+def availability() -> Availability:
     """How many GPUs this process can use, or why none."""
     if _inherited:
-        return Census(0, "CUDA does not survive a fork; start child processes with 'spawn'")
+        return Availability(0, "CUDA does not survive a fork; start child processes with 'spawn'")
     return _probe()
 
 
 def require(caller: str) -> None:
     """Raise unless some GPU can be used. It touches none of them."""
-    if (problem := census().problem) is not None:
+    if (problem := availability().problem) is not None:
         raise DeviceUnavailable(f"{caller}: cannot use cuda: {problem}")
 
 
 def find(index: int) -> Gpu:
-    gpus, problem = census()
+    gpus, problem = availability()
     if problem is not None:
         raise DeviceUnavailable(f"cannot use cuda:{index}: {problem}")
     if index >= gpus:
@@ -51,14 +51,16 @@ def find(index: int) -> Gpu:
 
 
 @functools.cache
-def _probe() -> Census:
+def _probe() -> Availability:
     try:
         import cupy
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
             fix = "install aioflow with the `cuda12` or `cuda13` extra, to match `nvidia-smi`"
-            return Census(0, f"CuPy is not installed; {fix}")
-        return Census(0, f"CuPy failed to load ({error}); keep one build that matches your CUDA")
+            return Availability(0, f"CuPy is not installed; {fix}")
+        return Availability(
+            0, f"CuPy failed to load ({error}); keep one build that matches your CUDA"
+        )
     try:
         gpus: int = cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
@@ -68,8 +70,8 @@ def _probe() -> Census:
             _NO_DEVICE: _NO_GPU,
         }
         other = f"CUDA did not start ({error}); check `nvidia-smi`"
-        return Census(0, known.get(getattr(error, "status", 0), other))
-    return Census(gpus) if gpus else Census(0, _NO_GPU)
+        return Availability(0, known.get(getattr(error, "status", 0), other))
+    return Availability(gpus) if gpus else Availability(0, _NO_GPU)
 
 
 def _release_memory() -> None:
@@ -77,12 +79,12 @@ def _release_memory() -> None:
         gpu._release_memory()
 
 
-def _disown() -> None:
+def _abandon_after_fork() -> None:
     for gpu in opened.values():
-        gpu._disown()
+        gpu._abandon_after_fork()
     _inherited.extend(opened.values())
     opened.clear()
 
 
 hooks.release_memory.append(_release_memory)
-hooks.forked.append(_disown)
+hooks.forked.append(_abandon_after_fork)

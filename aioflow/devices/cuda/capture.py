@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from aioflow.devices.cuda.device import Gpu
 
 
-class Captured:
-    """For the stream that was current when it was captured."""
+class CudaGraph:
+    """It may be launched only on the stream that was current when it was captured."""
 
     def __init__(self, gpu: Gpu, graph: Any, allocations: list[Any]) -> None:
         self._gpu, self._graph, self._allocations = gpu, graph, allocations
@@ -29,17 +29,18 @@ class Captured:
             never_free(self._graph)
 
 
-def capture(gpu: Gpu, launch: Callable[[], None]) -> Captured | None:
-    """What `launch` launches, none of which runs now. None if CUDA or CuPy refuses."""
-    home, allocations = cupy.cuda.get_current_stream(), []
+def capture(gpu: Gpu, launch: Callable[[], None]) -> CudaGraph | None:
+    """Record the kernels that `launch` launches, without running them. None if that is refused."""
+    current, allocations = cupy.cuda.get_current_stream(), []
 
     def allocate(nbytes: int) -> Any:
-        # A graph keeps no array alive, and the memory must return to the stream that uses it.
-        with home:
+        # A graph keeps no array alive, and CuPy's pool reuses memory on the stream that
+        # allocated it, which must be the one that launches the graph.
+        with current:
             allocations.append(cupy.get_default_memory_pool().malloc(nbytes))
         return allocations[-1]
 
-    # Not on `home`, where another thread may record an event at any time.
+    # Not on `current`, where another thread may record an event at any time.
     stream = gpu._take_stream()
     try:
         with stream, cupy.cuda.using_allocator(allocate):
@@ -57,4 +58,4 @@ def capture(gpu: Gpu, launch: Callable[[], None]) -> Captured | None:
         return None
     finally:
         gpu._spare_streams.append(stream)
-    return Captured(gpu, graph, allocations)
+    return CudaGraph(gpu, graph, allocations)

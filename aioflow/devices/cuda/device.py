@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 
 class Gpu(Device):
-    """Making one makes no CUDA call: the context is created on a stream's thread."""
+    """Constructing one makes no CUDA call: the context is created on a stream's thread."""
 
     _xp = cupy
 
@@ -31,9 +31,9 @@ class Gpu(Device):
         self._failure: Failure | None = None  # set once, under the session's lock
         self._forked = False
         self._has_context = False
-        # CuPy caches memory by stream, so a stream is reused rather than left with blocks in it.
+        # CuPy caches free memory per stream, so streams are reused, or their caches would be lost.
         self._spare_streams: list[Any] = []
-        self._hand_over_stream: Any = None
+        self._dlpack_stream: Any = None
         self._waiting_queues: list[RunQueue] = []
         self._new_launcher = partial(CudaLauncher, self)
         self._queue = new_queue(self.name, None, new_launcher=self._new_launcher)
@@ -48,7 +48,8 @@ class Gpu(Device):
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
-        """A rank's thread does not go back to GPU 0, where that would make a context."""
+        """Make this GPU current. Afterwards a rank's thread returns to its own GPU, not to GPU 0,
+        where the switch would create a context."""
         previous = devices.thread_gpu_index(cupy.cuda.runtime.getDevice())
         cupy.cuda.runtime.setDevice(self.index)
         try:
@@ -58,7 +59,10 @@ class Gpu(Device):
                 cupy.cuda.runtime.setDevice(previous)
 
     def _while_current(self, action: Callable[[], Result]) -> Result:
-        """For any thread: switching one back to GPU 0 would make a context there, of 500 MB."""
+        """Call `action` with this GPU current, on a helper thread if another is current here.
+
+        Switching this thread back to GPU 0 would create a context there, of 500 MB.
+        """
         if cupy.cuda.runtime.getDevice() == self.index:
             return action()
 
@@ -69,7 +73,7 @@ class Gpu(Device):
         return HelperThread(switched, f"aioflow-{self}-aside").result()
 
     def _take_stream(self) -> Any:
-        """With this GPU current."""
+        """A spare CUDA stream or a new one. This GPU must be current."""
         try:
             stream = self._spare_streams.pop()
         except IndexError:
@@ -99,12 +103,14 @@ class Gpu(Device):
             # The dtype of `out` follows NumPy's rules and has been checked; CuPy's loop may differ.
             function(*inputs, out=out, casting="unsafe")
         else:  # assignment can be a plain memcpy, which must not overlap
-            function(*[_apart_from(out, each) for each in inputs], out=out)
+            function(*[_copy_if_overlapping(out, each) for each in inputs], out=out)
 
     def _scatter(self, out: Array, key: tuple[Any, ...], value: Any) -> None:
-        out[tuple(_apart_from(out, item) for item in key)] = _apart_from(out, value)
+        out[tuple(_copy_if_overlapping(out, item) for item in key)] = _copy_if_overlapping(
+            out, value
+        )
 
-    def _capture(self, launch: Callable[[], None]) -> capture.Captured | None:
+    def _capture(self, launch: Callable[[], None]) -> capture.CudaGraph | None:
         return capture.capture(self, launch)
 
     def _upload(self, host: Array) -> Array:
@@ -148,27 +154,27 @@ class Gpu(Device):
         return self._has_context and self._failure is None and not self._forked
 
     def _release_memory(self) -> None:
-        """Blocks first, while the streams that they belong to still exist."""
+        """Free the pool's blocks first, while the streams that they belong to still exist."""
 
         def release() -> None:
             cupy.get_default_memory_pool().free_all_blocks()
             transfers.release_staging()
             self._spare_streams.clear()
-            self._hand_over_stream = None
+            self._dlpack_stream = None
 
         try:
             if self._usable:
                 self._while_current(release)
         except faults.CUDA_ERRORS as error:
             if faults.is_sticky(error):
-                faults.lose(self, error)
+                faults.mark_lost(self, error)
 
-    def _disown(self) -> None:
+    def _abandon_after_fork(self) -> None:
         self._forked = True
         # Their destructors would call into the parent's context.
         never_free(self, cupy.get_default_memory_pool(), transfers.staging)
 
 
-def _apart_from(out: Array, value: Any) -> Any:
+def _copy_if_overlapping(out: Array, value: Any) -> Any:
     overlaps = isinstance(value, cupy.ndarray) and cupy.may_share_memory(value, out)
     return value.copy() if overlaps else value

@@ -36,11 +36,13 @@ _RETRY_PERIOD = 0.01
 
 
 def is_sticky(error: BaseException) -> bool:
+    """Whether it is an error after which every call in that CUDA context fails."""
     return isinstance(error, CUDA_ERRORS) and getattr(error, "status", None) in _STICKY
 
 
-def despite_passing_errors(call: Callable[[], object]) -> None:
-    """Without its events a stream cannot be ordered, so a passing shortage is waited out."""
+def retry_transient_errors(call: Callable[[], object]) -> None:
+    """Retry `call` until the stall timeout. It is for recording events, without which streams
+    cannot be ordered."""
     deadline = time.monotonic() + get_options().stall_timeout
     while True:
         try:
@@ -52,14 +54,14 @@ def despite_passing_errors(call: Callable[[], object]) -> None:
         time.sleep(_RETRY_PERIOD)
 
 
-def lose(gpu: Gpu, cause: BaseException) -> Failure:
+def mark_lost(gpu: Gpu, cause: BaseException) -> Failure:
     """Fail all work on `gpu`, now and from now on."""
-    change(_lose, gpu, cause)
+    change(_mark_lost, gpu, cause)
     assert gpu._failure is not None
     return gpu._failure
 
 
-def _lose(gpu: Gpu, cause: BaseException) -> None:
+def _mark_lost(gpu: Gpu, cause: BaseException) -> None:
     if gpu._failure is not None:
         return
     ours = [each for each in pending_nodes() if each.queue.new_launcher is gpu._new_launcher]

@@ -21,7 +21,7 @@ _NOT_READY = 600
 
 
 class Fence(NamedTuple):
-    through: int  # the launches that it covers
+    through: int  # how many of the stream's launches precede it
     event: Any
 
 
@@ -30,7 +30,7 @@ class Fences:
 
     def __init__(self, gpu: Gpu, stream: Any) -> None:
         self.covered = 0
-        self._passed = 0
+        self._completed = 0
         self._gpu = gpu
         self._stream = stream
         self._lock = threading.RLock()
@@ -43,12 +43,12 @@ class Fences:
         With no `launch` it is a new one, after whatever the stream has been given.
         """
         with self._lock:
-            if self._stream is None or (launch is not None and launch <= self._passed):
+            if self._stream is None or (launch is not None and launch <= self._completed):
                 return None
             for fence in self._recorded:
                 if launch is not None and fence.through >= launch:
                     return fence
-            faults.despite_passing_errors(self._record_spare_event)
+            faults.retry_transient_errors(self._record_spare_event)
             self.covered = max(self.covered, launched)
             self._recorded.append(Fence(self.covered, self._spare_events.pop()))
             return self._recorded[-1]
@@ -60,12 +60,12 @@ class Fences:
                 self._spare_events.append(cupy.cuda.Event(block=True, disable_timing=True))
             self._spare_events[-1].record(self._stream)
 
-    def passed(self) -> int:
+    def query_completed(self) -> int:
         """The launches that the device is known to have completed. It does not wait."""
         through = 0
         with self._lock:
             for fence in self._recorded:
-                # `Event.done` would take a fault for "not yet", for ever.
+                # Not `Event.done`, which is False for ever after a fault.
                 status = cupy.cuda.runtime.eventQuery(fence.event.ptr)
                 if status == _NOT_READY:
                     break
@@ -75,9 +75,10 @@ class Fences:
         return through
 
     def recycle(self, through: int) -> None:
-        """Whoever still waits on a reused event waits for a later point of the same stream."""
+        """Make the events of completed fences reusable. That is safe for a thread that still holds
+        one: it then waits for a later point of the same stream."""
         with self._lock:
-            self._passed = max(self._passed, through)
+            self._completed = max(self._completed, through)
             while self._recorded and self._recorded[0].through <= through:
                 self._spare_events.append(self._recorded.popleft().event)
 

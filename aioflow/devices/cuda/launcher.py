@@ -1,4 +1,4 @@
-"""A GPU stream: its thread launches, and a second thread sleeps until the device catches up."""
+"""A GPU stream: its thread launches kernels, and a watcher thread waits for them to complete."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from cupy.cuda import nvtx
 from aioflow._platform import name_this_thread, never_free, start_daemon
 from aioflow.devices.cuda import faults
 from aioflow.devices.cuda.fences import Fences
-from aioflow.devices.cuda.timing import Stopwatch
+from aioflow.devices.cuda.timing import LaunchTimer
 from aioflow.runtime import (
     USER,
     DeviceUnavailable,
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from aioflow.devices.cuda.device import Gpu
 
 _FENCE_PERIOD = 128  # launches; completion is noticed at least this often
-_QUIET = 0.05  # seconds without a launch after which the last few are awaited, to free them
+_IDLE_TIMEOUT = 0.05  # seconds without a launch after which the last few are awaited, to free them
 
 
 class CudaLauncher(Launcher):
@@ -48,33 +48,34 @@ class CudaLauncher(Launcher):
         self.gpu = gpu
         self.stream: Any = None
         self._fences: Fences
-        self._wanted = 0  # the latest launch that someone awaits; any thread raises it
-        self._followed = 0  # the latest launch that work on another stream follows
+        self._awaited = 0  # the latest launch that someone awaits; any thread raises it
+        self._depended_on = 0  # the latest launch that work on another stream follows
         self._complete_through = 0  # written under the session's lock
         self._next_check = _FENCE_PERIOD
         self._waited_for: WeakKeyDictionary[Launcher, int] = WeakKeyDictionary()
         self._kept: dict[Node, list[object]] = {}
         self._current: Node | None = None
-        self._stopwatch: Stopwatch | None = None  # made by the first launch that is traced
+        self._timer: LaunchTimer | None = None  # made by the first launch that is traced
         self._closing = False
         self._watched = False
         self._watcher: threading.Thread | None = None
         self._watcher_ended = Latch()
-        self._bell = threading.Lock()
-        self._bell.acquire()
+        self._wakeup = threading.Lock()
+        self._wakeup.acquire()
 
     def open(self) -> None:
         if self.gpu._forked:
             raise ForkError(f"{self.gpu} stayed with the parent; start children with 'spawn'")
         if self.gpu._failure is not None:
-            return  # every instruction fails with that, and makes no CUDA call
-        # For good: CuPy's current stream is per thread, so it then holds across awaits too.
+            return  # every instruction gets that failure, and makes no CUDA call
+        # CuPy's current stream is per thread. It is set for the thread's life, so that it also
+        # holds across a coroutine's awaits.
         try:
             cupy.cuda.Device(self.gpu.index).use()
             self.stream = self.gpu._take_stream()
         except faults.CUDA_ERRORS as error:
             if faults.is_sticky(error):  # another stream's work has faulted, unnoticed so far
-                faults.lose(self.gpu, error)
+                faults.mark_lost(self.gpu, error)
                 return
             raise DeviceUnavailable(
                 f"cannot use {self.gpu}: {error}; see in `nvidia-smi` whether it is full or taken"
@@ -83,11 +84,11 @@ class CudaLauncher(Launcher):
         self._fences = Fences(self.gpu, self.stream)
         self._watched = True
         name = f"aioflow-{self.gpu}-watcher"
-        start_daemon(self._watch, name, refused=self._do_without_watcher)
+        start_daemon(self._watch, name, refused=self._run_without_watcher)
 
     def close(self) -> None:
         self._closing = True
-        self._ring()
+        self._wake_watcher()
         if self.gpu._failure is not None:
             never_free(self)
         elif self.stream is not None:
@@ -97,19 +98,19 @@ class CudaLauncher(Launcher):
             self.gpu._spare_streams.append(self.stream)
             self._fences.close()
             self.stream.__exit__(None, None, None)
-            self.stream = self._stopwatch = None
+            self.stream = self._timer = None
 
     def call(self, instruction: Node) -> Any:
         if self.gpu._failure is None:
             try:
                 self._prepare(instruction)
             except faults.CUDA_ERRORS as error:
-                faults.lose(self.gpu, error)
+                faults.mark_lost(self.gpu, error)
         if self.gpu._failure is not None:
             instruction.drop_call()
             return self.gpu._failure
         self._current = instruction
-        if instruction.kind == USER:  # its own arrays may be among these
+        if instruction.kind == USER:  # kernels may be using arrays that only these refer to
             self.keep(instruction.function, instruction.args)
         for record in instruction.writes:
             if record.weight is not None and not record.weight.nbytes:
@@ -127,17 +128,17 @@ class CudaLauncher(Launcher):
 
     def _call_timed(self, instruction: Node) -> Any:
         try:
-            stopwatch = self._stopwatch = self._stopwatch or Stopwatch(self.stream)
-            start = stopwatch.start()
+            timer = self._timer = self._timer or LaunchTimer(self.stream)
+            start = timer.start()
         except faults.CUDA_ERRORS as error:
             instruction.drop_call()
-            return faults.lose(self.gpu, error)
+            return faults.mark_lost(self.gpu, error)
         outcome = call(instruction)
         if not isinstance(outcome, (Failure, CoroutineType)) and self.gpu._failure is None:
             try:
-                stopwatch.stop(start, instruction, self.launches + 1)
+                timer.stop(start, instruction, self.launches + 1)
             except faults.CUDA_ERRORS as error:
-                faults.lose(self.gpu, error)
+                faults.mark_lost(self.gpu, error)
         return outcome
 
     def keep(self, *objects: object) -> None:
@@ -146,7 +147,7 @@ class CudaLauncher(Launcher):
         self._kept.setdefault(self._current, []).extend(objects)
 
     def explain(self, instruction: Node, error: BaseException) -> Failure | None:
-        return faults.lose(self.gpu, error) if faults.is_sticky(error) else None
+        return faults.mark_lost(self.gpu, error) if faults.is_sticky(error) else None
 
     def launched(self, instruction: Node) -> None:
         if self.gpu._failure is not None:
@@ -158,27 +159,27 @@ class CudaLauncher(Launcher):
                 record.discard()
         for later in instruction.successors or ():
             if later.queue is not instruction.queue:
-                self._followed = self.launches
+                self._depended_on = self.launches
         if not self._watched:
-            after_unlock(self._catch_up)
+            after_unlock(self._wait_for_next_fence)
         elif len(self.in_flight) == 1:
-            self._ring()
+            self._wake_watcher()
 
     def hurry(self, instruction: Node | None = None) -> None:
         launch = self.launches if instruction is None else self.in_flight.get(instruction, 0)
-        self._wanted = max(self._wanted, launch)
-        self._ring()
+        self._awaited = max(self._awaited, launch)
+        self._wake_watcher()
 
     def _prepare(self, instruction: Node) -> None:
         """Order `instruction` after work on other streams, and fence what came before it."""
         launches, fences = self.launches, self._fences
         # A fence made any later would make those who need it wait for this instruction too.
-        if self._wanted > fences.covered or self._followed > fences.covered:
+        if self._awaited > fences.covered or self._depended_on > fences.covered:
             fences.covering(launches, launches)
         if launches >= self._next_check:
             self._next_check = launches + _FENCE_PERIOD
             fences.covering(launches, launches)
-            self._completed(fences.passed())
+            self._completed(fences.query_completed())
         if instruction.predecessors is not None or instruction.nest is not None:
             for other, launch in locked(lambda: self._foreign_launches(instruction)):
                 self._wait_for(other, launch)
@@ -201,7 +202,7 @@ class CudaLauncher(Launcher):
         try:
             fence = other._fences.covering(launch, other.launches)
         except faults.CUDA_ERRORS as error:
-            faults.lose(other.gpu, error)  # which spoils what this instruction was to read
+            faults.mark_lost(other.gpu, error)  # which spoils what this instruction was to read
             return
         if fence is not None:
             self.stream.wait_event(fence.event)
@@ -219,8 +220,8 @@ class CudaLauncher(Launcher):
         users = itertools.chain(record.readers or (), [record.writer] if record.writer else [])
         return all(user in self.in_flight for user in users)
 
-    def _do_without_watcher(self, refusal: BaseException) -> None:
-        """The stream's own thread then waits for each launch."""
+    def _run_without_watcher(self, refusal: BaseException) -> None:
+        """If no thread can be started, the stream's own thread waits for each launch."""
         self._watched = False
         self._watcher_ended.set()
 
@@ -233,31 +234,31 @@ class CudaLauncher(Launcher):
 
     def _watch_until_closed(self) -> None:
         name_this_thread(f"af-wait-{self.gpu.index}")
-        with contextlib.suppress(*faults.CUDA_ERRORS):  # its first wait will meet that again
+        with contextlib.suppress(*faults.CUDA_ERRORS):  # the first wait reports the same error
             cupy.cuda.Device(self.gpu.index).use()
         while not self._closing and self.gpu._failure is None:
             launches = self.launches
-            if self._wanted > self._complete_through:
-                self._catch_up()
+            if self._awaited > self._complete_through:
+                self._wait_for_next_fence()
                 continue
-            rung = self._bell.acquire(timeout=_QUIET if self.in_flight else -1)
-            if not rung and launches == self.launches:
-                self._wanted = max(self._wanted, launches)
+            woken = self._wakeup.acquire(timeout=_IDLE_TIMEOUT if self.in_flight else -1)
+            if not woken and launches == self.launches:
+                self._awaited = max(self._awaited, launches)
 
-    def _catch_up(self) -> None:
-        """Sleep until the next fence has passed."""
+    def _wait_for_next_fence(self) -> None:
+        """Sleep until the device has reached the next fence."""
         try:
             fence = self._fences.covering(self._complete_through + 1, self.launches)
             if fence is not None:
                 fence.event.synchronize()
                 self._completed(fence.through)
         except faults.CUDA_ERRORS as error:
-            faults.lose(self.gpu, error)
+            faults.mark_lost(self.gpu, error)
 
     def _completed(self, through: int) -> None:
         if through > self._complete_through:
-            if self._stopwatch is not None:
-                self._stopwatch.report(through)
+            if self._timer is not None:
+                self._timer.report(through)
             self._fences.recycle(through)
             change(self._retire, through)
 
@@ -268,9 +269,9 @@ class CudaLauncher(Launcher):
                 del self._kept[instruction]
         complete_launches(self, through)
 
-    def _ring(self) -> None:
-        with contextlib.suppress(RuntimeError):  # it has been rung already
-            self._bell.release()
+    def _wake_watcher(self) -> None:
+        with contextlib.suppress(RuntimeError):  # a wake-up is pending already
+            self._wakeup.release()
 
 
 def running_launcher() -> CudaLauncher:

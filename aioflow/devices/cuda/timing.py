@@ -11,12 +11,12 @@ import cupy
 
 from aioflow.runtime import Node, hooks
 
-# CUDA gives elapsed time as float32 milliseconds, which is exact enough for only so long.
+# CUDA gives elapsed time as float32 milliseconds, so a new anchor keeps it precise.
 _ANCHOR_SECONDS = 2.0
 
 
 class _Anchor(NamedTuple):
-    """An event on an idle stream passes at once, which ties the device's clock to the host's."""
+    """An event on an idle stream completes at once, which ties the device's clock to the host's."""
 
     moment: float
     event: Any
@@ -30,8 +30,8 @@ class _Span(NamedTuple):
     end: Any
 
 
-class Stopwatch:
-    """One for a stream. Its thread times the launches; it or the watcher reports them."""
+class LaunchTimer:
+    """Times one stream's launches on its thread. That thread or the watcher reports them."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -44,16 +44,16 @@ class Stopwatch:
     def start(self) -> Any:
         if monotonic() > self._anchor.moment + _ANCHOR_SECONDS:
             self._anchor = self._new_anchor()
-        return self._mark()
+        return self._record_event()
 
     def stop(self, start: Any, instruction: Node, launch: int) -> None:
-        self._spans.append(_Span(launch, instruction, self._anchor, start, self._mark()))
+        self._spans.append(_Span(launch, instruction, self._anchor, start, self._record_event()))
 
     def report(self, through: int) -> None:
         """Hand the trace the first `through` launches, which the device has completed."""
         while (span := self._take(through)) is not None:
             if (tracer := hooks.device_tracer) is not None:
-                span.anchor.event.synchronize()  # it has passed, but only this makes that certain
+                span.anchor.event.synchronize()  # returns at once, but timing needs it complete
                 begin = span.anchor.moment + _seconds(span.anchor.event, span.start)
                 tracer(span.instruction, begin, begin + _seconds(span.start, span.end))
             self._spare_events += (span.start, span.end)
@@ -63,7 +63,7 @@ class Stopwatch:
             due = self._spans and self._spans[0].launch <= through
             return self._spans.popleft() if due else None
 
-    def _mark(self) -> Any:
+    def _record_event(self) -> Any:
         event = self._spare_events.pop() if self._spare_events else cupy.cuda.Event()
         event.record(self._stream)
         return event

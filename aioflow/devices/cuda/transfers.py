@@ -7,7 +7,7 @@ import math
 import cupy
 import numpy as np
 
-from aioflow.devices.blocks import BlockCache, block_size
+from aioflow.devices.block_cache import BlockCache, block_size
 from aioflow.devices.cuda.launcher import running_launcher
 from aioflow.devices.interface import Array, DType, Shape
 from aioflow.runtime import HEAVY_BYTES, retry_allocation
@@ -20,7 +20,7 @@ staging = BlockCache()
 def upload(host: Array, out: Array) -> Array:
     """A host array that is pinned already is read in place: the instruction keeps it unchanged."""
     if host.size:
-        if not (staging.lent(host) and host.flags.c_contiguous):
+        if not (staging.owns(host) and host.flags.c_contiguous):
             pageable, host = host, _pinned(host.shape, host.dtype)
             host[...] = pageable
             launcher = running_launcher()

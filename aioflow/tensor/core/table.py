@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from aioflow.devices import Device
-from aioflow.devices.cpu import matmul, passes, reductions, selection
+from aioflow.devices.cpu import matmul, multipass, reductions, selection
 from aioflow.devices.dtypes import is_bfloat16
 from aioflow.devices.interface import Array, DType, Shape, assign, reduce
 from aioflow.tensor.core import shapes
@@ -163,7 +163,7 @@ def _reducer(
     assert x.dtype is not None and x.ndim is not None
     if x.size >= 2 * reductions.PIECE_ELEMENTS:
         return None  # these two must round as they do on a stream
-    if name in ("sum", "mean") and x.size >= passes.FEWEST_SUMMED_BY_ROWS:
+    if name in ("sum", "mean") and x.size >= multipass.FEWEST_SUMMED_BY_ROWS:
         axes, shape = shapes.axes_of(axis, x.ndim), result.shape
         return lambda x: reductions.reduce(name, x, axes, **options).reshape(shape)
     if name in ("argmax", "argmin"):

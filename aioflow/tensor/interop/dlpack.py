@@ -55,9 +55,9 @@ def from_dlpack(
     if kind not in (_DLPACK_CUDA, _DLPACK_MANAGED):
         raise BufferError(f"from_dlpack: DLPack device type {int(kind)} is not a CPU or CUDA GPU")
     gpu: Any = devices.find(f"cuda:{index}")
-    from aioflow.devices.cuda import foreign
+    from aioflow.devices.cuda import interop
 
-    shared = _adopt(gpu, *foreign.take_by_dlpack(x, gpu))
+    shared = _adopt(gpu, *interop.import_dlpack(x, gpu))
     return detached(placed("from_dlpack", shared, device, copy), shared)
 
 
@@ -79,9 +79,9 @@ def from_gpu_array(source: Any) -> Tensor | None:
         return None
     get_options()
     devices.cuda.require("asarray")
-    from aioflow.devices.cuda import foreign
+    from aioflow.devices.cuda import interop
 
-    return _adopt(*foreign.take_by_interface(source))
+    return _adopt(*interop.import_array_interface(source))
 
 
 def placed(caller: str, x: Tensor, device: Device | str | None, copy: bool | None) -> Tensor:
@@ -114,22 +114,22 @@ def to_dlpack(
     gpu: Any = tensor.device
     if gpu is CPU:
         return numpy_dlpack.to_capsule(array, stream=stream, max_version=max_version)
-    from aioflow.devices.cuda import foreign
+    from aioflow.devices.cuda import interop
 
-    return foreign.give_by_dlpack(gpu, array, ready, stream, max_version=max_version)
+    return interop.export_dlpack(gpu, array, ready, stream, max_version=max_version)
 
 
 def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
     gpu: Any = tensor.device
     if gpu is CPU:
         raise AttributeError("a tensor on the CPU has no __cuda_array_interface__")
-    from aioflow.devices.cuda import foreign
+    from aioflow.devices.cuda import interop
 
-    return foreign.give_by_interface(gpu, *_lend_out(tensor))
+    return interop.export_array_interface(gpu, *_lend_out(tensor))
 
 
 def _adopt(gpu: Device, array: Array, ready: Any) -> Tensor:
-    from aioflow.devices.cuda import foreign
+    from aioflow.devices.cuda import interop
 
     spec = spec_of(tuple(array.shape), dtypes.supported("from_dlpack", array.dtype), gpu)
     if any(step % array.itemsize for step in array.strides):
@@ -140,7 +140,7 @@ def _adopt(gpu: Device, array: Array, ready: Any) -> Tensor:
     if not array.flags.c_contiguous:
         layout = Layout(0, tuple(array.shape), tuple(n // array.itemsize for n in array.strides))
         tensor = tensor_through(tensor, view_of(buffer, layout, not layout.repeats_elements), spec)
-    wait = foreign.wait_on_running_stream
+    wait = interop.wait_on_running_stream
     issue(prepare(KERNEL, "from_dlpack", wait, (ready,), (), (buffer,), queue_for(gpu)))
     return tensor
 
@@ -158,9 +158,9 @@ def _lend_out(tensor: Tensor) -> tuple[Array, Any]:
     def hand_over(source: Source, writable: bool) -> None:
         ready = None
         if device is not CPU:
-            from aioflow.devices.cuda import foreign
+            from aioflow.devices.cuda import interop
 
-            ready = foreign.mark_running_stream()
+            ready = interop.record_on_running_stream()
         lent.append((device._lend(source.array, writable=writable), ready))
         handed_over()
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from aioflow.devices.cpu import blas
 from aioflow.devices.cpu.matmul import blocked, native
-from aioflow.devices.cpu.pieces import cut
+from aioflow.devices.cpu.splitting import split_axis
 from aioflow.devices.dtypes import is_half
 from aioflow.devices.interface import Array
 from aioflow.runtime import HANDOVER_COST, get_options, holding_lock, parallel_for
@@ -132,7 +132,9 @@ def _tiles(left: Array, right: Array, out: Array, count: int) -> list[tuple[Arra
         axis = batch.index(max(batch))
         left = np.broadcast_to(left, (*batch, *left.shape[-2:]))
         right = np.broadcast_to(right, (*batch, *right.shape[-2:]))
-        return [(left[part], right[part], out[part]) for part in cut(axis, batch[axis], count)]
+        return [
+            (left[part], right[part], out[part]) for part in split_axis(axis, batch[axis], count)
+        ]
     # Each tile packs its own rows and columns, so the squarest tiles repeat the least.
     down = min(
         (each for each in range(1, count + 1) if count % each == 0),
@@ -140,6 +142,6 @@ def _tiles(left: Array, right: Array, out: Array, count: int) -> list[tuple[Arra
     )
     return [
         (left[..., row, :], right[..., column], out[..., row, column])
-        for (row,) in cut(0, rows, down)
-        for (column,) in cut(0, columns, count // down)
+        for (row,) in split_axis(0, rows, down)
+        for (column,) in split_axis(0, columns, count // down)
     ]

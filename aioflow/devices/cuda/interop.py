@@ -1,4 +1,4 @@
-"""Hand-over between our streams and those of CuPy, torch and other libraries.
+"""Sharing GPU arrays with CuPy, torch and other libraries, in order with their streams.
 
 The caller's thread only records events and queues waits on them; it never waits for the device.
 """
@@ -19,24 +19,25 @@ from aioflow.runtime import RunQueue, new_queue, type_name
 
 _LEGACY_STREAM = 1
 _NO_ORDERING = -1
-_MOST_WAITING_LANES = 8
+_MOST_WAITING_QUEUES = 8
 
 
-def take_by_dlpack(source: Any, gpu: Gpu) -> tuple[Array, Any]:
+def import_dlpack(source: Any, gpu: Gpu) -> tuple[Array, Any]:
     """An array on the memory of `source`, and an event after which it is ready."""
     with gpu._current():
-        if gpu._hand_over_stream is None:
-            gpu._hand_over_stream = gpu._take_stream()
-        stream = gpu._hand_over_stream
-        # Named, not made current: CuPy's own arrays are ordered after the current stream.
+        if gpu._dlpack_stream is None:
+            gpu._dlpack_stream = gpu._take_stream()
+        stream = gpu._dlpack_stream
+        # The stream is passed to the producer and not made current, since a CuPy producer makes
+        # it wait for whatever stream is current.
         redirected = SimpleNamespace(
             __dlpack_device__=source.__dlpack_device__,
             __dlpack__=lambda **options: source.__dlpack__(**options | {"stream": stream.ptr}),
         )
-        return cupy.from_dlpack(redirected), _mark(stream.ptr)
+        return cupy.from_dlpack(redirected), _record_event(stream.ptr)
 
 
-def take_by_interface(source: Any) -> tuple[Gpu, Array, Any]:
+def import_array_interface(source: Any) -> tuple[Gpu, Array, Any]:
     interface = dict(source.__cuda_array_interface__)
     address = interface["data"][0]
     gpu = _gpu_of_this_thread()
@@ -47,26 +48,26 @@ def take_by_interface(source: Any) -> tuple[Gpu, Array, Any]:
     producer = interface.get("stream", _LEGACY_STREAM)
     holder = SimpleNamespace(__cuda_array_interface__=interface | {"stream": None}, owner=source)
     with gpu._current():
-        return gpu, cupy.asarray(holder), None if producer is None else _mark(producer)
+        return gpu, cupy.asarray(holder), None if producer is None else _record_event(producer)
 
 
-def give_by_dlpack(gpu: Gpu, array: Array, ready: Any, stream: int | None, **options: Any) -> Any:
+def export_dlpack(gpu: Gpu, array: Array, ready: Any, stream: int | None, **options: Any) -> Any:
     with gpu._current():
         if stream != _NO_ORDERING:
             cupy.cuda.runtime.streamWaitEvent(stream or _LEGACY_STREAM, ready.ptr)
         return array.__dlpack__(stream=_NO_ORDERING, **options)
 
 
-def give_by_interface(gpu: Gpu, array: Array, ready: Any) -> dict[str, Any]:
+def export_array_interface(gpu: Gpu, array: Array, ready: Any) -> dict[str, Any]:
     """The consumer waits for the stream that is named, so it must be one that always exists."""
     with gpu._current():
         cupy.cuda.runtime.streamWaitEvent(_LEGACY_STREAM, ready.ptr)
         return dict(array.__cuda_array_interface__) | {"stream": _LEGACY_STREAM}
 
 
-def mark_running_stream() -> Any:
+def record_on_running_stream() -> Any:
     """From an instruction: an event after all that its stream has been given."""
-    return _mark(running_launcher().stream.ptr)
+    return _record_event(running_launcher().stream.ptr)
 
 
 def wait_on_running_stream(marker: Any) -> None:
@@ -95,15 +96,15 @@ def as_event(thing: Any) -> tuple[Gpu, Any]:
         )
     gpu = _gpu_of_this_thread() if index < 0 else cuda.find(index)
     with gpu._current():
-        return gpu, _mark(handle)
+        return gpu, _record_event(handle)
 
 
 def idle_queue(gpu: Gpu) -> RunQueue:
-    """A queue to wait on alone: a CUDA stream that waits holds up everything behind it."""
+    """An idle queue for a wait, since a CUDA stream that waits holds up everything behind it."""
     for queue in gpu._waiting_queues:
         if not queue.pending:
             return queue
-    if len(gpu._waiting_queues) >= _MOST_WAITING_LANES:
+    if len(gpu._waiting_queues) >= _MOST_WAITING_QUEUES:
         return min(gpu._waiting_queues, key=lambda each: each.pending)
     queue = new_queue(f"{gpu}-wait", None, new_launcher=gpu._new_launcher)
     gpu._waiting_queues.append(queue)
@@ -114,7 +115,7 @@ def _gpu_of_this_thread() -> Gpu:
     return cuda.find(devices.thread_gpu_index(cupy.cuda.runtime.getDevice()))
 
 
-def _mark(stream_handle: int) -> Any:
+def _record_event(stream_handle: int) -> Any:
     event = cupy.cuda.Event(disable_timing=True)
     cupy.cuda.runtime.eventRecord(event.ptr, stream_handle)
     return event

@@ -1,4 +1,4 @@
-"""Adding at positions that may repeat, in blocks because NumPy keeps the GIL for a vector."""
+"""Scatter-add. `np.add.at` holds the GIL on 1-d arrays, so it is called on a block at a time."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ops of several passes, on blocks that stay in the cache, over the cores."""
+"""Runs ops that pass over their data several times on cache-sized blocks, in parallel."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from aioflow.devices.interface import Array, DType, Shape
 from aioflow.runtime import parallel_for
 
-# Every pass must win the GIL back, so smaller blocks lose more than a nearer cache gains.
+# Each NumPy call must reacquire the GIL, which for smaller blocks costs more than the cache saves.
 _BLOCK_BYTES = 1 << 20
 _LONGEST_SHORT_ROW = 4096  # beyond it, pairwise summation rounds better
 _ROW = 1024

@@ -1,7 +1,7 @@
 """A cache of host memory blocks, lent out as NumPy arrays.
 
-A block comes back when the last array or view on it dies, wherever that is. Since that happens in
-finalizers, on any thread and inside any lock, nothing here takes one: each step is a single
+A block returns to the cache when the last array or view on it is freed. That happens in finalizers,
+on any thread and while any lock may be held, so nothing here takes a lock: each step is one atomic
 operation on a list, a dict or an integer attribute.
 """
 
@@ -26,17 +26,17 @@ class BlockCache:
     def __init__(self) -> None:
         self.cached_bytes = 0
         self.leased_bytes = 0
-        self._blocks: dict[int, tuple[int, Any]] = {}  # by ticket, oldest first; popping claims one
-        self._tickets: dict[int, list[int]] = {}  # by size; may name blocks that were evicted
-        self._next_ticket = itertools.count().__next__
+        self._blocks: dict[int, tuple[int, Any]] = {}  # by key, oldest first; popping claims one
+        self._keys: dict[int, list[int]] = {}  # by size; may name blocks that were evicted
+        self._next_key = itertools.count().__next__
         self._state = state  # module globals may be gone when the last block comes back
 
     def take(self, size: int) -> Any:
         """The most recently returned block of this size, or None."""
-        tickets = self._tickets.get(size)
-        while tickets:
+        keys = self._keys.get(size)
+        while keys:
             try:
-                block = self._blocks.pop(tickets.pop())[1]
+                block = self._blocks.pop(keys.pop())[1]
             except (IndexError, KeyError):
                 continue
             self.cached_bytes -= size
@@ -49,27 +49,27 @@ class BlockCache:
             return array.view(dtype)
         return array
 
-    def lent(self, array: Array) -> bool:
+    def owns(self, array: Array) -> bool:
         """Whether `array` lies in one of these blocks."""
         while isinstance(array, np.ndarray):
             array = array.base
         return isinstance(array, _Lease) and array._cache is self
 
-    def give_back(self, block: Any, size: int) -> None:
+    def release(self, block: Any, size: int) -> None:
         limit = self._state.options.cache_bytes
         if size <= limit and not self._state.closed:
             self.shrink_to(limit - size)
-            ticket = self._next_ticket()
-            self._blocks[ticket] = size, block
+            key = self._next_key()
+            self._blocks[key] = size, block
             self.cached_bytes += size
-            self._tickets.setdefault(size, []).append(ticket)
+            self._keys.setdefault(size, []).append(key)
 
     def shrink_to(self, limit: int = 0) -> None:
-        for ticket in list(self._blocks) if self.cached_bytes > limit or not limit else ():
+        for key in list(self._blocks) if self.cached_bytes > limit or not limit else ():
             try:
-                size = self._blocks.pop(ticket)[0]
+                size = self._blocks.pop(key)[0]
                 self.cached_bytes -= size
-                self._tickets[size].remove(ticket)
+                self._keys[size].remove(key)
             except (KeyError, ValueError):
                 continue
             if limit and self.cached_bytes <= limit:
@@ -77,7 +77,7 @@ class BlockCache:
 
 
 class _Lease:
-    """The base object of a lent array."""
+    """The base object of an array on a block. Its finalizer returns the block."""
 
     __slots__ = ("__array_interface__", "_block", "_cache", "_size")
 
@@ -96,6 +96,6 @@ class _Lease:
     def __del__(self) -> None:
         try:
             self._cache.leased_bytes -= self._size
-        except AttributeError:  # interrupted before it held anything
+        except AttributeError:  # __init__ was interrupted
             return
-        self._cache.give_back(self._block, self._size)
+        self._cache.release(self._block, self._size)

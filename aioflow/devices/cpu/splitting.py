@@ -1,4 +1,4 @@
-"""Cutting an array along one axis."""
+"""Splitting an array along one axis, to share it among threads."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from aioflow.devices.interface import Shape
 
 
-def axis_to_cut(shape: Shape, pieces: int, among: Iterable[int]) -> int:
+def axis_to_split(shape: Shape, pieces: int, among: Iterable[int]) -> int:
     """The outermost axis that is long enough, as that keeps pieces contiguous; else the longest."""
     return max(among, key=lambda axis: min(shape[axis], pieces))
 
 
-def cut(axis: int, length: int, pieces: int) -> list[tuple[slice, ...]]:
+def split_axis(axis: int, length: int, pieces: int) -> list[tuple[slice, ...]]:
     """Indices for at most `pieces` nearly equal parts of `axis`."""
     pieces = min(pieces, length)
     outer = (slice(None),) * axis
