@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from aioflow import devices
+from aioflow.devices.dtypes import kind_of
 from aioflow.tensor.core import checks, dtypes
 from aioflow.tensor.core.tensor import Tensor, apply
 from aioflow.tensor.interop.from_host import call
@@ -160,7 +161,7 @@ def _frequencies(
     n, dtype = checks.whole_number(name, "n", n), dtypes.supported(name, dtype)
     if n < 1 or d == 0:
         raise ValueError(f"{name}: {n} samples that are {d} apart have no frequencies")
-    if dtype.kind != "f":
+    if kind_of(dtype) != "f":
         raise TypeError(f"{name}: frequencies are real floats, not {dtype}")
     params = {"shape": (n if signed else n // 2 + 1,), "dtype": dtype, "signed": signed}
     return apply(rows.FREQUENCIES, (n, float(d)), params, devices.find(device))
