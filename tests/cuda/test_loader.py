@@ -24,7 +24,7 @@ def test_uploads_overlap_compute_and_later_batches_are_written_to_pinned_memory(
     monkeypatch.setattr(
         transfers,
         "upload",
-        lambda host, out: pinned.append(transfers.staging.lent(host)) or upload(host, out),
+        lambda host, out: pinned.append(transfers.staging.owns(host)) or upload(host, out),
     )
     _, release = hold(af.zeros(1), stream=af.Stream("cuda"))
     batches = list(Loader(DATA, 2, workers=1))

@@ -80,7 +80,7 @@ def test_copies_overlap_a_kernel_that_is_still_running(hold):
 def test_pinned_buffers_are_pooled_and_never_reach_the_user(simulator):
     for step in range(20):
         value = (af.asarray(np.full(ELEMENTS, step)) + 1).numpy()
-        assert value[-1] == step + 1 and not transfers.staging.lent(value)
+        assert value[-1] == step + 1 and not transfers.staging.owns(value)
         af.synchronize()
     assert simulator.counts.pinned_allocations <= 4
     assert all(name.endswith("watcher") for name in simulator.counts.host_waits)

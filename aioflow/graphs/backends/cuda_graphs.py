@@ -14,7 +14,7 @@ from aioflow.graphs.ir import Slot
 from aioflow.graphs.passes.backend import Frame
 
 if TYPE_CHECKING:
-    from aioflow.devices.cuda.capture import Captured
+    from aioflow.devices.cuda.capture import CudaGraph
     from aioflow.graphs.passes.lowering import LoweredTask
 
 _MOST_COPIED_BYTES = 1 << 20  # on more, a kernel outlasts its launch, and a copy would not pay
@@ -67,7 +67,7 @@ class _StreamState:
 
     def __init__(self) -> None:
         self.attempts = 0
-        self.captured: Captured | None = None
+        self.captured: CudaGraph | None = None
         self.fixed: Frame = []
 
 
