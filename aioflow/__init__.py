@@ -53,16 +53,17 @@ else:
     }
 
     def __getattr__(name):
-        # Not in `__all__`: the tensors import `devices` as they load, and `metrics` needs an extra.
-        if name in _MODULES or name in ("devices", "metrics"):
-            return _importlib.import_module(f"aioflow.{name}")
         message = f"module 'aioflow' has no attribute {name!r}"
-        if name.startswith("_") and not name.startswith(("__all__", "__array_")):
-            raise AttributeError(message)  # tools probe every loaded module for such names
+        # Tools probe every module for private names, and the tensors import `devices` as they load.
+        if name == "devices" or (name[:1] == "_" and not name.startswith(("__all__", "__array_"))):
+            raise AttributeError(message)
+        # Always first: threads that entered the tensors by different modules could deadlock.
         namespace = _importlib.import_module("aioflow._namespace")
         globals().update({each: getattr(namespace, each) for each in namespace.__all__})
         globals()["__all__"] = sorted([*namespace.__all__, *_MODULES, *_MODULE_OF])
-        if name in _MODULE_OF:
+        if name in _MODULES or name == "metrics":  # that one needs an extra, so `*` leaves it out
+            _importlib.import_module(f"aioflow.{name}")
+        elif name in _MODULE_OF:
             globals()[name] = getattr(_importlib.import_module(f"aioflow.{_MODULE_OF[name]}"), name)
         if name not in globals():
             raise AttributeError(message + namespace.hint_for_missing(name))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 
 from aioflow.devices import cuda
@@ -11,9 +10,7 @@ from aioflow.devices.interface import Device
 from aioflow.runtime import (
     DeviceUnavailable,
     get_options,
-    has_gpus_to_itself,
     hooks,
-    mpi_placement,
     type_name,
 )
 
@@ -27,7 +24,6 @@ __all__ = [
     "find",
     "in_use",
     "present",
-    "thread_gpu_index",
 ]
 
 
@@ -46,22 +42,14 @@ def find(device: Device | str | None) -> Device:
     if device == "cpu":
         return CPU
     if device == "auto":
-        return CPU if _why_no_own_gpu() else cuda.find(_own_gpu()[0])
+        return CPU if cuda.why_no_own_gpu() else cuda.find(cuda.own_gpu()[0])
     if not (match := re.fullmatch(r"cuda(?::([0-9]+))?", device)):
         raise ValueError(f'unknown device {device!r}; use "cpu", "cuda", "cuda:N" or "auto"')
     if match[1] is not None:
         return cuda.find(int(match[1]))
-    if cuda.availability().gpus and (problem := _why_no_own_gpu()):
+    if cuda.availability().gpus and (problem := cuda.why_no_own_gpu()):
         raise DeviceUnavailable(f"cannot use cuda: {problem}")
-    return cuda.find(_own_gpu()[0])
-
-
-def thread_gpu_index(current: int) -> int:
-    """The GPU that a thread means whose current one is `current`.
-
-    Every thread starts on GPU 0, which in a rank of a job may be another rank's.
-    """
-    return current if current or _why_no_own_gpu() else _own_gpu()[0]
+    return cuda.find(cuda.own_gpu()[0])
 
 
 def present() -> list[Device]:
@@ -87,24 +75,7 @@ def default_device() -> Device:
 def auto_fallback_reason() -> str | None:
     """Why the default device is the CPU although "auto" was asked for."""
     get_options()
-    return _why_no_own_gpu() if get_options().device == "auto" else None
-
-
-@functools.cache  # every new tensor may ask
-def _own_gpu() -> tuple[int, int]:
-    """This rank's index among the ranks that see the same GPUs, and their number."""
-    here = mpi_placement()
-    return (0, 1) if has_gpus_to_itself() else (here.local_rank, here.local_size)
-
-
-def _why_no_own_gpu() -> str | None:
-    gpus, problem = cuda.availability()
-    if problem is None and (ranks := _own_gpu()[1]) > gpus:
-        return (
-            f"this machine has {ranks} ranks but {gpus} GPU{'s' * (gpus > 1)}, and NCCL needs one "
-            f"for each; run at most {gpus} here"
-        )
-    return problem
+    return cuda.why_no_own_gpu() if get_options().device == "auto" else None
 
 
 hooks.find_device = find

@@ -114,7 +114,8 @@ def test_an_op_that_returns_borrowed_memory_gets_a_copy(cupy):
 
 
 def test_a_rank_that_owns_another_gpu_never_touches_gpu_0(cupy, simulator, monkeypatch):
-    monkeypatch.setattr(devices, "_own_gpu", lambda: (1, 2))
+    for module in devices.cuda, devices.cuda.discovery:
+        monkeypatch.setattr(module, "own_gpu", lambda: (1, 2))
     chosen, choose = set(), cupy.cuda.runtime.setDevice
 
     def on_a_new_thread(action):

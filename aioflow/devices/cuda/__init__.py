@@ -2,32 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
+from aioflow.devices.cuda.discovery import availability, inherited, own_gpu, why_no_own_gpu
 from aioflow.runtime import DeviceUnavailable, hooks
 
 if TYPE_CHECKING:
     from aioflow.devices.cuda.device import Gpu
 
-_INSUFFICIENT_DRIVER = 35
-_NO_DEVICE = 100
-_NO_GPU = "the driver shows no GPU; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+__all__ = ["availability", "find", "opened", "own_gpu", "require", "why_no_own_gpu"]
 
 opened: dict[int, Gpu] = {}
-_inherited: list[Gpu] = []
-
-
-class Availability(NamedTuple):
-    gpus: int
-    problem: str | None = None
-
-
-def availability() -> Availability:
-    """How many GPUs this process can use, or why none."""
-    if _inherited:
-        return Availability(0, "CUDA does not survive a fork; start child processes with 'spawn'")
-    return _probe()
 
 
 def require(caller: str) -> None:
@@ -50,30 +35,6 @@ def find(index: int) -> Gpu:
     return opened[index]
 
 
-@functools.cache
-def _probe() -> Availability:
-    try:
-        import cupy
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
-            fix = "install aioflow with the `cuda12` or `cuda13` extra, to match `nvidia-smi`"
-            return Availability(0, f"CuPy is not installed; {fix}")
-        return Availability(
-            0, f"CuPy failed to load ({error}); keep one build that matches your CUDA"
-        )
-    try:
-        gpus: int = cupy.cuda.runtime.getDeviceCount()
-    except RuntimeError as error:
-        known = {
-            _INSUFFICIENT_DRIVER: "there is no NVIDIA driver, or it is too old for this CuPy; "
-            "install or update it, or in a container pass the GPUs through",
-            _NO_DEVICE: _NO_GPU,
-        }
-        other = f"CUDA did not start ({error}); check `nvidia-smi`"
-        return Availability(0, known.get(getattr(error, "status", 0), other))
-    return Availability(gpus) if gpus else Availability(0, _NO_GPU)
-
-
 def _release_memory() -> None:
     for gpu in list(opened.values()):
         gpu._release_memory()
@@ -82,7 +43,7 @@ def _release_memory() -> None:
 def _abandon_after_fork() -> None:
     for gpu in opened.values():
         gpu._abandon_after_fork()
-    _inherited.extend(opened.values())
+    inherited.extend(opened.values())
     opened.clear()
 
 

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import cupy
 
-from aioflow import devices
 from aioflow._platform import HelperThread, never_free
 from aioflow.devices.cuda import capture, faults, transfers
+from aioflow.devices.cuda.discovery import thread_gpu_index
 from aioflow.devices.cuda.launcher import CudaLauncher
 from aioflow.devices.interface import Array, Device, DType, Shape
-from aioflow.runtime import Failure, RunQueue, new_queue, retry_allocation
+from aioflow.runtime import Failure, RunQueue, hooks, new_queue, retry_allocation
 
 Result = TypeVar("Result")
 
@@ -44,13 +44,13 @@ class Gpu(Device):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return devices.find, (self.name,)
+        return hooks.find_device, (self.name,)
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
         """Make this GPU current. Afterwards a rank's thread returns to its own GPU, not to GPU 0,
         where the switch would create a context."""
-        previous = devices.thread_gpu_index(cupy.cuda.runtime.getDevice())
+        previous = thread_gpu_index(cupy.cuda.runtime.getDevice())
         cupy.cuda.runtime.setDevice(self.index)
         try:
             yield

@@ -10,9 +10,9 @@ from typing import Any
 
 import cupy
 
-from aioflow import devices
 from aioflow.devices import cuda
 from aioflow.devices.cuda.device import Gpu
+from aioflow.devices.cuda.discovery import thread_gpu_index
 from aioflow.devices.cuda.launcher import running_launcher
 from aioflow.devices.interface import Array
 from aioflow.runtime import RunQueue, new_queue, type_name
@@ -112,7 +112,7 @@ def idle_queue(gpu: Gpu) -> RunQueue:
 
 
 def _gpu_of_this_thread() -> Gpu:
-    return cuda.find(devices.thread_gpu_index(cupy.cuda.runtime.getDevice()))
+    return cuda.find(thread_gpu_index(cupy.cuda.runtime.getDevice()))
 
 
 def _record_event(stream_handle: int) -> Any:

@@ -36,10 +36,10 @@ def environment(monkeypatch):
     def set_all(variables):
         for name, value in variables.items():
             monkeypatch.setenv(name, str(value))
-        devices._own_gpu.cache_clear()
+        devices.cuda.own_gpu.cache_clear()
 
     yield set_all
-    devices._own_gpu.cache_clear()
+    devices.cuda.own_gpu.cache_clear()
 
 
 @pytest.fixture
