@@ -113,13 +113,17 @@ def batched(
     A batch takes items while `cost(items)`, with any padding, is within `max_cost`; an item that is
     over it goes alone. `cost` should be quick, and must not fall as items are added.
 
+    From a list, a tuple, a generator or another library's array, each caller gets its element once
+    any tensors in that are ready. From a NumPy array or a tensor, it gets a NumPy copy of its row.
+    An instruction stands for its result.
+
     A batch that fails is run again in halves, until only the items at fault fail. If eight fail
     alone before any part succeeds, that is an outage, and the rest fail untried. Give
-    `retry=False` if the function has side effects. Only callers hear of a batch's failure, each
-    with an exception of its own. Work that a successful batch issued but did not return is not
-    waited for, unless it writes a persistent tensor, and its failures go to the next drain. A call
-    from the function itself, or from an instruction that the batch is waiting for, raises
-    `af.DeadlockError`.
+    `retry=False`, and no `pad_to`, if the function has side effects. Only callers hear of a batch's
+    failure, each with an exception of its own. Work that a successful batch issued but did not
+    return is not waited for, unless it writes a persistent tensor, and its failures go to the next
+    drain. A call from the function itself, or from an instruction that the batch is waiting for,
+    raises `af.DeadlockError`.
 
     A plain function runs on the session's pool and an async one on its callers' loop, unless
     `stream` names another place. It sees none of its callers' context variables, scopes or streams.
@@ -129,6 +133,7 @@ def batched(
     The result has `stats()`, `configure(**limits)` and the original function as `__wrapped__`. On a
     method, each instance has a queue of its own. A deep copy or a pickle of a model that holds
     `af.batched(self.method)` batches its own method, but one with a `stream` cannot be pickled.
+    After `copy.copy` it stays bound to the original; a decorated method suits all three.
     """
     settings = checked(
         "batched",

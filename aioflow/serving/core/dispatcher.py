@@ -221,18 +221,30 @@ class Task:
     def is_cancelled(self) -> bool:
         return self._cancelled or self.node.cancelling
 
-    def start(self) -> None:
-        """Not under the lock. Repeatable."""
-        if self.started:
-            return
-        self.started, loop = True, self.dispatcher.loop
-        if loop is None or loop is running_loop():
-            self._issue()
+    def start(self, *, was_sent: bool = False) -> None:
+        """Issue it, on its loop if it has one. Not under the lock. Repeatable."""
+        dispatcher, loop = self.dispatcher, self.dispatcher.loop
+        # No call comes between this test and the assignment, so no other thread can.
+        if (self.started and not was_sent) or self not in dispatcher.tasks:
             return
         try:
-            loop.call_soon_threadsafe(self._issue, context=Context())
-        except RuntimeError:  # the loop has closed
-            self.end()
+            self.started = True
+            on_wait(self.node, self._hurry)
+            if loop is None:
+                on_end(self.node, self.end)
+                dispatcher.issue(self.node)
+            elif loop is running_loop():
+                run_as_task(self.node, self.end)
+            elif loop.is_closed():
+                self.end()
+            else:
+                loop.call_soon_threadsafe(partial(self.start, was_sent=True), context=Context())
+        except BaseException as error:
+            if self.node.state == NEW:
+                change(self.cancel_calls, error if isinstance(error, Exception) else None)
+                self.end()
+            if not isinstance(error, Exception):
+                raise
 
     def cancel_calls(self, error: BaseException | None = None) -> None:
         """Fail the dispatcher's calls, once: any that come later are for the next task."""
@@ -254,29 +266,12 @@ class Task:
 
         The last callers are told only now, so that they find nothing of their work left.
         """
-        if not self._completed:
-            self._completed = True
-            change(self.cancel_calls)
-            self.dispatcher.clean_up(self)
+        if self in self.dispatcher.tasks:
+            if not self._completed:
+                change(self.cancel_calls)
+                self.dispatcher.clean_up(self)
             self._pass_on()
         self.tell_callers()
-
-    def _issue(self) -> None:
-        if self._completed:
-            return
-        try:
-            on_wait(self.node, self._hurry)
-            if self.dispatcher.loop is None:
-                on_end(self.node, self.end)
-                self.dispatcher.issue(self.node)
-            else:
-                run_as_task(self.node, self.end)
-        except BaseException as error:
-            if self.node.state == NEW:
-                change(self.cancel_calls, error if isinstance(error, Exception) else None)
-                self.end()
-            if not isinstance(error, Exception):
-                raise
 
     async def _run(self) -> None:
         try:

@@ -92,14 +92,18 @@ class CallQueue(Generic[C]):
         self._full = OrderedDict.fromkeys(full)
 
     def add(self, call: C) -> None:
-        group = self._groups.get(call.key)
-        if group is None:
-            group = self._groups[call.key] = self._new_group()
-        group[call] = self._arrivals[call] = None
-        if self._ranked is not None:
-            self._ranked[call] = None
-        if len(group) >= self._max_size:
-            self._full[call.key] = None
+        try:
+            group = self._groups.get(call.key)
+            if group is None:
+                group = self._groups[call.key] = self._new_group()
+            group[call] = self._arrivals[call] = None
+            if self._ranked is not None:
+                self._ranked[call] = None
+            if len(group) >= self._max_size:
+                self._full[call.key] = None
+        except BaseException:  # Ctrl-C must not leave it half in
+            self._remove([call])
+            raise
 
     def discard(self, call: C) -> None:
         if call in self._arrivals:

@@ -188,8 +188,8 @@ class StepDispatcher(Dispatcher[StreamCall]):
         """End every call here and now, as the callers' loop will not run again. No lock is held."""
         change(self.cancel)
         locked(self.schedule)
-        for task in tuple(self.tasks):
-            task.end()
+        while tasks := tuple(self.tasks):
+            tasks[0].end()
 
     def clean_up(self, task: Task) -> None:
         self._release_here(task, locked(self._over))
