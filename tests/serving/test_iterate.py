@@ -84,6 +84,20 @@ async def test_a_failure_comes_after_the_values_before_it():
     await af.drain()
 
 
+async def test_a_failure_beyond_where_the_reader_left_is_nobodys(gate):
+    def ahead():
+        yield 0
+        gate()
+        boom()
+
+    stream = af.iterate(ahead)
+    assert await anext(stream) == 0
+    gate.wait_until_reached()
+    del stream
+    gate.open()
+    await af.drain()
+
+
 async def test_a_failure_while_closing_goes_to_the_next_drain():
     def untidy():
         try:

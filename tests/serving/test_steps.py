@@ -110,7 +110,8 @@ async def test_a_step_that_raises_fails_those_in_it_and_the_next_start_afresh(
             assert slot == 0, "the second request was only in the step that raised"
 
     left = []
-    call = af.streaming(later if is_async else plain, max_size=2, on_leave=left.append)
+    step = later if is_async else plain
+    call = af.streaming(step, max_size=2, max_buffer=10**9, on_leave=left.append)
     tasks = await started(keep(call("a")), keep(call("b")), read(call("next")))
     assert await outcomes(tasks) == [arrives, arrives, [(0, 0)]]
     assert tasks[0].exception() is not tasks[1].exception()

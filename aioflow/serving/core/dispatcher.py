@@ -160,14 +160,16 @@ class Dispatcher(Generic[C]):
         self.reschedule()
 
     def reschedule(self) -> None:
-        """`schedule`, for a caller that may be a finalizer, and so cannot start the task itself."""
+        """`schedule` and start, for a caller that may be a finalizer."""
         self.schedule()
-        if not all(task.started for task in self.tasks):
+        if self.loop is None:
+            self.start_tasks()  # under the lock, so that a drain which follows is sure to see it
+        elif not all(task.started for task in self.tasks):
             after_unlock(self.start_tasks)
         self._forget_if_idle()
 
     def start_tasks(self) -> None:
-        """Not under the lock. Repeatable."""
+        """Repeatable. Not under the lock if the function runs on its callers' loop."""
         for task in tuple(self.tasks):
             task.start()
 
@@ -222,7 +224,7 @@ class Task:
         return self._cancelled or self.node.cancelling
 
     def start(self, *, was_sent: bool = False) -> None:
-        """Issue it, on its loop if it has one. Not under the lock. Repeatable."""
+        """Issue it, on its loop if it has one. Repeatable."""
         dispatcher, loop = self.dispatcher, self.dispatcher.loop
         # No call comes between this test and the assignment, so no other thread can.
         if (self.started and not was_sent) or self not in dispatcher.tasks:

@@ -63,8 +63,7 @@ async def _here(task: Task, function: Callable[[], Any]) -> Any:
     async with asyncio.timeout(None) as deadline:
         task.stop = partial(_expire, deadline)
         try:
-            returned = function()
-            return None if returned is None else await returned
+            return await function()
         finally:
             task.stop = None
 

@@ -15,13 +15,11 @@ from typing import Any, TypeVar
 from aioflow._platform import never_free
 from aioflow.runtime import (
     USER,
-    AioflowError,
     ForkError,
     InstructionCancelled,
     Node,
     RunQueue,
     Stream,
-    after_unlock,
     capture_callsite,
     change,
     choose_queue,
@@ -66,7 +64,7 @@ def iterate(
     It runs at most `max_buffer` values ahead of the reader, with the caller's context variables, on
     `stream`, the current stream or else a thread of its own. Arguments and values pass as they are.
     When the reader leaves or is cancelled, the generator is closed on that thread, once it has
-    reached its next `yield`.
+    reached its next `yield`. `aclose()` waits for that, and a failure in it goes to the next drain.
     """
     if not callable(fn):
         hint = ", as in af.iterate(fn, *args)" if inspect.isgenerator(fn) else ""
@@ -139,25 +137,20 @@ class Iteration(Source):
         shield(new)  # so that it always closes the generator; a reset cancels through a hook
         on_end(new, partial(self._check_that_it_ran, new))
         self._pending = new
-        after_unlock(partial(self._issue, new))
-
-    def _issue(self, new: Node) -> None:
-        try:
-            issue_unthrottled(new)
-        except AioflowError as refusal:
-            fail([self], refusal)
-            self._finish()
+        issue_unthrottled(new)
 
     def _check_that_it_ran(self, node: Node) -> None:
         if node.failure is not None and not node.failure.is_cancellation:
-            fail([self], node.failure.see())  # no thread could be started
+            fail([self], node.failure.see())  # it was refused, or had no thread
             self._finish()
 
     def _run(self) -> None:
         try:
             self._context.run(self._fill)
-        except BaseException as error:
-            self._fail(error)
+        except BaseException as error:  # dropped if the reader leaves before it gets this far
+            self._stopping = True
+            if not self._has_left:
+                fail([self], passable(self.name, error))
         if not locked(self._pause):
             self._finish()
 
@@ -185,20 +178,13 @@ class Iteration(Source):
         self._schedule(not self.values)  # else the reader may be asleep, having found it pending
         return True
 
-    def _fail(self, error: BaseException) -> None:
-        self._stopping = True
-        if self._has_left:
-            new_failure(self._pending, error).report()
-        else:
-            fail([self], passable(self.name, error))
-
     def _finish(self) -> None:
         iterator, self._iterator = self._iterator, None
         try:
             if (close := getattr(iterator, "close", None)) is not None:  # as `yield from` does
                 self._context.run(close)
         except BaseException as error:
-            self._fail(error)
+            new_failure(self._pending, error).report()
         locked(_open.pop, self, None)
         if self._owns_queue:
             close_queue(self._queue)

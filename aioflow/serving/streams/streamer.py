@@ -91,6 +91,7 @@ class Streamer(Service):
                 f"streaming: on_leave must take one request, after `self` if {definition.name} "
                 "is a method"
             )
+        self.is_async = definition.is_async
         super().__init__(definition, settings)
 
     def wrapper(self, *, is_method: bool) -> Callable[..., Any]:
@@ -170,10 +171,8 @@ class StepDispatcher(Dispatcher[StreamCall]):
         self.refuse(self.queue.take_all(), error)
         for call in self.active:
             if not call.is_over:
-                call.error, call.is_over = (
-                    (twin(error) if error else self.cancellation(), None),
-                    True,
-                )
+                fail([call], self.cancellation() if error is None else twin(error))
+                call.is_over = True
 
     def cancel_now(self) -> None:
         self.cancel()
@@ -284,7 +283,8 @@ class StepDispatcher(Dispatcher[StreamCall]):
         return calls
 
     async def _step(self, task: Task, calls: list[StreamCall]) -> None:
-        began, step = monotonic(), partial(_step, self.service.function, calls)
+        began, service = monotonic(), self.service
+        step = partial(_step_async if service.is_async else _step, service.function, calls)
         try:
             await attempt(task, step, partial(_wait_for_tensors, calls), len(calls))
         except BaseException as error:
@@ -372,6 +372,12 @@ def _step(function: Callable[..., Any], calls: list[StreamCall]) -> Any:
     for call in staying:
         call.was_stepped = True
     return function(*staying[0].owner, [call.request for call in staying])
+
+
+async def _step_async(function: Callable[..., Any], calls: list[StreamCall]) -> Any:
+    """A coroutine may be cancelled before it starts, and then has stepped no request."""
+    started = _step(function, calls)
+    return None if started is None else await started
 
 
 async def _wait_for_tensors(calls: list[StreamCall], returned: Any) -> None:
