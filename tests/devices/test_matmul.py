@@ -10,7 +10,7 @@ import pytest
 
 import aioflow as af
 from aioflow.devices.cpu import jit, memory
-from aioflow.devices.cpu.matmul import native
+from aioflow.devices.cpu.matmul import blocked, native
 from aioflow.runtime import HANDOVER_COST
 from aioflow.tensor import OPS
 
@@ -120,6 +120,15 @@ def test_compiled_casts_equal_numpys_for_every_value_and_tie(dtype):
         narrow = np.empty(near.shape, dtype)
         native.copy(near, narrow)
         np.testing.assert_array_equal(narrow.astype("f4"), near.astype(dtype).astype("f4"))
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:])
+def test_widening_without_llvmlite_is_exact(dtype):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(getattr(af, dtype))
+    with np.errstate(all="ignore"):
+        for x in halves, halves[np.isfinite(halves.astype(np.float32))]:
+            blocked._widen_by_shifting(x, wide := np.empty(x.shape, np.float32))
+            np.testing.assert_array_equal(wide, x.astype(np.float32))
 
 
 def test_infinities_stay_where_they_are_and_overflow_can_raise(either_way):

@@ -25,7 +25,7 @@ _UNWIDENED_PRODUCTS = 1 << 10  # NumPy multiplies so few halves sooner than they
 _TILE_PRODUCTS = 1 << 22
 _TILE_ELEMENTS = 1 << 18  # a thin product is bound by reading its operands
 _LARGE_IN_A_BATCH = 1 << 18  # elements of a matrix that is worth a call of its own
-_SLOWER_IN_NUMPY = {"f": 2, "E": 8, "e": 24}  # than in `native`, by the matrix's dtype
+_SLOWER_IN_NUMPY = {"f": 2, "E": 6, "e": 10}  # than in `native`, by the matrix's dtype
 _FLOAT32 = np.dtype(np.float32)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from aioflow.devices.cpu import gufuncs, memory
 from aioflow.devices.cpu.matmul import native
-from aioflow.devices.dtypes import is_half
+from aioflow.devices.dtypes import is_bfloat16, is_half
 from aioflow.devices.interface import Array
 
 LARGE_MATRIX = 1 << 16  # elements
@@ -17,6 +17,7 @@ LARGE_MATRIX = 1 << 16  # elements
 _FLOAT32 = np.dtype(np.float32)
 _WIDENED_ELEMENTS = 1 << 18
 _WIDENED_SIDE = 512  # of a block of the result, which makes the cost of widening negligible
+_FEWEST_SHIFTED = 1 << 14
 _CACHED_ELEMENTS = 1 << 16
 _MOST_ROWS_ONE_BY_ONE = 4
 
@@ -70,11 +71,27 @@ def _widened(x: Array) -> Array:
     if abs(x.strides[-2]) < abs(x.strides[-1]):
         return _widened(x.mT).mT
     wide = memory.empty(x.shape, _FLOAT32)
-    if x.flags.c_contiguous:
+    if x.size >= _FEWEST_SHIFTED and is_half(x.dtype) and not native.is_ready(x.dtype):
+        _widen_by_shifting(x, wide)
+    elif x.flags.c_contiguous:
         native.copy(x.reshape(1, -1), wide.reshape(1, -1))
     else:
         native.copy(x, wide)
     return wide
+
+
+def _widen_by_shifting(x: Array, wide: Array) -> None:
+    """NumPy has vector instructions for these steps and none for the cast, so they are faster."""
+    bits = wide.view(np.int32)
+    bits[...] = x.view(np.int16)
+    if is_bfloat16(x.dtype):
+        bits <<= 16
+        return
+    bits <<= 13
+    bits &= ~0x70000000  # the copies of the sign
+    wide *= 2.0**112  # the difference between the exponents' biases
+    if max(wide.max(), -wide.min()) >= 1 << 16:  # there was an infinity or a NaN
+        wide[...] = x
 
 
 def _store_product(left: Array, right: Array, out: Array) -> None:
