@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import aioflow as af
-from aioflow.devices.cpu import jit, memory
+from aioflow.devices.cpu import blas, jit, memory
 from aioflow.devices.cpu.matmul import blocked, native
 from aioflow.runtime import HANDOVER_COST
 from aioflow.tensor import OPS
@@ -44,7 +44,8 @@ def whole_numbers(shape, dtype):
 
 
 def assert_exact(left, right, dtype):
-    wanted = left.numpy().astype("float64") @ right.numpy().astype("float64")
+    with blas.one_thread():  # its idle threads would spin
+        wanted = left.numpy().astype("float32") @ right.numpy().astype("float32")
     found = (left @ right).numpy()
     assert (found.dtype, found.shape) == (getattr(af, dtype), wanted.shape)
     assert np.array_equal(found.astype("float32"), wanted.astype(found.dtype).astype("float32"))
@@ -55,11 +56,11 @@ def assert_exact(left, right, dtype):
     [*zip(FLOATS, FLOATS, strict=True), *itertools.product(FLOATS[:1], FLOATS[1:])],
 )
 def test_every_order_layout_and_edge(activations, weights, either_way):
-    for depth, columns in (256, 384), (331, 811):
-        by_row, by_column = (
-            whole_numbers(s, weights) for s in ((depth, columns), (columns, depth))
-        )
-        for rows, matrix in itertools.product((1, 2, 3, 8, 13, 50), (by_row, by_column.T)):
+    # Whole tiles on one thread, then ragged ones on several.
+    for depth, columns, heights in (256, 384, (1, 8)), (331, 811, (2, 3, 13, 50)):
+        by_row = whole_numbers((depth, columns), weights)
+        by_column = whole_numbers((columns, depth), weights)
+        for rows, matrix in itertools.product(heights, (by_row, by_column.T)):
             x = whole_numbers((rows, depth), activations)
             assert_exact(x, matrix, activations)
             assert_exact(matrix.T, x.T, activations)

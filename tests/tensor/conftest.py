@@ -1,4 +1,4 @@
-"""Every test here runs on each device present."""
+"""Every test here runs on each device present, unless it has a mark from `marks.py`."""
 
 import numpy as np
 import pytest

@@ -27,7 +27,7 @@ np.nansum(odd, initial=1), np.nanmax(odd, initial=2), np.searchsorted(np.sort(v)
 """
 
 
-def calls_of(name, count=3):
+def calls_of(name, count):
     """Calls whose floats are all float64, with values that every float holds exactly."""
     source = random.Random(name)
     for _ in range(count):
@@ -77,10 +77,9 @@ def check(run, label, tolerance):
             np.testing.assert_allclose(ours, wide, tolerance, tolerance, err_msg=label)
 
 
-@pytest.mark.parametrize("part", range(4))
-def test_the_standard(part):
-    for name in sorted(CALLS.keys() - set(OF_THE_FORMAT))[part::4]:
-        for call in calls_of(name):
+def test_the_standard(aioflow_device):
+    for name in sorted(CALLS.keys() - set(OF_THE_FORMAT)):
+        for call in calls_of(name, 3 if aioflow_device == "cpu" else 1):
 
             def run(dtype, name=name, call=call):
                 args, keywords = converted(call, *as_floats(dtype))

@@ -78,14 +78,17 @@ def issued():
     return af.session().stats().issued
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "int64", "float16", "float32", "complex128"])
-@pytest.mark.parametrize("side", [3, 70, 260])
+@pytest.mark.parametrize(
+    ("dtype", "side"),
+    [
+        *itertools.product(["bool", "int8", "int64", "float16", "float32", "complex128"], [3, 70]),
+        ("float32", 260),  # only floats have other kernels from 65,536 elements
+    ],
+)
 def test_the_caller_and_a_stream_give_the_same_contiguous_result(dtype, side):
     hosts = (np.random.default_rng(0).random((2, side, side)) * 3).astype(dtype)
     stream = af.Stream()
     for source, arrange in itertools.product(OPS, ARRANGEMENTS.values()):
-        if "@ y" in source and side > 100 and dtype not in ("float32", "complex128"):
-            continue  # without BLAS these take long
 
         def run(xp, source=source, arrange=arrange):
             x, y = (arrange(xp, xp.asarray(each)) for each in hosts)

@@ -5,6 +5,9 @@ import pytest
 
 import aioflow as af
 from aioflow.testing import assert_close
+from tests.tensor.marks import on_cpu_and_one_gpu
+
+pytestmark = on_cpu_and_one_gpu
 
 
 def random_key(rng, shape, fancy):

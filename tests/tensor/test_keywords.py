@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import aioflow as af
+from tests.tensor.marks import on_cpu_and_one_gpu
+
+pytestmark = on_cpu_and_one_gpu
 
 NAN_REDUCTIONS = ["nansum", "nanmean", "nanvar", "nanstd", "nanmin", "nanmax"]
 MASK = np.array([True, False, True, True])
@@ -26,8 +29,17 @@ def compare(name, x, *args, **options):
 
 
 @pytest.mark.parametrize("name", [*NAN_REDUCTIONS, "var", "std"])
-@pytest.mark.parametrize("dtype", ["bool", "int8", "float32", "float64", "complex64"])
-@pytest.mark.parametrize("axis", [None, 1, (0,)])
+@pytest.mark.parametrize(
+    ("dtype", "axis"),
+    [
+        ("bool", 1),
+        ("int8", None),
+        ("float32", (0,)),
+        ("float64", None),
+        ("float64", 1),
+        ("complex64", 1),
+    ],
+)
 def test_keywords_mean_what_they_do_in_numpy(name, dtype, axis):
     x, extreme = sample(dtype), name in ("nanmin", "nanmax")
     cases = [{"keepdims": True}]

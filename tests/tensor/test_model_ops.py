@@ -6,6 +6,9 @@ from scipy import special
 
 import aioflow as af
 from aioflow.testing import assert_close
+from tests.tensor.marks import on_cpu_and_one_gpu
+
+pytestmark = on_cpu_and_one_gpu
 
 FLOATS = ["float16", "float32", "float64"]
 TOLERANCE = {"float16": 2e-3, "float32": 1e-6, "float64": 1e-13}

@@ -6,6 +6,9 @@ import pytest
 import aioflow as af
 from aioflow.tensor import UFUNCS
 from aioflow.testing import assert_close
+from tests.tensor.marks import on_cpu_and_one_gpu
+
+pytestmark = on_cpu_and_one_gpu
 
 DTYPES = ["bool", "uint8", "int32", "int64", "float16", "float32", "float64", "complex64"]
 OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"

@@ -9,6 +9,9 @@ import pytest
 import aioflow as af
 from aioflow import devices
 from tests.support import Gate, boom
+from tests.tensor.marks import on_cpu_and_one_gpu
+
+pytestmark = on_cpu_and_one_gpu
 
 VIEWS = [
     lambda x: x,

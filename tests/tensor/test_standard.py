@@ -180,7 +180,10 @@ def test_agrees_with_array_api_strict(name, aioflow_device):
     drawn = cases(name, special=aioflow_device == "cpu" or not name.endswith(FLOORED))
     function = find(af, name)
     states = ["ready", "pending", "unsized"]
-    for state in states[: 1 if name in BLOCKING else 2 if name in NEEDING_A_SHAPE else 3]:
+    states = states[: 1 if name in BLOCKING else 2 if name in NEEDING_A_SHAPE else 3]
+    if aioflow_device != "cpu" and name not in BLOCKING:
+        states.remove("ready")  # a GPU queues every op, whether or not its inputs are ready
+    for state in states:
         inputs, results = Inputs(state), []
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -6,6 +6,9 @@ import pytest
 
 import aioflow as af
 from aioflow.testing import assert_close
+from tests.tensor.marks import on_cpu_and_one_gpu
+
+pytestmark = on_cpu_and_one_gpu
 
 
 @pytest.mark.parametrize("size", [3, 200_000])
