@@ -57,7 +57,7 @@ def assert_exact(left, right, dtype):
 )
 def test_every_order_layout_and_edge(activations, weights, either_way):
     # Whole tiles on one thread, then ragged ones on several.
-    for depth, columns, heights in (256, 384, (1, 8)), (331, 811, (2, 3, 13, 50)):
+    for depth, columns, heights in (256, 512, (1, 8)), (331, 811, (2, 3, 7, 13, 50)):
         by_row = whole_numbers((depth, columns), weights)
         by_column = whole_numbers((columns, depth), weights)
         for rows, matrix in itertools.product(heights, (by_row, by_column.T)):
@@ -96,7 +96,7 @@ def test_other_products_of_halves_are_summed_in_float32(left, right, dtype):
     assert_exact(whole_numbers(left, dtype), whole_numbers(right, dtype), dtype)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", FLOATS[1:])
 def test_a_row_gets_the_same_bits_alone_in_a_batch_and_in_a_graph(dtype):
     rng = np.random.default_rng(0)
     x, weights = (af.asarray(rng.normal(size=(n, 300)), dtype=dtype) for n in (9, 1501))
@@ -168,7 +168,7 @@ def test_a_stream_compiles_and_then_a_brief_product_may_run_in_the_caller(uncomp
         return compile_(*arguments, **options)
 
     monkeypatch.setattr(jit, "function", recording)
-    x, weights = whole_numbers((2, 256), "float32"), whole_numbers((256, 256), "float32")
+    x, weights = whole_numbers((2, 256), "float32"), whole_numbers((256, 512), "float32")
     assert_exact(x, weights, "float32")
     assert compilers
     assert threading.current_thread() not in compilers

@@ -24,6 +24,7 @@ _SERIAL_PRODUCTS = 1 << 19  # up to here BLAS uses one thread of its own accord,
 _UNWIDENED_PRODUCTS = 1 << 10  # NumPy multiplies so few halves sooner than they are widened
 _TILE_PRODUCTS = 1 << 22
 _TILE_ELEMENTS = 1 << 18  # a thin product is bound by reading its operands
+_BRIEF_FLOAT32 = 3 << 15  # elements of a matrix that BLAS repacks sooner than our kernel starts
 _LARGE_IN_A_BATCH = 1 << 18  # elements of a matrix that is worth a call of its own
 _SLOWER_IN_NUMPY = {"f": 2, "E": 6, "e": 10}  # than in `native`, by the matrix's dtype
 _FLOAT32 = np.dtype(np.float32)
@@ -88,9 +89,6 @@ def _few_rows(left: Operand, right: Operand) -> _FewRows | None:
         return None
     if not all(each.dtype == _FLOAT32 or is_half(each.dtype) for each in (left, right)):
         return None
-    has_vector = len(left.shape) == 1 or len(right.shape) == 1
-    if has_vector and left.dtype == right.dtype == _FLOAT32:
-        return None  # BLAS does that well, and its users need not wait for a compiler
     depth, batched = left.shape[-1], len(right.shape) > 2
     rows = math.prod(left.shape[-2 if batched else 0 : -1])
     columns = right.shape[-1] if len(right.shape) > 1 else 1
@@ -98,6 +96,12 @@ def _few_rows(left: Operand, right: Operand) -> _FewRows | None:
     large = depth * many >= (_LARGE_IN_A_BATCH if batched else blocked.LARGE_MATRIX)
     if few > native.MOST_ROWS or min(depth, many) < native.SHORTEST_SIDE or not large:
         return None
+    if (right if rows <= columns else left).dtype == _FLOAT32:
+        # BLAS does well with a vector, whose users should not have to wait for a compiler.
+        is_vector = len(left.shape) == 1 or len(right.shape) == 1
+        brief = depth * many <= (_TILE_ELEMENTS if few == 1 else _BRIEF_FLOAT32)
+        if is_vector or brief or few > native.MOST_FLOAT32_ROWS:
+            return None
     return _FewRows(few, rows <= columns)
 
 

@@ -17,17 +17,16 @@ from aioflow.devices.dtypes import DType, is_bfloat16
 Integer = str | int  # a value's name, or a constant
 
 _FLOAT32 = np.dtype(np.float32)
-# A tile's sums stay in registers: 4 x 3 of them and their operands fill the 16 of AVX2.
-_TILE_ROWS = 4
-_TILE_COLUMNS = 3  # where columns are contiguous
-TILE_VECTORS = 2  # where rows are contiguous
-_TILE_DEPTH = 16  # rows of the matrix that are read side by side
+# A tile is 12 vectors, which with their other operands fill the 16 registers of AVX2.
+_TILE_ROWS, _TILE_COLUMNS = 4, 3  # of sums, where the matrix's columns are contiguous
+_TILE_DEPTH, TILE_VECTORS = 6, 2  # of the matrix, where its rows are
+_CACHE_LINE = 64
 
 
 def product(dtype: DType, lanes: int) -> str:
     """`out = x @ matrix`, for shapes (rows, depth) and (depth, columns).
 
-    `x` and `out` are row-major float32. Threads share the work by taking `chunk` columns at a time
+    `x` is row-major float32, and the rows of `out` are contiguous float32. Threads share the work by taking `chunk` columns at a time
     from the counter `next`. Strides are in elements.
     - With `by_column`, the matrix's columns are contiguous and `depth` is at least `lanes`.
     - Otherwise its rows are, `out` starts as zeros, and `columns` and `chunk` are multiples of
@@ -95,25 +94,36 @@ def _by_column(code: _Function, dtype: DType, first: str, end: str) -> None:
 
 
 def _by_row(code: _Function, dtype: DType, first: str, end: str) -> None:
-    """Adds multiples of the matrix's rows to `out`, with vectors along the columns."""
+    """Adds multiples of the matrix's rows to `out`, with vectors along the columns.
+
+    A tile of the matrix stays in registers for all rows of `x`. Reading it again would miss the
+    cache whenever the stride is a power of two.
+    """
+    ragged = code.value(f"urem i64 %depth, {_TILE_DEPTH}")
     to_next_tile = code.times("%stride", _TILE_DEPTH)
-    with code.loop(0, "%depth", _TILE_DEPTH) as (top, _):
-        bottom = code.least(code.add(top, _TILE_DEPTH), "%depth")
-        with code.loop(first, end, TILE_VECTORS * code.lanes) as (column, _):
+    for start, stop, height in (0, ragged, 1), (ragged, "%depth", _TILE_DEPTH):
+        with (
+            code.when(code.value(f"icmp slt i64 {start}, {stop}")),
+            code.loop(start, stop, height) as (top, _),
+            code.loop(first, end, TILE_VECTORS * code.lanes) as (column, _),
+        ):
             indices = [code.add(column, n * code.lanes) for n in range(TILE_VECTORS)]
-            for xs, outs in _row_tiles(code):
-                places = [code.offset(out, _FLOAT32, n) for out in outs for n in indices]
-                with code.loop(top, bottom, 1, [code.load(each) for each in places]) as (k, sums):
-                    row = code.offset("%matrix", dtype, code.times(k, "%stride"))
-                    weights = [code.load(code.offset(row, dtype, n), dtype) for n in indices]
-                    for n in indices[:: max(64 // (code.lanes * dtype.itemsize), 1)]:
-                        code.prefetch(code.offset(row, dtype, code.add(n, to_next_tile)))
-                    pending = iter(sums.copy())
-                    sums.clear()
-                    for x in xs:
-                        factor = code.value(f"load float, ptr {code.offset(x, _FLOAT32, k)}")
-                        factors = code.splat("float", factor)
-                        sums += [code.multiply_add(factors, w, next(pending)) for w in weights]
+            tile = []
+            for k in range(height):
+                row = code.offset("%matrix", dtype, code.times(code.add(top, k), "%stride"))
+                tile.append([code.load(code.offset(row, dtype, n), dtype) for n in indices])
+                for n in indices[:: max(_CACHE_LINE // (code.lanes * dtype.itemsize), 1)]:
+                    code.prefetch(code.offset(row, dtype, code.add(n, to_next_tile)))
+            with code.loop(0, "%rows", 1) as (m, _):
+                x = code.offset("%x", _FLOAT32, code.add(code.times(m, "%depth"), top))
+                out = code.offset("%out", _FLOAT32, code.times(m, "%out_stride"))
+                places = [code.offset(out, _FLOAT32, n) for n in indices]
+                sums = [code.load(each) for each in places]
+                for k, weights in enumerate(tile):
+                    factor = code.value(f"load float, ptr {code.offset(x, _FLOAT32, k)}")
+                    factors = code.splat("float", factor)
+                    pairs = zip(weights, sums, strict=True)
+                    sums = [code.multiply_add(factors, w, total) for w, total in pairs]
                 for place, total in zip(places, sums, strict=True):
                     code.store(total, place)
 
@@ -212,7 +222,7 @@ class _Function:
     def least(self, left: Integer, right: Integer) -> str:
         return self.value(f"call i64 @llvm.smin.i64(i64 {left}, i64 {right})")
 
-    def offset(self, pointer: str, dtype: DType, elements: str) -> str:
+    def offset(self, pointer: str, dtype: DType, elements: Integer) -> str:
         return self.value(f"getelementptr i{8 * dtype.itemsize}, ptr {pointer}, i64 {elements}")
 
     def prefetch(self, pointer: str) -> None:

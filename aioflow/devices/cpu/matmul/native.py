@@ -18,13 +18,16 @@ from aioflow.devices.cpu.matmul import llvm
 from aioflow.devices.interface import Array, DType
 from aioflow.runtime import get_options, holding_lock, parallel_for
 
-MOST_ROWS = 48  # from about 64, BLAS is as fast
+# For more rows BLAS is as fast, even after widening a matrix of 16 bits.
+MOST_FLOAT32_ROWS, MOST_ROWS = 16, 48
 SHORTEST_SIDE = 32  # of the matrix: a tile of the widest vectors
 
 _FLOAT32 = np.dtype(np.float32)
 _BYTES_PER_NANOSECOND, _PRODUCTS_PER_NANOSECOND = 20, 32  # on one core
 _NANOSECONDS_PER_THREAD = 50_000  # less is over before another thread has woken
 _CAST_ELEMENTS = 1 << 20  # in one call, which keeps the GIL for under a millisecond
+_MOST_FLOAT32_ROWS_BY_ROW = 8
+_PADDING = 32
 _CHUNK_COLUMNS = 96
 _WIDEST_CHUNK = 1024  # where rows are contiguous: its sums stay in the cache
 
@@ -65,13 +68,17 @@ def multiply(x: Array, matrix: Array, out: Array) -> bool:
     by_column = matrix.strides[0] == size
     if not (by_column or matrix.strides[1] == size) or not matrix.flags.aligned:
         return False
+    if not by_column and matrix.dtype == _FLOAT32 and not 1 < rows <= _MOST_FLOAT32_ROWS_BY_ROW:
+        return False  # BLAS is faster
     if (kernels := kernels_for(matrix.dtype)) is None:
         return False
     if x.dtype != _FLOAT32 or not x.flags.carray:
         x = _packed(x)
+    # Rows that are a multiple of 1 KiB apart would compete for a few sets of the cache.
+    width = columns + _PADDING * (not by_column and rows > 4 and columns % 256 == 0)
     sums = out
-    if out.dtype != _FLOAT32 or not out.flags.carray:
-        sums = memory.empty((rows, columns), _FLOAT32)
+    if out.dtype != _FLOAT32 or not out.flags.carray or width > columns:
+        sums = memory.empty((rows, width), _FLOAT32)[:, :columns]
     work = nanoseconds(rows, matrix.size, size) // _NANOSECONDS_PER_THREAD
     threads = 1 if work < 2 or holding_lock() else min(work, get_options().cores)
     whole, chunk = columns, _CHUNK_COLUMNS
@@ -83,7 +90,7 @@ def multiply(x: Array, matrix: Array, out: Array) -> bool:
         sums.fill(0)
     stride, counter = matrix.strides[by_column] // size, np.zeros(1, np.int64)
     product = kernels.product
-    arguments = by_column, rows, depth, whole, stride, columns, chunk, x, matrix, sums, counter
+    arguments = by_column, rows, depth, whole, stride, width, chunk, x, matrix, sums, counter
     if threads == 1:
         product(*arguments)
     else:
