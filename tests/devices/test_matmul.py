@@ -13,6 +13,7 @@ from aioflow.devices.cpu import blas, jit, memory
 from aioflow.devices.cpu.matmul import blocked, native
 from aioflow.runtime import HANDOVER_COST
 from aioflow.tensor import OPS
+from tests.support import run_python
 
 pytestmark = pytest.mark.parametrize("aioflow_device", ["cpu"], indirect=True)
 FLOATS = ["float32", "float16", "bfloat16"]
@@ -182,6 +183,14 @@ def test_kernels_for_other_processors(uncompiled, monkeypatch, vector_bytes):
     x, weights = whole_numbers((7, 331), "bfloat16"), whole_numbers((331, 331), "bfloat16")
     assert_exact(x, weights, "bfloat16")
     assert_exact(x, weights.T, "bfloat16")
+
+
+def test_ordinary_work_imports_neither_ml_dtypes_nor_llvmlite():
+    source = """
+        (af.ones((900, 900), af.float32) @ af.ones(900, af.float32) + 1).numpy()
+        print([name for name in ("ml_dtypes", "llvmlite") if name in sys.modules])
+    """
+    assert run_python(source, env={"AIOFLOW_DEVICE": "cpu"}).stdout == "[]\n"
 
 
 def test_numpy_serves_if_llvmlite_fails(uncompiled, monkeypatch):

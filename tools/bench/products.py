@@ -41,9 +41,7 @@ def few_rows() -> Iterator[Figure]:
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
 
-    def shared(t: torch.Tensor) -> af.Tensor:
-        return af.from_dlpack(t)
-
+    shared = af.from_dlpack
     for name in ("float32", "float16", "bfloat16"):
         dtype = getattr(torch, name)
         layers = [[(torch.randn(s) / 200).to(dtype) for s in _SHAPES] for _ in range(_LAYERS)]
@@ -59,7 +57,7 @@ def few_rows() -> Iterator[Figure]:
                 "torch": partial(_theirs, theirs, x),
             }
             tolerance = 1e-4 if name == "float32" else 0.05
-            seconds = medians(contenders, rounds=7, tolerance=tolerance, settle=0.02)
+            seconds = medians(contenders, rounds=5, tolerance=tolerance, settle=0.02)
             for ours, how in ("eager", "op by op"), ("graph", "as a graph"):
                 pair = {"aioflow": seconds[ours], "torch": seconds["torch"]}
                 work = f"the products of a decode step, {name}, batch {rows}, {how}"

@@ -26,8 +26,8 @@ _CACHE_LINE = 64
 def product(dtype: DType, lanes: int) -> str:
     """`out = x @ matrix`, for shapes (rows, depth) and (depth, columns).
 
-    `x` is row-major float32, and the rows of `out` are contiguous float32. Threads share the work by taking `chunk` columns at a time
-    from the counter `next`. Strides are in elements.
+    `x` is row-major float32, and the rows of `out` are contiguous float32. Threads share the work
+    by taking `chunk` columns at a time from the counter `next`. Strides are in elements.
     - With `by_column`, the matrix's columns are contiguous and `depth` is at least `lanes`.
     - Otherwise its rows are, `out` starts as zeros, and `columns` and `chunk` are multiples of
       `TILE_VECTORS * lanes`.
