@@ -85,7 +85,7 @@ def test_every_order_layout_and_edge(activations, weights, either_way):
         ((3,), (3,)),
         ((2000,), (2000,)),
         ((0, 5), (5, 300)),
-        ((300, 0), (0, 300)),
+        ((2, 300, 0), (0, 300)),
         ((4, 3, 2, 64), (4, 1, 64, 90)),
         ((5, 1, 70, 64), (7, 64, 400)),
         ((600, 70), (70, 1100)),
@@ -95,6 +95,7 @@ def test_every_order_layout_and_edge(activations, weights, either_way):
 )
 def test_other_products_of_halves_are_summed_in_float32(left, right, dtype):
     assert_exact(whole_numbers(left, dtype), whole_numbers(right, dtype), dtype)
+    assert_exact(whole_numbers(left, "float32"), whole_numbers(right, dtype), "float32")
 
 
 @pytest.mark.parametrize("dtype", FLOATS[1:])

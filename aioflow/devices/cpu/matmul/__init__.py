@@ -63,7 +63,8 @@ def is_one_call(left: Operand, right: Operand, out: Operand) -> bool:
 
 def is_special(left: Operand, right: Operand, out: Operand) -> bool:
     """Whether it is done in another way than `np.matmul` would, even on one core."""
-    if out.size * left.shape[-1] <= _UNWIDENED_PRODUCTS and left.dtype == right.dtype == out.dtype:
+    products, alike = out.size * left.shape[-1], left.dtype == right.dtype == out.dtype
+    if not products or (products <= _UNWIDENED_PRODUCTS and alike):
         return False
     return blocked.widens(left, right, out) or _few_rows(left, right) is not None
 
