@@ -13,8 +13,8 @@ Keywords:
         stream, and on a GPU runs on that CUDA stream.
 
 The dtype is kept, except that the mean of integers or bools is float64. For bools, "sum" is or and
-"prod" (or "product") is and. On the CPU, float16 is summed in float32, and all ranks get the same
-bits. On a GPU the ranks first agree on NCCL's launch order, which takes one more round of messages.
+"prod" (or "product") is and. On the CPU, 16-bit floats are summed in float32, and all ranks get the
+same bits. On a GPU the ranks first agree on NCCL's launch order, in one more round of messages.
 
 In the source, `collectives` has the calls and `issuing` makes their instructions. When a call's
 turn comes, `engine` sends every other rank a header with its op, shape, dtype and line. All ranks

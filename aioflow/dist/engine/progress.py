@@ -53,7 +53,6 @@ _CHECK_PERIOD = 0.02  # seconds between checks for timeouts and lost ranks
 _CHECK_SHARE = 1 / 20  # a check visits every call, so it may take at most this share of the time
 _SAMPLE = 16  # calls; see `_sample`
 _SEND_ATTEMPTS = 32  # each MPI_Test may send only one of the packets queued before the request
-_LONG_TRANSFER_BYTES = 2 << 20
 
 
 class ProgressEngine:
@@ -275,8 +274,6 @@ class ProgressEngine:
                 self.fail(call, errors.peer_error(call, by_rank) or errors.mismatch(call, by_rank))
                 return
         assert self.connection is not None
-        if call.input is not None and call.input.nbytes >= _LONG_TRANSFER_BYTES:
-            self.connection.local_ranks.migrate_to_own_core()
         if call.device is CPU:
             self.start_transfer(call, cpu.exchange(call, self.connection.data[call.traffic]))
         else:
