@@ -51,13 +51,14 @@ def few_rows() -> Iterator[Figure]:
         graph = af.graph(eager)
         for rows in (1, 2, 4, 8):
             x = torch.randn(rows, _WIDTH).to(dtype)
+            graph.warmup(shared(x))
             contenders = {
                 "eager": partial(_ours, eager, shared(x)),
                 "graph": partial(_ours, graph, shared(x)),
                 "torch": partial(_theirs, theirs, x),
             }
             tolerance = 1e-4 if name == "float32" else 0.05
-            seconds = medians(contenders, rounds=5, tolerance=tolerance, settle=0.02)
+            seconds = medians(contenders, rounds=9, tolerance=tolerance, settle=0.02)
             for ours, how in ("eager", "op by op"), ("graph", "as a graph"):
                 pair = {"aioflow": seconds[ours], "torch": seconds["torch"]}
                 work = f"the products of a decode step, {name}, batch {rows}, {how}"

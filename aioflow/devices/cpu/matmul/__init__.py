@@ -6,6 +6,7 @@ times a large matrix go to `native`, if it is available, and all else to `blocke
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from aioflow.devices.cpu import blas
 from aioflow.devices.cpu.matmul import blocked, native
 from aioflow.devices.cpu.splitting import split_axis
 from aioflow.devices.dtypes import is_half
-from aioflow.devices.interface import Array
+from aioflow.devices.interface import Array, DType, Shape
 from aioflow.runtime import HANDOVER_COST, get_options, holding_lock, parallel_for
 
 Operand = Any  # an array, or anything else with its shape, size and dtype
@@ -86,20 +87,25 @@ class _FewRows(NamedTuple):
 
 
 def _few_rows(left: Operand, right: Operand) -> _FewRows | None:
-    if max(left.size, right.size) < blocked.LARGE_MATRIX or not (left.size and right.size):
+    if left.size < blocked.LARGE_MATRIX and right.size < blocked.LARGE_MATRIX:
         return None
-    if not all(each.dtype == _FLOAT32 or is_half(each.dtype) for each in (left, right)):
+    return _classify(left.shape, right.shape, left.dtype, right.dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _classify(left: Shape, right: Shape, *dtypes: DType) -> _FewRows | None:
+    if 0 in left + right or not all(each == _FLOAT32 or is_half(each) for each in dtypes):
         return None
-    depth, batched = left.shape[-1], len(right.shape) > 2
-    rows = math.prod(left.shape[-2 if batched else 0 : -1])
-    columns = right.shape[-1] if len(right.shape) > 1 else 1
+    depth, batched = left[-1], len(right) > 2
+    rows = math.prod(left[-2 if batched else 0 : -1])
+    columns = right[-1] if len(right) > 1 else 1
     few, many = sorted((rows, columns))
     large = depth * many >= (_LARGE_IN_A_BATCH if batched else blocked.LARGE_MATRIX)
     if few > native.MOST_ROWS or min(depth, many) < native.SHORTEST_SIDE or not large:
         return None
-    if (right if rows <= columns else left).dtype == _FLOAT32:
+    if dtypes[rows <= columns] == _FLOAT32:
         # BLAS does well with a vector, whose users should not have to wait for a compiler.
-        is_vector = len(left.shape) == 1 or len(right.shape) == 1
+        is_vector = len(left) == 1 or len(right) == 1
         brief = depth * many <= (_TILE_ELEMENTS if few == 1 else _BRIEF_FLOAT32)
         if is_vector or brief or few > native.MOST_FLOAT32_ROWS:
             return None

@@ -6,6 +6,7 @@ and it has no 16-bit floats.
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -15,12 +16,12 @@ import numpy as np
 
 from aioflow.devices.cpu import jit, memory
 from aioflow.devices.cpu.matmul import llvm
-from aioflow.devices.interface import Array, DType
+from aioflow.devices.interface import Array, DType, Shape
 from aioflow.runtime import get_options, holding_lock, parallel_for
 
 # For more rows BLAS is as fast, even after widening a matrix of 16 bits.
 MOST_FLOAT32_ROWS, MOST_ROWS = 16, 48
-SHORTEST_SIDE = 32  # of the matrix: a tile of the widest vectors
+SHORTEST_SIDE = 32  # of the matrix; a whole number of tiles, for vectors of any width
 
 _FLOAT32 = np.dtype(np.float32)
 _BYTES_PER_NANOSECOND, _PRODUCTS_PER_NANOSECOND = 20, 32  # on one core
@@ -33,7 +34,6 @@ _WIDEST_CHUNK = 1024  # where rows are contiguous: its sums stay in the cache
 
 
 class _Kernels(NamedTuple):
-    lanes: int
     product: Callable[..., object]
     widen: Callable[..., object] | None
     narrow: Callable[..., object] | None
@@ -63,46 +63,76 @@ def nanoseconds(rows: int, elements: int, itemsize: int) -> int:
 
 
 def multiply(x: Array, matrix: Array, out: Array) -> bool:
-    """`out = x @ matrix` in two dimensions; False if it cannot be done here."""
-    (rows, depth), columns, size = x.shape, matrix.shape[1], matrix.itemsize
-    by_column = matrix.strides[0] == size
-    if not (by_column or matrix.strides[1] == size) or not matrix.flags.aligned:
+    """`out = x @ matrix` in two dimensions; False if it cannot be done here.
+
+    Reading the matrix empties the processor's caches, after which Python runs several times as
+    slowly. So all that depends only on the layout is worked out once.
+    """
+    plan = _plan(x.shape, matrix.shape, matrix.strides, matrix.dtype)
+    if plan is None or not matrix.flags.aligned or (kernels := kernels_for(plan.dtype)) is None:
         return False
-    if not by_column and matrix.dtype == _FLOAT32 and not 1 < rows <= _MOST_FLOAT32_ROWS_BY_ROW:
-        return False  # BLAS is faster
-    if (kernels := kernels_for(matrix.dtype)) is None:
-        return False
+    numbers, shape, work, dtype = plan
+    by_column, rows, depth, whole, stride, width, _ = numbers
     if x.dtype != _FLOAT32 or not x.flags.carray:
-        x = _packed(x)
-    # Rows that are a multiple of 1 KiB apart would compete for a few sets of the cache.
-    width = columns + _PADDING * (not by_column and rows > 4 and columns % 256 == 0)
-    sums = out
-    if out.dtype != _FLOAT32 or not out.flags.carray or width > columns:
-        sums = memory.empty((rows, width), _FLOAT32)[:, :columns]
-    work = nanoseconds(rows, matrix.size, size) // _NANOSECONDS_PER_THREAD
-    threads = 1 if work < 2 or holding_lock() else min(work, get_options().cores)
-    whole, chunk = columns, _CHUNK_COLUMNS
+        x, given = np.empty(x.shape, _FLOAT32), x
+        if given.dtype == dtype and kernels.widen and given.flags.carray:
+            kernels.widen(1, x.size, 0, 0, given, x)
+        else:
+            copy(given, x)
+    sums, packed = out, width == shape[1] and out.flags.carray
+    if out.dtype != _FLOAT32 or not packed:
+        sums = memory.empty((rows, width), _FLOAT32)
     if not by_column:
-        tile = llvm.TILE_VECTORS * kernels.lanes
-        whole -= columns % tile
-        chunks = threads * math.ceil(whole / (threads * _WIDEST_CHUNK))
-        chunk = math.ceil(whole / (chunks * tile)) * tile
         sums.fill(0)
-    stride, counter = matrix.strides[by_column] // size, np.zeros(1, np.int64)
-    product = kernels.product
-    arguments = by_column, rows, depth, whole, stride, width, chunk, x, matrix, sums, counter
+    product, counter = kernels.product, np.zeros(1, np.int64)
+    threads = 1 if work < 2 or holding_lock() else min(work, get_options().cores)
     if threads == 1:
-        product(*arguments)
+        product(*numbers, x, matrix, sums, counter)
     else:
-        parallel_for(lambda _: product(*arguments), threads)
-    if whole < columns:  # a last tile, which overlaps the one before
-        last = np.zeros((rows, tile), _FLOAT32)
-        counter[0] = 0
+        if not by_column:
+            numbers = (*numbers[:-1], _chunk_of_rows(whole, threads))
+        parallel_for(lambda _: product(*numbers, x, matrix, sums, counter), threads)
+    if whole < shape[1]:  # a last tile, which overlaps the one before
+        tile = SHORTEST_SIDE
+        last, counter[0] = np.zeros((rows, tile), _FLOAT32), 0
         product(0, rows, depth, tile, stride, tile, tile, x, matrix[:, -tile:], last, counter)
         sums[:, -tile:] = last
-    if sums is not out:
-        copy(sums, out)
+    if packed and out.dtype == dtype and kernels.narrow and out.size <= _CAST_ELEMENTS:
+        kernels.narrow(1, out.size, 0, 0, sums, out)
+    elif sums is not out:
+        copy(sums[:, : shape[1]], out)
     return True
+
+
+class _Plan(NamedTuple):
+    numbers: tuple[int, ...]  # the arguments of `llvm.product`, for one thread
+    shape: Shape  # of the result
+    threads: int  # the most that are worth waking
+    dtype: DType
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(x_shape: Shape, shape: Shape, strides: Shape, dtype: DType) -> _Plan | None:
+    (rows, depth), columns, size = x_shape, shape[1], dtype.itemsize
+    by_column = strides[0] == size
+    whole, width, chunk = columns, columns, _CHUNK_COLUMNS
+    if not by_column:
+        blas_is_faster = dtype == _FLOAT32 and not 1 < rows <= _MOST_FLOAT32_ROWS_BY_ROW
+        if blas_is_faster or strides[1] != size:
+            return None
+        whole -= columns % SHORTEST_SIDE
+        chunk = _chunk_of_rows(whole, 1)
+        if rows > 4 and columns % 256 == 0:
+            width += _PADDING  # rows a multiple of 1 KiB apart compete for a few sets of the cache
+    numbers = by_column, rows, depth, whole, strides[by_column] // size, width, chunk
+    threads = nanoseconds(rows, depth * columns, size) // _NANOSECONDS_PER_THREAD
+    return _Plan(numbers, (rows, columns), threads, dtype)
+
+
+def _chunk_of_rows(columns: int, threads: int) -> int:
+    """How many columns to take at a time where rows are contiguous: as many as can be."""
+    chunks = threads * math.ceil(columns / (threads * _WIDEST_CHUNK))
+    return math.ceil(columns / (chunks * SHORTEST_SIDE)) * SHORTEST_SIDE
 
 
 def copy(source: Array, target: Array) -> None:
@@ -126,12 +156,6 @@ def copy(source: Array, target: Array) -> None:
     target[...] = source
 
 
-def _packed(x: Array) -> Array:
-    packed = np.empty(x.shape, _FLOAT32)
-    copy(x, packed)
-    return packed
-
-
 def kernels_for(dtype: DType) -> _Kernels | None:
     """Compiles them on first use, in about 0.1 s, but never in a caller, whose loop would wait."""
     if not is_enabled():
@@ -152,7 +176,7 @@ def _compile(dtype: DType) -> None:
             if dtype != _FLOAT32:
                 texts = llvm.cast(dtype, _FLOAT32, lanes), llvm.cast(_FLOAT32, dtype, lanes)
                 casts = [jit.function(text, 4, 2, keeps_gil=True) for text in texts]
-            _compiled[dtype] = _Kernels(lanes, product, *casts)
+            _compiled[dtype] = _Kernels(product, *casts)
         except jit.Unavailable as error:
             _compiled[dtype] = None
             warnings.warn(
