@@ -34,7 +34,7 @@ class ChatTemplate:
         sandbox.globals |= {"raise_exception": refuse, "strftime_now": now, **special_tokens}
         try:
             self.template = sandbox.from_string(read_source(folder, settings))
-        except (OSError, UnicodeError, jinja2.TemplateError) as error:
+        except (OSError, UnicodeError, KeyError, TypeError, jinja2.TemplateError) as error:
             raise BadModel(f"{folder}: its chat template is faulty: {cause(error)}") from None
         self.tokenizer = tokenizer
 
