@@ -1,7 +1,11 @@
 """Instructions, their order, streams, scopes and the session. Knows no arrays.
 
-One instruction's path: `submit` prepares a node, `issuing` hands it to the scheduler in `core`, a
+One instruction's path: `submission` builds a node, `issuing` hands it to the scheduler in `core`, a
 thread in `execution` runs it, and `waiting` wakes whoever asked for it.
+
+To *issue* a node is to add it to the dependency graph (*the order*), where it is *pending* until it
+*retires*. A failed write *spoils* its target, whose readers then fail, until an overwrite *heals*
+it. A failure is *seen* once it has been raised to someone. *The lock* is that in `session_state`.
 
 Other packages import from here alone. They read nodes, queues, `scheduler` and `state`, and change
 them only through these functions.

@@ -24,7 +24,7 @@ _host_records: Final[Any] = weakref.WeakValueDictionary()
 
 @mypyc_attr(weakrefs=True)
 class Operand:
-    """What the runtime knows of a tensor, besides its `device`."""
+    """The base class of tensors: all that the runtime uses of one, besides its `device`."""
 
     __slots__ = ("__weakref__",)
 
@@ -46,7 +46,7 @@ class Late:
 
 
 class Binding(TreeMapper):
-    """What one call touches."""
+    """Collects one call's dependencies: records read and written, input nodes and futures."""
 
     __slots__ = ("futures", "inputs", "operands", "reads", "writes")
 
@@ -58,8 +58,8 @@ class Binding(TreeMapper):
         self.operands: list[Any] = []
 
     def declare(self, things: Any, write: bool) -> None:
-        """Add what the user listed in `reads` or `writes`. Writes come before `scan`."""
-        if type(things) is not list and type(things) is not tuple and _is_one(things):
+        """Add what the user listed in `reads` or `writes`. Declare writes before calling `scan`."""
+        if type(things) is not list and type(things) is not tuple and _is_single_item(things):
             things = (things,)
         for thing in things:
             if isinstance(thing, Record):
@@ -82,7 +82,8 @@ class Binding(TreeMapper):
                 )
 
     def scan(self, value: Any) -> Any:
-        """`value` itself, or something for `load` if there are tensors or instructions in it."""
+        """Note the tensors and instructions in `value`. Returns what `load` turns into the
+        argument at run time."""
         return self.visit(value, ())
 
     def visit(self, value: Any, path: tuple[int, ...]) -> Any:
@@ -107,6 +108,7 @@ class Binding(TreeMapper):
         return value
 
     def _weigh(self, value: Any) -> None:
+        """Count a large host argument, such as a NumPy array, towards back-pressure."""
         if isinstance(value, (bytes, bytearray)):
             nbytes: Any = len(value)
         else:  # asked of the type first, so that no proxy's __getattr__ runs
@@ -139,7 +141,7 @@ def call_loaded(function: Any, *arguments: Any) -> Any:
     return load(function)(*[load(each) for each in arguments])
 
 
-def _is_one(things: Any) -> bool:
+def _is_single_item(things: Any) -> bool:
     return (
         isinstance(things, (Operand, str)) or is_future(things) or not isinstance(things, Iterable)
     )

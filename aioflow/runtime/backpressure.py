@@ -1,7 +1,8 @@
 """Back-pressure: issuers wait for a long queue to shrink, but only while it is shrinking.
 
 The work in the queue may be waiting for the very code that is being held up. So a wait that sees no
-progress ends and moves the marks out; only at the hard cap does it become an error.
+progress ends and raises the high-water marks until the queue drains. Only at the hard cap
+(`max_pending`, `max_pending_bytes`) does it become an error.
 """
 
 from __future__ import annotations
@@ -42,8 +43,9 @@ _LOOP_BYTES_SLACK = 4
 _TIMEOUT = 1.0
 _BRIEF_TIMEOUT = 0.02
 
+# A burst is the number of issues between two offers of the GIL to the streams.
 _SHORT_BURST = 64  # instructions that fit between two runs of the garbage collector
-_LONG_BURST = 1024  # while the streams are slow or stuck, and handing over is no use
+_LONG_BURST = 1024  # while the streams are slow or stuck, and offering it is no use
 _LONGEST_HANDOVER = 0.001
 
 # Any thread writes these, without the lock: a lost update changes only a pause or a warning.
@@ -80,7 +82,7 @@ async def throttle() -> None:
                 async with asyncio.timeout(timeout):
                     await relieved.wait()
                 return
-    change(_move_marks_out)
+    change(_raise_marks)
 
 
 def pause_issuer(newest: Node) -> None:
@@ -139,7 +141,7 @@ def admit() -> None:
     with _subscription(wakeup), waiting.blocking_section():
         relieved = any(wakeup.wait(seconds) for seconds in _while_draining(timeout))
     if not relieved:
-        change(_move_marks_out)
+        change(_raise_marks)
         count, held = _size()
         if count >= options.max_pending or held > options.max_pending_bytes:
             _refused_at = count, held
@@ -164,7 +166,7 @@ def _subscription(wake: Callable[[], object]) -> Iterator[None]:
 
 
 def _reset_marks() -> None:
-    """It stays among the waiters after a wait has given up, until the queue does drain."""
+    """Undo `_raise_marks`. It stays subscribed after a wait gives up, until the queue drains."""
     change(restore_marks)
 
 
@@ -197,7 +199,7 @@ def _known_stuck() -> bool:
     return state.count_mark > options.high_water or state.bytes_mark > options.high_water_bytes
 
 
-def _move_marks_out() -> None:
+def _raise_marks() -> None:
     options = state.options
     if scheduler.relief_waiters:  # else the queue has just drained
         count, held = _size()

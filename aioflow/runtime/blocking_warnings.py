@@ -7,13 +7,13 @@ import warnings
 from aioflow._platform import is_ours, running_loop, stack_outwards
 from aioflow.runtime.context import this_thread
 
-_ON_A_VALUE = ("bool", "complex", "float", "int")
+_SCALAR_CONVERSIONS = ("bool", "complex", "float", "int")
 # By the name of our function that was called: what the user wrote, and what to write.
 _ADVICE = {
     "numpy": ("t.numpy()", "await t"),
     "item": ("t.item()", "(await t).item()"),
     "tolist": ("t.tolist()", "(await t).tolist()"),
-    **{f"__{name}__": (f"{name}(t)", f"{name}(await t)") for name in _ON_A_VALUE},
+    **{f"__{name}__": (f"{name}(t)", f"{name}(await t)") for name in _SCALAR_CONVERSIONS},
     "tobytes": ("t.tobytes()", "(await t).tobytes()"),
     "__round__": ("round(t)", "round((await t).item())"),
     "__index__": ("a tensor as an index", "int(await t)"),
@@ -29,7 +29,7 @@ _ADVICE = {
     "synchronize": ("af.synchronize()", "await af.drain()"),
     "reset": ("session.reset()", "await session.areset()"),
 }
-_FOR_A_SHAPE = "asking for a shape that depends on data", "await t.ready()"
+_SHAPE_ADVICE = "asking for a shape that depends on data", "await t.ready()"
 
 
 def warn_if_on_a_debugged_loop() -> None:
@@ -43,8 +43,8 @@ def warn_if_on_a_debugged_loop() -> None:
         if package != "numpy" and not is_ours(frame.f_code):
             break
         name = frame.f_code.co_name
-        if advice is not _FOR_A_SHAPE:
-            advice = _FOR_A_SHAPE if name in ("shape", "dtype") else _ADVICE.get(name, advice)
+        if advice is not _SHAPE_ADVICE:
+            advice = _SHAPE_ADVICE if name in ("shape", "dtype") else _ADVICE.get(name, advice)
     if advice is not None:  # back-pressure has a warning of its own
         warnings.warn(
             f"{advice[0]} blocks the event loop at {frame.f_code.co_filename}:{frame.f_lineno}; "

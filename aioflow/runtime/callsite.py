@@ -14,8 +14,13 @@ from typing import Any
 Callsite = list[Any]
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LAUNCHER = os.path.join(_PACKAGE, "jobs", "")
-_PLUMBING = (_PACKAGE, os.path.dirname(asyncio.__file__) + os.sep, threading.__file__, "<frozen ")
+_JOB_RUNNER = os.path.join(_PACKAGE, "jobs", "")
+_HIDDEN_PATHS = (
+    _PACKAGE,
+    os.path.dirname(asyncio.__file__) + os.sep,
+    threading.__file__,
+    "<frozen ",
+)
 
 
 def format_stack(callsite: Callsite) -> str:
@@ -32,9 +37,9 @@ def format_line(callsite: Callsite) -> str:
 def user_frame(callsite: Callsite) -> Callsite:
     """Just the frame that `format_line` shows, or nothing."""
     for index in range(0, len(callsite), 2):
-        if callsite[index].co_filename.startswith(_LAUNCHER):
+        if callsite[index].co_filename.startswith(_JOB_RUNNER):
             break
-        if not callsite[index].co_filename.startswith(_PLUMBING):
+        if not callsite[index].co_filename.startswith(_HIDDEN_PATHS):
             return callsite[index : index + 2]
     return []
 
@@ -48,9 +53,9 @@ def locate(callsite: Callsite) -> str | None:
 def _frames(callsite: Callsite) -> list[traceback.FrameSummary]:
     frames = []
     for code, offset in zip(callsite[::2], callsite[1::2], strict=True):
-        if code.co_filename.startswith(_LAUNCHER):
+        if code.co_filename.startswith(_JOB_RUNNER):
             break  # beyond it is the command line, not the job
-        if not code.co_filename.startswith(_PLUMBING):
+        if not code.co_filename.startswith(_HIDDEN_PATHS):
             line = _line(code, offset)
             frames.append(traceback.FrameSummary(code.co_filename, line, code.co_name))
     return frames

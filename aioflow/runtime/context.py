@@ -1,4 +1,4 @@
-"""What surrounds the issuing code. Context variables, so each asyncio task has its own."""
+"""The current stream, scope and instruction, in context variables: each task has its own."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class EnteredStream(NamedTuple):
     stream: Stream
     outer: EnteredStream | None
-    boundary: Boundary | None = None  # in an async generator: tells that from its consumer
+    boundary: Boundary | None = None  # set if it was entered in an async generator
 
     def runs(self, node: Node) -> bool:
         return node.queue is self.stream._queue
@@ -26,14 +26,14 @@ class EnteredStream(NamedTuple):
 
 class _ThisThread(threading.local):
     worker: ThreadWorker | None = None
-    polling = False  # whether it is standing in for the thread of a polled queue
+    polling = False  # whether it is inside `issue_and_poll_here`, doing a poller's work
 
 
 entered_stream: ContextVar[EnteredStream | None] = ContextVar("aioflow.stream", default=None)
 entered_scope: ContextVar[Owner | None] = ContextVar("aioflow.scope", default=None)
 # Runs ops in place of the shared pool, if no stream has been entered.
 private_pool: ContextVar[RunQueue | None] = ContextVar("aioflow.pool", default=None)
-# Set for coroutines only: for a function, `worker.current` says the same at no cost.
+# The running coroutine instruction. For a plain function, `worker.current` says this at no cost.
 running: ContextVar[Node | None] = ContextVar("aioflow.running", default=None)
 this_thread = _ThisThread()
 
@@ -45,7 +45,7 @@ def current_stream() -> Stream | None:
         if entered.boundary.has_caller(entered.runs):
             break
         if entered.boundary.has_ended() and entered is entered_stream.get():
-            entered_stream.set(entered.outer)  # another task closed it, and could not do this
+            entered_stream.set(entered.outer)  # the generator was closed by another task
         entered = entered.outer
     return None if entered is None else entered.stream
 
@@ -56,7 +56,7 @@ def current_worker() -> ThreadWorker | None:
 
 
 def current_node() -> Node | None:
-    """The instruction whose code is calling, which may have ended if this is a stray task."""
+    """The instruction whose code is calling, which has ended if this task outlived it."""
     worker = this_thread.worker
     return (worker and worker.current) or running.get()
 

@@ -18,7 +18,7 @@ class DeadlockError(AioflowError, RuntimeError):
 
 
 class Overloaded(AioflowError, RuntimeError):
-    """The queue is at its hard cap and is not draining."""
+    """Work was refused: the session's queue is stuck at its cap, or a `max_queue` was reached."""
 
 
 class ThreadLimitError(AioflowError, RuntimeError):

@@ -1,7 +1,7 @@
 """Keeps a scope or `with stream` inside an async generator from reaching the generator's consumer.
 
-The two share a task and its context variables, and nothing is told of a `yield`. So the block stays
-entered, and each issue asks on whose behalf it is made.
+The two share a task and its context variables, and Python has no hook for a `yield`. So the block
+stays entered, and each issue checks whether the generator or its consumer is calling.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _OVERDUE_PERIOD = 0.01
 
 
 class Boundary:
-    """The `boundary` of a block in a generator."""
+    """For a block entered in an async generator: tells the generator's code from its consumer's."""
 
     def __init__(self, generator: AsyncGeneratorWatch, entered_from: Owner | None) -> None:
         self.generator: AsyncGeneratorWatch | None = generator  # None once the scope has ended

@@ -1,7 +1,7 @@
-"""Finds cycles through an instruction's waits in its child tasks, for a batcher and for a loader.
+"""Finds deadlocks in which an instruction waits through a child task, a batcher or a loader.
 
-What such a wait needs, and whether the instruction needs it, changes unannounced. So it is looked
-at now and then while it lasts, which also costs a short wait next to nothing.
+What such a wait depends on can change with no event to tell us. So it is checked on a timer, and a
+wait that ends before the first check costs almost nothing.
 """
 
 from __future__ import annotations
@@ -29,10 +29,10 @@ hooks.forked += [_waits.clear, _timers.clear]
 
 
 class IndirectWait:
-    """Put it `with` a wait. If that could never end it calls `wake`, and raises `DeadlockError`."""
+    """A `with` block around a wait. On a deadlock it calls `wake`, then raises `DeadlockError`."""
 
     def __init__(self, needs: Callable[[], Iterable[Node]], wake: Callable[[], object]) -> None:
-        """`needs`, called under the lock, gives nodes that must all move on for the wait to end."""
+        """`needs`, called under the lock, returns the nodes that the wait depends on."""
         self.needs, self.wake = needs, wake
         self._waiter = current_node()
         self.task: asyncio.Task[object] | None = None
@@ -47,7 +47,7 @@ class IndirectWait:
         if loop is not None:
             self.task = asyncio.current_task()
             if waiter not in _timers:
-                _look_later(waiter, loop, _FIRST_PERIOD)
+                _check_later(waiter, loop, _FIRST_PERIOD)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -65,7 +65,7 @@ class IndirectWait:
         period = _FIRST_PERIOD
         while not wakeup.wait(None if self._waiter is None else period):
             assert self._waiter is not None
-            _look(self._waiter)
+            _check(self._waiter)
             period = min(2 * period, _LONGEST_PERIOD)
 
 
@@ -82,15 +82,15 @@ def watch_asyncio_wait(target: Node, callback: object) -> None:
     waiter.add_done_callback(lambda _: wait.__exit__(asyncio.CancelledError))
 
 
-def _look_later(waiter: Node, loop: asyncio.AbstractEventLoop, period: float) -> None:
-    def look() -> None:
-        _look_later(waiter, loop, min(2 * period, _LONGEST_PERIOD))
-        _look(waiter)
+def _check_later(waiter: Node, loop: asyncio.AbstractEventLoop, period: float) -> None:
+    def check() -> None:
+        _check_later(waiter, loop, min(2 * period, _LONGEST_PERIOD))
+        _check(waiter)
 
-    _timers[waiter] = loop.call_later(period, look, context=Context())
+    _timers[waiter] = loop.call_later(period, check, context=Context())
 
 
-def _look(waiter: Node) -> None:
+def _check(waiter: Node) -> None:
     for wait in locked(_refuse_cycles, waiter):
         wait.wake()
 
@@ -98,15 +98,15 @@ def _look(waiter: Node) -> None:
 def _refuse_cycles(waiter: Node) -> list[IndirectWait]:
     search = deadlock.CycleSearch(scheduler.pool, waiter, _needed_by)
     refused = []
-    for wait in list(_binding(waiter)):
+    for wait in list(_blocking_waits(waiter)):
         if cycle := search.through(wait.needs()):
             wait.cycle = deadlock.describe_cycle(cycle)
             refused.append(wait)
     return refused
 
 
-def _binding(waiter: Node) -> Iterator[IndirectWait]:
-    """The waits that it cannot get past. A task that it has merely started may wait for it."""
+def _blocking_waits(waiter: Node) -> Iterator[IndirectWait]:
+    """The waits that hold up `waiter`: not those of tasks that it started but is not awaiting."""
     task = waiter.task
     for wait in () if waiter.done else list(_waits.get(waiter, ())):
         if wait.cycle is None and (not (task and wait.task) or is_awaited_by(wait.task, task)):
@@ -114,4 +114,4 @@ def _binding(waiter: Node) -> Iterator[IndirectWait]:
 
 
 def _needed_by(waiter: Node) -> list[Node]:
-    return [node for wait in _binding(waiter) for node in wait.needs()]
+    return [node for wait in _blocking_waits(waiter) for node in wait.needs()]

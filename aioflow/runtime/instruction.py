@@ -61,7 +61,7 @@ class Instruction(Generic[Result]):
             try:
                 raise node.failure.see()
             finally:
-                del self, node  # they lead to the traceback that keeps this frame
+                del self, node  # avoids a reference cycle through the traceback
         return node.value  # type: ignore[no-any-return]
 
     async def wait(self) -> Result:

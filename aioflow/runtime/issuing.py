@@ -1,4 +1,4 @@
-"""The door into the order, for all packages: build a node, then issue it."""
+"""How every package adds work to the scheduler: `prepare` a node, then `issue` it."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from aioflow.runtime.session_state import (
     state,
 )
 
+# Bound once as `Final`, so that compiled code skips the global and attribute look-ups.
 _copy_context: Final[Any] = copy_context
 _entered_scope: Final[Any] = entered_scope.get
 _running: Final[Any] = running.get
@@ -61,9 +62,9 @@ def prepare(
 
 
 def detach(new: Node, context: Any, root: int = 0) -> Node:
-    """Before its issue: make `new` nobody's work in particular, with no scope or parent.
+    """Before its issue: clear the scope, parent and priority that `new` took from the caller.
 
-    With a `root`, a drain waits for it if it waits for the instruction of that number.
+    With a `root`, drains treat it as if it had been issued by the instruction of that number.
     """
     new.context, new.owner, new.root = context, None, root
     new.priority = 0.0
@@ -93,7 +94,7 @@ def issue(new: Node, also: Callable[[], object] | None = None) -> None:
 def issue_unthrottled(
     new: Node, claim: bool = False, also: Callable[[], object] | None = None
 ) -> None:
-    """`issue` past back-pressure and the `blocking` option, for work that its owner bounds.
+    """`issue` with no back-pressure or `blocking` option, for callers that bound their own work.
 
     With `claim`, a node that is ready at once goes to no worker, and the caller must end it.
     """

@@ -36,7 +36,7 @@ def finish_running(node: Node, value: Any, failure: Failure | None) -> None:
 
 
 def absorb(choose: Callable[[], list[Node]], running: Node, run: Callable[[], bool]) -> bool:
-    """Have the `running` node do the work of queued neighbours.
+    """For op fusion: have the `running` node also do the work of some queued nodes.
 
     `choose` picks them, under the lock. They cannot start while `run` does their work, and if that
     returns True they find nothing left to do. They keep their places in the order either way.
@@ -51,7 +51,7 @@ def absorb(choose: Callable[[], list[Node]], running: Node, run: Callable[[], bo
 
 
 def orphan(record: Record) -> None:
-    """Its last user has let go of `record`: only the queue can still want its memory."""
+    """No tensor refers to `record` any more, so its memory now counts towards back-pressure."""
     weight = record.weight
     if weight is not None:
         weight.orphaned = True

@@ -19,7 +19,7 @@ from aioflow.runtime.core.node import FETCH, Node
 from aioflow.runtime.core.ownership import Owner, for_caller, not_needed_by, still_open, surrounding
 from aioflow.runtime.session_state import change, change_core, locked, scheduler, state
 
-_shielded = Owner(True, None)  # of the nodes given to `shield`; guarded by the session's lock
+_shielded = Owner(True, None)  # owns the nodes given to `shield`; guarded by the session's lock
 
 
 class Scope:
@@ -117,7 +117,8 @@ def scope(timeout: float | None = None, shield: bool = False) -> Scope:
 
 
 class WorkGroup:
-    """Collects the work that this task issues from now on. It neither cancels nor waits unasked."""
+    """Collects the work that this task issues from now on. Unlike a scope, it never cancels that
+    work, and waits for it only when asked."""
 
     def __init__(self) -> None:
         self._owner = Owner(False, None)
@@ -142,7 +143,7 @@ class WorkGroup:
         return [node for node in pending if any(r.failed_writes is not None for r in node.writes)]
 
     def _failed_writes(self) -> list[Failure]:
-        # A cancelled writer may keep its place for a while, and is listed only as it gives that up.
+        # A cancelled writer enters `failed_writes` only when it retires, so look at pending ones.
         failures = [*(self._owner.failed_writes or ()), *(n.failure for n in self._writers())]
         return [f for f in failures if f and (f.is_cancellation or f in scheduler.unseen)][:1]
 
@@ -156,7 +157,7 @@ def shield(new: Node) -> None:
 
 
 def cancel_unshielded(nodes: list[Node]) -> None:
-    """Cancel as the session, the scope around all others, does. Called under the lock."""
+    """Under the lock: cancel `nodes`, except shielded work and what computes its inputs."""
     exposed, shielded = [], []
     for node in nodes:
         if any(owner.shield for owner in surrounding(node.owner)):
@@ -183,7 +184,7 @@ def _abandon(owner: Owner) -> None:
             each.cancelled = True
         _cancel_pending(owner)
         return
-    # Waiting for this shield keeps a scope that has timed out from reaching its own exit.
+    # An outer scope that has timed out cannot exit until this one has, so cancel its work now.
     for outer in surrounding(owner.outer):
         if outer.deadline is not None and outer.deadline.expired():
             _cancel_pending(outer)

@@ -3,8 +3,9 @@
 - Nothing waits, starts a thread or wakes one under the lock. That goes into the scheduler's outbox,
   which whoever releases the lock empties.
 - Code that finds its own thread inside the lock is a finalizer or a signal handler. It leaves the
-  half-changed state alone, and puts its change in the backlog.
-- A change is never cut short: it is compiled, or runs `uninterrupted`.
+  half-changed state alone, and puts its change in `state.backlog`, to be applied afterwards.
+- Ctrl-C never splits a change: compiled code runs no signal handlers, and other code is called
+  through `uninterrupted`, which defers them.
 """
 
 from __future__ import annotations
@@ -49,11 +50,12 @@ class State:
         self.started = False
         self.stack_depth = 0
         self.backlog: list[Callable[[], object]] = []
-        self.held = False  # this and the next are hints: the lock is taken; a thread waits for it
-        self.contended = False
+        self.held = False  # a hint: the lock is taken
+        self.contended = False  # a hint: a thread is waiting for the lock
         self.in_caller = False  # whether an op is running in its caller, under the lock
-        self.tasks: dict[Node, float] = {}  # running with no worker, since when; needs no lock
-        self.next_pause = 0  # the issuer of this number, or a later one, lets the streams in
+        # Start times of nodes that run with no worker, such as coroutines. Needs no lock.
+        self.tasks: dict[Node, float] = {}
+        self.next_pause = 0  # from this node number on, an issuer offers the GIL to the streams
         self.count_mark = 0  # at or above either mark, issuing consults `backpressure`
         self.bytes_mark = 0
         self.resets = 0
@@ -76,7 +78,7 @@ def get_options() -> Options:
 def set_options(configured: dict[str, Any]) -> None:
     """Replace all that `af.configure` has set. The values must have been checked."""
     options = resolve(configured)
-    if holding_lock():  # a finalizer needs them now, and no step relies on their staying
+    if holding_lock():  # a finalizer needs them now, and they may safely change in mid-step
         _use_options(configured, options)
     else:
         change(_use_options, configured, options)
@@ -106,12 +108,12 @@ def capture_callsite() -> list[Any]:
 
 
 def capture_line() -> list[Any]:
-    """`capture_callsite` for those who show only the user's line."""
+    """`capture_callsite`, but of the user's line alone."""
     return caller_frames(1) if state.stack_depth else []
 
 
 def change(step: Any, *args: Any) -> None:
-    """Call `step(*args)` under the lock, whole, and then do what it left in the outbox."""
+    """Call `step(*args)` under the lock with signals deferred, then empty the outbox."""
     if holding_lock():
         state.backlog.append(partial(step, *args))
     else:
@@ -127,7 +129,8 @@ def change_core(step: Any, *args: Any) -> None:
 
 
 def locked(action: Callable[..., Result], *args: Any) -> Result:
-    """Call `action` under the lock. For what is safe at any moment, such as taking a snapshot."""
+    """Call `action` under the lock. Unlike with `change`, Ctrl-C may cut it short and a finalizer
+    may run it in the middle of a change, so it must be safe at any moment, as a snapshot is."""
     if state.closed:
         _take_back_lock()
     nested = holding_lock()

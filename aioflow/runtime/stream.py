@@ -1,4 +1,4 @@
-"""The handle through which users name a thread for their work."""
+"""`af.Stream`: a dedicated thread that users can send work to."""
 
 from __future__ import annotations
 
@@ -59,15 +59,17 @@ class Stream:
         if entered is not None and entered.stream is self and entered.boundary is None:
             entered_stream.set(entered.outer)
         else:
-            entered_stream.set(self._left(entered, generator_entering() is not None))
+            entered_stream.set(self._without_block(entered, generator_entering() is not None))
 
-    def _left(self, entered: EnteredStream | None, in_generator: bool) -> EnteredStream | None:
-        """`entered` less this block. Those of generators and their consumers can interleave."""
+    def _without_block(
+        self, entered: EnteredStream | None, in_generator: bool
+    ) -> EnteredStream | None:
+        """The stack `entered` without this block, which a generator may leave out of order."""
         if entered is None:
             return None
         if entered.stream is self and (entered.boundary is not None) == in_generator:
             return entered.outer
-        return entered._replace(outer=self._left(entered.outer, in_generator))
+        return entered._replace(outer=self._without_block(entered.outer, in_generator))
 
     def close(self) -> None:
         """Take no more work, and end the thread once what is queued has finished.
@@ -90,8 +92,8 @@ class Stream:
 
 
 def pool_of(stream: Any) -> RunQueue | None:
-    """Threads for the ops of a function that runs on `stream`, so that it may block on them and yet
-    waits for no unrelated work. None once half of `max_threads` are taken."""
+    """A private pool for the ops of a function on `stream`, which can then block on them without
+    waiting behind unrelated work. None once half of `max_threads` are taken."""
 
     def make() -> None:
         if stream._pool is None:

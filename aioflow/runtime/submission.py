@@ -21,8 +21,9 @@ from aioflow.runtime.session_state import get_options, state
 from aioflow.runtime.stream import Stream
 
 _CO_COROUTINE: Final[int] = inspect.CO_COROUTINE
+# The defaults of `submit`, compared by identity to skip checking them.
 _NOTHING: Final[Any] = ()
-_USUAL: Final[Any] = 0
+_DEFAULT_PRIORITY: Final[Any] = 0
 _Function: Final[Any] = FunctionType
 _Partial: Final[Any] = partial
 _entered_stream: Final[Any] = entered_stream.get
@@ -40,7 +41,7 @@ def issue_call(
         name = name if isinstance(name, str) else type(function).__name__
     elif not isinstance(name, str):
         raise TypeError(f"submit: name must be a string, not {type_name(name)}")
-    rank = 0.0 if priority is _USUAL else _checked_priority(priority)
+    rank = 0.0 if priority is _DEFAULT_PRIORITY else _checked_priority(priority)
     bound = Binding()
     if writes is not _NOTHING:
         bound.declare(writes, True)
@@ -105,7 +106,7 @@ def _checked_priority(priority: Any) -> float:
 
 
 def _underlying(fn: Any) -> Any:
-    """The function behind partials and bound methods, which says what `fn` is and is called."""
+    """The function behind partials and bound methods: it has the name, and may be `async`."""
     if not callable(fn):
         if inspect.iscoroutine(fn):
             coroutine: Any = fn

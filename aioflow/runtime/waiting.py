@@ -23,6 +23,7 @@ from aioflow.runtime.indirect_waits import IndirectWait
 from aioflow.runtime.operations import pending_nodes
 from aioflow.runtime.session_state import change, flush, holding_lock, locked, scheduler
 
+# Lists the nodes of some group that are unfinished now. Not related to serving's batches.
 Batch = Callable[[], list[Node]]
 
 
@@ -58,7 +59,7 @@ def result_of(target: Node, timeout: float | None = None) -> Any:
         try:
             raise target.failure.see()
         finally:
-            del target  # it leads to the traceback that keeps this frame
+            del target  # avoids a reference cycle through the traceback
     return target.value
 
 
@@ -95,7 +96,10 @@ def sleep_until_done(
 
 @contextlib.contextmanager
 def blocking_section(target: Node | None = None, *, for_good: bool = False) -> Iterator[None]:
-    """While a stream's thread blocks, for `target` if given, let its pool use another."""
+    """While a stream's thread blocks, for `target` if given, let its pool use another.
+
+    `for_good` says that the wait has no timeout, so that it can be part of a deadlock.
+    """
     worker, pool = this_thread.worker, scheduler.pool
     if worker is None:
         yield
@@ -139,7 +143,7 @@ async def wait_for_all(unfinished: Batch) -> None:
 def _newest_first(unfinished: Batch) -> Iterator[Node]:
     """The rest tend to be done when the newest is, so the waiter wakes once.
 
-    A list of all would keep all their results alive. One that doubles keeps the search cheap.
+    Holding the whole list would keep every result alive, so take 1, 2, 4, ... nodes at a time.
     """
     count = 1
     while batch := unfinished()[-count:]:

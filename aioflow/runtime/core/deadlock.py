@@ -1,4 +1,4 @@
-"""Refuses a wait, made inside an instruction, for work that needs the waiter to move on first.
+"""Raises `DeadlockError` when an instruction waits for work that depends on that instruction.
 
 Each such wait is checked as it begins, so a cycle through several streams is caught by whichever
 wait would close it. `indirect_waits` looks after those that cannot be checked then.
@@ -47,7 +47,7 @@ def end_await(waiter: Node) -> None:
 
 
 def needs(pool: WorkerPool, target: Node) -> Iterator[Node]:
-    """`target` and everything that must move before it can be done."""
+    """`target` and every node that it waits for, directly or not."""
     blocked = _blocked_workers(pool)
     stack, seen = [] if target.done else [target], {target}
     while stack:
@@ -60,13 +60,13 @@ def needs(pool: WorkerPool, target: Node) -> Iterator[Node]:
 
 
 class CycleSearch:
-    """Ways back to `waiter`, also by the `indirect` waits of nodes. Valid while under the lock."""
+    """Finds wait-for paths back to `waiter`, `indirect` waits included. Use it under the lock."""
 
     def __init__(
         self, pool: WorkerPool, waiter: Node, indirect: Callable[[Node], list[Node]]
     ) -> None:
         self._blocked, self._waiter, self._indirect = _blocked_workers(pool), waiter, indirect
-        # What is known of a node serves all of the waiter's waits, which may be thousands.
+        # Results are kept between calls of `through`: one waiter may have thousands of waits.
         self._dead_ends: set[Node] = set()
         self._found: dict[Node, Node] = {}  # the next step towards the waiter
 
@@ -123,7 +123,7 @@ def _blocked_workers(pool: WorkerPool) -> list[Worker]:
 
 
 def _ahead_of(needed: Node, blocked: list[Worker], *, to_retire: bool) -> list[Node]:
-    """What must move before `needed` can be done or, if `to_retire`, can leave the order."""
+    """The nodes that `needed` directly waits for: to finish or, if `to_retire`, to retire."""
     further = list(needed.predecessors or ())
     if needed.queue.poller is not None:
         further += needed.queue.poller.ahead_of(needed)

@@ -37,6 +37,7 @@ class Failure:
         self.error = error
         self._scheduler = scheduler
         self._skipped = ""
+        # The number of the last node issued before anyone saw this failure.
         self._known_since: int = scheduler.issued if error is None else sys.maxsize
         self._traceback: Any = None if error is None else error.__traceback__
         while self._traceback is not None and is_ours(self._traceback.tb_frame.f_code):
@@ -67,9 +68,9 @@ class Failure:
     def passed_to(self, skipped: Node) -> Failure:
         """The failure of an instruction that did not run because of this one.
 
-        One report covers all that was issued before anyone knew. A user's function that was issued
-        afterwards, such as a later checkpoint, must not vanish silently, so it is reported anew.
-        So is a write to something persistent, also if it is another scope's that went wrong.
+        Usually that is this same failure, reported once. A new one is reported where the skip would
+        go unnoticed: for a user's function (a later checkpoint, say) or a persistent write issued
+        after this was seen, and for a persistent write of another scope.
         """
         covered = self.was_unknown_to(skipped)
         if any(record.is_persistent() for record in skipped.writes):
@@ -122,7 +123,7 @@ def first_with_the_rest(failures: list[Failure]) -> BaseException:
 
 
 def raise_first(failures: list[Failure]) -> None:
-    """Raise `first_with_the_rest`. It empties the list, which its traceback would lead to."""
+    """Raise `first_with_the_rest`. It empties the list, to avoid a reference cycle."""
     try:
         raise first_with_the_rest(failures)
     finally:

@@ -1,7 +1,8 @@
-"""Work that an instruction issues on things it declared takes that instruction's place.
+"""Orders the work that a running instruction issues on its own `reads` and `writes`.
 
-Such work is ordered on a private record that the declaring ancestor keeps, so it waits neither for
-that ancestor nor for its successors, and the ancestor retires only after it.
+Queued as usual, such work would wait for its issuer, which may be awaiting it. So it "takes the
+issuer's place": it is ordered on private records that the issuer keeps, waits neither for the
+issuer nor for its successors, and the issuer retires only after it.
 """
 
 from __future__ import annotations
@@ -12,14 +13,14 @@ from aioflow.runtime.errors import DeadlockError
 
 
 class Nest:
-    """A node's ties to the ancestors that it stands in for, and to its own nested work."""
+    """The extra state of a node that is nested work, has nested work, or both."""
 
     def __init__(self, reads: tuple[Record, ...], writes: tuple[Record, ...]) -> None:
         self.reads = reads  # this and the next are the records that it is ordered on
         self.writes = writes
-        self.holders: set[Node] = set()
-        self.private: dict[Record, Record] = {}
-        self.children: set[Node] = set()
+        self.holders: set[Node] = set()  # ancestors whose private records it uses
+        self.private: dict[Record, Record] = {}  # what its children use for each of its records
+        self.children: set[Node] = set()  # nested work that must retire before it does
 
 
 def place(child: Node) -> None:
@@ -72,6 +73,7 @@ def _refuse_cycle(child: Node, nest: Nest) -> None:
 
 
 def _record(child: Node, record: Record, holders: set[Node], write: bool) -> Record:
+    """The private record of the nearest ancestor that declared `record`, or else `record`."""
     ancestor = child.parent
     while ancestor is not None:
         if record in ancestor.writes or record in ancestor.reads:

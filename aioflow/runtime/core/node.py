@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from aioflow.runtime.core.run_queue import RunQueue
 
 # A node's place in the order. Its outcome (`done`) is a separate matter: a cancelled node is done
-# at once, yet keeps its place while it stands between other users of what it writes.
+# at once, but stays in the graph while it orders earlier and later users of what it writes.
 NEW: Final = 0  # not yet issued
 WAITING: Final = 1
 READY: Final = 2
@@ -32,7 +32,7 @@ TINY: Final = 2  # one of our ops that costs less than waking a thread
 FETCH: Final = 3  # hands a value to one waiter: it jumps the queue and belongs to no scope
 COLLECTIVE: Final = 4  # other processes count on it, so it cannot be cancelled
 
-NO_ROOT: Final = -1  # of background work, which no drain waits for
+NO_ROOT: Final = -1  # the `root` of background work, which no drain waits for
 
 
 class Node:
@@ -91,7 +91,7 @@ class Node:
         self.is_coroutine = False
         self.context: Any = None
         self.reads = reads
-        self.writes = writes  # one that is not also read is overwritten whole, which heals it
+        self.writes = writes  # one not also in `reads` is overwritten whole, clearing its failure
         self.inputs: tuple[Node, ...] = ()  # whose results it needs
         self.queue = queue
         self.priority = 0.0  # among ready nodes, lower goes first
@@ -107,7 +107,7 @@ class Node:
         self.predecessors: set[Node] | None = None
         self.successors: list[Node] | None = None
         self.departed = 0  # successors that were cancelled and have retired, yet are still listed
-        self.absorbed = False  # whether a running neighbour may be doing its work
+        self.absorbed = False  # whether a running op may have fused this one into itself
         self.nest: Nest | None = None
 
         self.task: Any = None  # the asyncio task of a coroutine
@@ -117,7 +117,7 @@ class Node:
 
         self.done = False
         self.value: Any = None
-        self.result: Record | None = None  # stands for the memory of a large `value`
+        self.result: Record | None = None  # counts a large `value` towards back-pressure
         self.failure: Failure | None = None
         self.waiters: dict[Callable[[], object], None] | None = None
         self.on_wait: Callable[[bool], object] | None = None
@@ -136,7 +136,7 @@ class Node:
             earlier.successors.append(self)
 
     def note_departure(self) -> None:
-        """A successor has retired first. Sweeping them out in bulk keeps n departures linear."""
+        """A successor has retired first. They are removed in bulk, to keep the cost linear."""
         self.departed += 1
         if self.successors is not None and 2 * self.departed >= len(self.successors):
             self.successors = [each for each in self.successors if each.state != RETIRED] or None

@@ -11,16 +11,18 @@ if TYPE_CHECKING:
 
 
 class Owner:
+    """A scope, as the scheduler sees it."""
+
     def __init__(self, shield: bool, deadline: Any) -> None:
         self.token = object()  # stands for it without keeping its task alive
         self.shield = shield
         self.deadline = deadline  # an `asyncio.Timeout`, or None
-        self.boundary: Any = None  # of a scope in an async generator: tells it from its consumer
+        self.boundary: Any = None  # a `generator_scope.Boundary`, if it is in an async generator
         self.outer: Owner | None = None
         self.inner: set[Owner] = set()
         self.pending: dict[Node, None] = {}
         self.failures: dict[Failure, None] = {}
-        self.failed_writes: list[Failure] | None = None  # to persistent records, if it asks
+        self.failed_writes: list[Failure] | None = None  # persistent ones; `WorkGroup` only
         self.cancelled = False
         self.closed = False
 
@@ -61,7 +63,7 @@ class Owner:
 
 
 def adopt(new: Node) -> None:
-    """A task that outlives its scope issues into the one around that."""
+    """Add `new` to its scope or, if that has closed, to the nearest open one around it."""
     owner = new.owner = still_open(new.owner)
     if owner is not None and owner.cancelled and new.kind == COLLECTIVE:
         new.owner = None

@@ -10,7 +10,8 @@ from aioflow.runtime.core.producers import HeldProducers
 from aioflow.runtime.core.run_queue import RunQueue, Worker
 from aioflow.runtime.errors import ThreadLimitError
 
-# A chain keeps its thread, and its warm cache, until it is this far ahead of older ready work.
+# A worker follows a chain of dependent nodes, for its warm cache, until the chain is this many
+# issue numbers ahead of the oldest ready node.
 _CHAIN_LEAD: Final = 256
 
 
@@ -39,7 +40,7 @@ class WorkerPool:
             queue.enqueue(ready)
             if ready.kind == FETCH and (finisher is None or finisher.queue is not queue):
                 self.wake_one(queue, 1)  # a finished value must not wait for unrelated work
-            elif ready.kind != TINY or not _about_to_look(queue, finisher):
+            elif ready.kind != TINY or not _will_take_soon(queue, finisher):
                 self.wake_one(queue, 0)
 
     def promote(self, node: Node, priority: float) -> bool:
@@ -59,7 +60,7 @@ class WorkerPool:
         if not queue.idle and queue.pooled and self.has_room():
             self.add_worker(queue)
         if queue.idle:
-            self._wake(queue.idle.pop())  # the last to fall idle, so that a slow chain stays put
+            self._wake(queue.idle.pop())  # the last to fall idle, so a chain keeps its thread
 
     def take(self, worker: Worker, short_of_memory: bool) -> Node | None:
         """The next node for `worker`. With None it is idle, or has been woken again."""
@@ -185,7 +186,7 @@ class WorkerPool:
             self.awake -= 1
 
 
-def _about_to_look(queue: RunQueue, finisher: Worker | None) -> bool:
+def _will_take_soon(queue: RunQueue, finisher: Worker | None) -> bool:
     """Whether a worker will soon look for work. Tiny ops hold the GIL, so one thread is best."""
     for worker in queue.workers:
         current = worker.current

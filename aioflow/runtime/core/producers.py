@@ -2,7 +2,8 @@
 
 A loop issues its producers long before their results exist, so pausing the issuer is too late.
 While the queue holds too much, a ready producer is set aside if all its consumers are behind older
-work anyway. That work may secretly be waiting for it, so `backpressure` watches for a standstill.
+work anyway. That work may be waiting for the producer in a way that nothing declares, so
+`execution/standstill.py` releases producers when nothing moves.
 """
 
 from __future__ import annotations
@@ -18,18 +19,19 @@ _SEARCH_STEPS: Final = 32
 
 
 class HeldProducers:
-    """Its nodes are `READY`, but in no queue. Those that it returns must be queued again."""
+    """`READY` nodes that are kept out of their queues. Callers must queue any that it returns."""
 
     def __init__(self, outbox: deque[Any]) -> None:
         self.nodes: set[Node] = set()
-        self.on_change: Any = None  # for the outbox, when the first comes and when the last goes
+        self.on_change: Any = None  # put in the outbox when `nodes` becomes or stops being empty
         self.exempt_through = 0  # no producer up to this number is held again
         self._outbox = outbox
-        # Heaps of (root, number, node), by the slow queue. Some in them may have been let go.
+        # Heaps of (root, number, node), by the queue whose backlog they wait for. May be stale.
         self._behind: dict[RunQueue, list[Any]] = {}
-        self._of_stream: dict[RunQueue, list[Any]] = {}  # heaps of (number, node), by their own
+        self._of_stream: dict[RunQueue, list[Any]] = {}  # heaps of (number, node), by own queue
 
     def hold(self, ready: Node) -> bool:
+        """Hold `ready` back if its result would only wait; returns whether it did."""
         queue = ready.queue
         if ready.number <= max(self.exempt_through, queue.exempt_through):
             return False
@@ -70,7 +72,7 @@ class HeldProducers:
         return found
 
     def feeding(self, wanted: Node) -> list[Node]:
-        """Those near enough before `wanted` that it may change whether they can wait."""
+        """Release the held nodes that `wanted` depends on, as far as a short search finds them."""
         near, at = [wanted], 0
         while at < len(near) and at < _SEARCH_STEPS:
             near += [each for each in near[at].predecessors or () if _is_producer(each)]

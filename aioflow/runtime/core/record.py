@@ -20,14 +20,14 @@ _CONTAINERS: Final[Any] = list, tuple, dict
 
 @mypyc_attr(weakrefs=True)
 class Weight:
-    """The memory behind a record. It counts against the queue once only the queue wants it."""
+    """The size of a record's memory. It counts towards back-pressure once it is `orphaned`."""
 
     __slots__ = ("__weakref__", "counted", "home", "nbytes", "orphaned")
 
     def __init__(self, nbytes: int, orphaned: bool) -> None:
         self.nbytes = nbytes
-        self.orphaned = orphaned
-        self.counted = 0
+        self.orphaned = orphaned  # only queued work refers to it
+        self.counted = 0  # its present share of `Scheduler.held_bytes`
         self.home: object = None  # on a device, the launcher that allocated it
 
 
@@ -41,7 +41,7 @@ class Record:
         self.writer: Node | None = None
         self.readers: set[Node] | None = None
         self.failure: Failure | None = None
-        # Of a persistent record, in place of `failure`: each fails its own scope's readers alone.
+        # A list only if persistent, in place of `failure`. An entry fails readers in its scope.
         self.failed_writes: list[tuple[Owner, Failure]] | None = None
         self.weight: Weight | None = None
         self.traced_writer = 0  # the number of its last writer, once a trace has seen one
@@ -66,7 +66,7 @@ class Record:
         elif writer.owner is not None and self.failed_writes is not None:
             entry = writer.owner, failure
             if entry not in self.failed_writes:
-                self.failed_writes = [*self.failed_writes, entry]  # readers hold the old list
+                self.failed_writes = [*self.failed_writes, entry]  # others may be iterating it
                 if writer.owner.failed_writes is not None:
                     writer.owner.failed_writes.append(failure)
 
@@ -99,7 +99,7 @@ def _estimate_bytes(value: Any, depth: int) -> int:
                 total += _estimate_bytes(item, depth - 1)
                 count += 1
         return total * len(value) // max(count, 1)
-    # Asked of the type, so that no proxy's __getattr__ runs. A tensor's size may be a wait away.
+    # Asked of the type, so that no proxy's __getattr__ runs. A tensor's `nbytes` may block.
     kind = type(value)
     nbytes = value.nbytes if hasattr(kind, "nbytes") and not hasattr(kind, "_loader") else 0
     return nbytes if isinstance(nbytes, int) else 0

@@ -20,14 +20,14 @@ next_queue_number: Final = itertools.count().__next__
 
 
 class Worker:
-    """`runtime/execution` gives it a thread."""
+    """The scheduler's state for one thread. Subclasses in `runtime/execution` run the thread."""
 
     def __init__(self, queue: RunQueue, slot: int) -> None:
         self.queue = queue
         self.slot = slot
         self.launcher: Any = None if queue.new_launcher is None else queue.new_launcher()
         self.current: Node | None = None
-        self.successor: Node | None = None  # reserved for it, past the queue
+        self.successor: Node | None = None  # its next node, which bypasses the queue
         self.blocked_on: Node | None = None
         self.awake = False
         self.started = False  # whether its thread has come up

@@ -106,7 +106,7 @@ class Scheduler:
         return taken
 
     def finish(self, ran: Node, value: Any, failure: Failure | None, worker: Worker | None) -> None:
-        """Record the outcome. A `worker` given here takes work next, so it needs no waking."""
+        """Record the outcome. `worker`, if given, calls `take` next, so it needs no waking."""
         ran.value = value
         ran.state = FINISHED
         self.settle(ran, failure)
@@ -160,7 +160,7 @@ class Scheduler:
         self.pool.push(started, None)
 
     def hold_behind(self, running: Node, neighbours: list[Node]) -> None:
-        """Keep ready nodes from starting, and so guarding their inputs, until `running` ends."""
+        """Keep `neighbours` pending, so their inputs stay unchanged, until `running` ends."""
         for node in neighbours:
             node.absorbed = True
             if node.state == READY:
@@ -181,7 +181,7 @@ class Scheduler:
         target.cancelling = True
 
     def abort(self, target: Node, failure: Failure) -> None:
-        """End a node that has not started. It keeps only as much of its place as order needs."""
+        """End a node that has not started. It stays in the graph only if ordering needs it."""
         target.state = FINISHED
         self.settle(target, failure)
         target.drop_call()
@@ -273,7 +273,7 @@ class Scheduler:
                 self.recount(record)
 
     def _count_result(self, consumer: Node, result: Record) -> None:
-        """Make it a reader, so that the result counts until its last consumer has gone."""
+        """Make `consumer` a reader of `result`, which is then in `held_bytes` until it retires."""
         consumer.reads += (result,)
         if consumer.nest is not None:
             consumer.nest.reads += (result,)
@@ -352,6 +352,7 @@ class Scheduler:
             self._withdraw(earlier)
 
     def _release(self, later: Node, old: Node, worker: Worker | None) -> None:
+        """Remove the edge from `old` to `later`, which may then be ready or able to retire."""
         before = later.predecessors
         if before is None:  # the device completed it before `old` was seen to end
             return
@@ -380,6 +381,7 @@ class Scheduler:
         self._follow_launches(new, None)
 
     def _follow_launches(self, later: Node, worker: Worker | None) -> None:
+        """Make device work ready as soon as all its predecessors are launched."""
         if later.state == WAITING and later.queue.follows_launches:
             for earlier in later.predecessors or ():
                 if not _can_follow(later, earlier):
@@ -416,6 +418,7 @@ def _stands_between(ended: Node, before: set[Node]) -> bool:
 
 
 def _only_keeps_place_for(earlier: Node, later: Node) -> bool:
+    """Whether `earlier` was aborted, and is still in the graph only to order `later`."""
     if earlier.state != FINISHED or earlier.nest is not None or earlier.predecessors is None:
         return False
     if earlier.absorbed or earlier.kind == COLLECTIVE or earlier.successors is None:

@@ -1,8 +1,8 @@
 """Work that nobody has asked for yet, such as a loader's prefetch.
 
-It is inspected and traced like any other, but belongs to no scope and has no root in the order of
-issue, so that no drain waits for it. Its owner bounds it, gives it up when a reset or the exit says
-so, and issues it again if it is still wanted.
+It is inspected and traced like any other, but belongs to no scope, and no drain waits for it. The
+code that issues it must bound it, stop it in `hooks.pause_background` (called by a reset and by
+exit), and issue it again if it is still wanted.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _BRIEF_TIMEOUT = 0.25
 
 class _Ending(NamedTuple):
     deadline: float
-    may_block: bool  # on input that need never come, so it is not stuck if it stays
+    may_block: bool  # it may be waiting for input, so it is not reported as stuck
 
 
 _ending: dict[Node, _Ending] = {}  # shared without a lock, in single operations
@@ -60,7 +60,7 @@ def pause() -> None:
 
 
 def block_for_ends() -> list[Node]:
-    """Returns what is stuck."""
+    """Wait for the nodes given to `expect_end`; returns those that are stuck."""
     stuck = []
     for each, (deadline, may_block) in _ending.copy().items():
         if not each.done and not waiting.block(each, deadline - time.monotonic()):

@@ -18,11 +18,11 @@ def call(node: Node) -> Any:
     if context is None:  # exit gave up on it just after its thread had taken it
         return node.failure
     if (spoilt := spoilt_input(node)) is not None:
-        # A function that stands for many ops spoils only the writes that are affected.
+        # A graph's function has a variant that still runs, and spoils only the affected writes.
         function = getattr(function, "with_spoilt_inputs", None)
         if function is None or _failed_write_before(node) is not None:
             return spoilt.passed_to(node)
-    elif function is None:  # a neighbour did its work
+    elif function is None:  # it was fused into another op
         return None
     try:
         return context.run(function, *args)
@@ -46,15 +46,15 @@ def spoilt_input(node: Node) -> Failure | None:
 
 
 def _failed_write_before(node: Node) -> Failure | None:
-    """A write to something persistent that `node` counted on: one that was issued in a scope
-    around it, and not yet known to have failed."""
+    """The failure of a persistent write that `node` relies on: one issued in a scope around
+    `node`, and not yet seen to fail when `node` was issued."""
     innermost = node.owner
     if innermost is None and node.context is not None:  # a fetch belongs to no scope
         innermost = node.context.get(entered_scope)
     scopes = surrounding(innermost)
     for record in node.reads:
         if record.failed_writes:
-            # Nothing that was issued earlier can still be waiting behind a writer.
+            # Drop stale entries. When a writer starts, no earlier reader can still need them.
             last = record in node.writes and node.nest is None
             entries = record.failed_writes = [
                 (owner, failure)

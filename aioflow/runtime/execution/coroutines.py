@@ -74,7 +74,7 @@ class _Driver:
             asked_for = node.cancelling and isinstance(error, asyncio.CancelledError)
             failure = failed(node, None if asked_for else error)
         end_task(node, value, failure)
-        del self, node, failure  # a traceback keeps this frame, and they lead to that traceback
+        del self, node, failure  # avoids a reference cycle through the traceback
 
     def _clean_up(self, task: asyncio.Task[None]) -> None:
         """Cancelling the task before its turn cancels the instruction."""

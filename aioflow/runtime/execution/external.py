@@ -25,7 +25,7 @@ hooks.forked.append(futures.clear)
 
 
 def begin(new: Node, stop: Callable[[], object], future: Any = None) -> None:
-    """As `new` is issued; with a `future`, under the lock. Cancelling it calls `stop`."""
+    """Register `new` as it is issued; cancelling it calls `stop`. A `future` needs the lock."""
     if new.done:  # its scope has been cancelled
         return
     new.stop = stop

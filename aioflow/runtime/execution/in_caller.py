@@ -18,11 +18,10 @@ from aioflow.runtime.session_state import (
     state,
 )
 
-# Estimated nanoseconds. Queueing costs the caller about the first; waking a thread and being woken
-# by it, about the second. Work between the two may use up the third in each turn of an event loop.
-QUEUEING_COST: Final = 8000
-HANDOVER_COST: Final = 150000
-_BUDGET_OF_A_TURN: Final = 500000
+# Estimated nanoseconds.
+QUEUEING_COST: Final = 8000  # to queue a node
+HANDOVER_COST: Final = 150000  # to wake a thread and be woken by it
+_ITERATION_BUDGET: Final = 500000  # for work between those two costs, per event loop iteration
 
 _entered_stream: Final[Any] = entered_stream.get
 _compiled: Final = bool(COMPILED)
@@ -91,4 +90,4 @@ def _can_spare(cost: int) -> bool:
         loop.call_soon(budget.end)
         _budgets.current = budget
     budget.spent += cost
-    return budget.spent <= _BUDGET_OF_A_TURN
+    return budget.spent <= _ITERATION_BUDGET

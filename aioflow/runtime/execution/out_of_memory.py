@@ -20,7 +20,8 @@ Result = TypeVar("Result")
 
 _FIRST_PAUSE = 0.001
 _LONGEST_PAUSE = 0.05
-# They free nothing, so they do not wait for each other. Each adds and removes only itself.
+# Nodes that are retrying an allocation. They free nothing, so they do not wait for each other.
+# No lock: each adds and removes only itself.
 _starving: set[Node | None] = set()
 
 
@@ -29,7 +30,7 @@ def retry_allocation(allocate: Callable[[], Result], explain: Callable[[], str])
     asker = current_node()
     _starving.add(asker)
     try:
-        for _ in _chances(asker):
+        for _ in _attempts(asker):
             for release in hooks.release_memory:
                 release()
             with contextlib.suppress(MemoryError):
@@ -39,7 +40,7 @@ def retry_allocation(allocate: Callable[[], Result], explain: Callable[[], str])
     raise OutOfMemoryError(explain()) from None
 
 
-def _chances(asker: Node | None) -> Iterator[None]:
+def _attempts(asker: Node | None) -> Iterator[None]:
     """Yields while other work may free something, until `stall_timeout` passes with none ending."""
     yield
     gc.collect()

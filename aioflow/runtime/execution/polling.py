@@ -1,4 +1,4 @@
-"""A queue whose nodes are only begun by their function, and end when a poller says so.
+"""A queue for non-blocking work: a node's function starts it, and a poller ends it later.
 
 That is how one thread keeps any number of collectives under way, each waiting for other processes.
 A `COLLECTIVE` here begins even if its input is spoilt, and is given that failure.
@@ -40,7 +40,7 @@ def poll_soon(queue: RunQueue) -> None:
 
 def issue_and_poll_here(new: Node, also: Callable[[], object]) -> None:
     """`issue`, and if it is ready begin it on this thread and poll for a moment. If it ends by
-    then, that saves two thread wake-ups: half of its time. Only a running loop awaits that soon."""
+    then, that saves two thread wake-ups: half of its time. Done only on an event loop."""
     crowded = len(scheduler.pending) >= state.count_mark
     if running_loop() is None or this_thread.polling or crowded:
         issue(new, also)

@@ -1,4 +1,4 @@
-"""Lets held-back producers go when the work that they are behind stands still.
+"""A watchdog that releases held producers (`core/producers.py`) when the work ahead stalls.
 
 That work may be waiting for one of them in a way that nothing declares, such as an event.
 """
@@ -16,19 +16,19 @@ from aioflow.runtime.lifecycle.hooks import hooks
 from aioflow.runtime.session_state import change, scheduler, state
 
 _TIMEOUT = 1.0
-_PERIOD = 0.25  # in a standstill, twice as many go in each
+_PERIOD = 0.25  # between checks; during a stall, each releases twice as many as the last
 
 _held = scheduler.pool.held
 
 
-class _Watch:
+class _Watchdog:
     """A thread that lasts while any producer is held. Guarded by the session's lock."""
 
-    current: _Watch | None = None
+    current: _Watchdog | None = None
 
     def __init__(self) -> None:
         self.wakeup = ThreadWakeup()
-        self._front = 0  # the number of the node that all the rest was behind at the last look
+        self._front = 0  # the number of the node at the head of the backlog, at the last check
         self._since = monotonic()
         self._timeout = min(_TIMEOUT, state.options.stall_timeout)
         self._allowance = 1
@@ -37,25 +37,25 @@ class _Watch:
         start_daemon(self._main, "aioflow-backpressure", lambda _: change(self._give_up))
 
     def _main(self, thread: object) -> None:
-        while _Watch.current is self:
+        while _Watchdog.current is self:
             self.wakeup.wait(min(_PERIOD, self._timeout))
-            change(self._look)
+            change(self._check)
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         if not _held.nodes:
-            _Watch.current = None
+            _Watchdog.current = None
             return
         front, waited = _front(min(_held.nodes, key=_number)), monotonic() - self._since
-        if front != self._front:  # a consumer that is slow, and no more, gets longer next time
+        if front != self._front:  # it moved: the consumer is only slow, so wait longer next time
             self._timeout = max(self._timeout, 2 * waited)
             self._front, self._since, self._allowance = front, monotonic(), 1
         elif waited >= self._timeout:
-            _let_go(self._allowance)
+            _release(self._allowance)
             self._allowance *= 2
 
     def _give_up(self) -> None:
-        _Watch.current = None
-        _let_go(len(_held.nodes))
+        _Watchdog.current = None
+        _release(len(_held.nodes))
 
 
 def on_change() -> None:
@@ -63,14 +63,14 @@ def on_change() -> None:
 
 
 def _start_or_wake() -> None:
-    if _Watch.current is not None:
-        scheduler.outbox.append(_Watch.current.wakeup)
+    if _Watchdog.current is not None:
+        scheduler.outbox.append(_Watchdog.current.wakeup)
     elif _held.nodes:
-        _Watch.current = _Watch()
-        scheduler.outbox.append(_Watch.current.start)
+        _Watchdog.current = _Watchdog()
+        scheduler.outbox.append(_Watchdog.current.start)
 
 
-def _let_go(count: int) -> None:
+def _release(count: int) -> None:
     for node in heapq.nsmallest(count, _held.nodes, key=_number):
         _held.exempt_through = max(_held.exempt_through, node.number)
         _held.discard(node)
@@ -89,7 +89,7 @@ def _number(node: Node) -> int:
 
 
 def _forget_parent() -> None:
-    _Watch.current, _held.exempt_through = None, 0
+    _Watchdog.current, _held.exempt_through = None, 0
     _held.clear()
 
 

@@ -39,11 +39,11 @@ _Coroutine: Final[Any] = CoroutineType
 _hooks: Final[Any] = hooks
 _monotonic: Final[Any] = time.monotonic
 
-departing: list[ThreadWorker] = []  # their slots are free, their threads not yet gone
+departing: list[ThreadWorker] = []  # removed from the pool, thread still alive; under the lock
 
 
 class ThreadWorker(Worker):
-    """Sleeps on a lock, its bell, which is the quickest way to be woken."""
+    """A worker and its thread. It sleeps on a plain lock, `bell`: the quickest way to be woken."""
 
     def __init__(self, queue: RunQueue, slot: int) -> None:
         super().__init__(queue, slot)
@@ -60,7 +60,7 @@ class ThreadWorker(Worker):
     def wake(self) -> None:
         try:  # noqa: SIM105 (suppress is interpreted)
             self.bell.release()
-        except RuntimeError:  # it has been rung already
+        except RuntimeError:  # it has been woken already
             pass
 
     def is_alive(self) -> bool:
@@ -102,7 +102,7 @@ class ThreadWorker(Worker):
             leave()
 
     def take_over(self, node: Node, coroutine: Any) -> None:
-        """`node` gave a coroutine, which a pool passes to the thread that is kept for those."""
+        """The function of `node` returned a coroutine: move it to the coroutine stream."""
         node.function, node.is_coroutine = coroutines.Unstarted(coroutine), True
         change(self._pass_on, node)
 
@@ -136,16 +136,18 @@ class ThreadWorker(Worker):
                 tracer(node, failure, self, self.since, now)
             self.since = now
             queue.completed += 1
-            tired = now > slice_end
-            node = self._finish(node, outcome if failure is None else None, failure, tired)
+            slice_over = now > slice_end
+            node = self._finish(node, outcome if failure is None else None, failure, slice_over)
             outcome = failure = None
-            if tired and self.awake:
+            if slice_over and self.awake:
                 time.sleep(1e-6)  # a real sleep: merely dropping the GIL would win it straight back
                 _hooks.share_cores()
                 self.since = _monotonic()
                 slice_end = self.since + _SLICE
 
-    def _finish(self, ran: Node, value: Any, failure: Failure | None, tired: bool) -> Node | None:
+    def _finish(
+        self, ran: Node, value: Any, failure: Failure | None, slice_over: bool
+    ) -> Node | None:
         """End `ran`, and take the next node unless the loop needs a turn."""
         queue = self.queue
         enter()
@@ -155,7 +157,7 @@ class ThreadWorker(Worker):
             else:
                 scheduler.launch(ran, value, failure, self)
             more = self.successor is not None or queue.ready > 0
-            if more and self.loop is not None and (tired or queue.subtasks):
+            if more and self.loop is not None and (slice_over or queue.subtasks):
                 scheduler.pool.pause(self)
                 return None
             return scheduler.take(self)

@@ -35,7 +35,7 @@ from aioflow.runtime.session_state import (
 _FIRST_THREAD = threading.main_thread().ident
 _until_thread_ends = threading.local()
 _before_fork: list[Callable[[], None]] = []
-_LOOK_PERIOD = 0.02
+_POLL_PERIOD = 0.02
 
 
 @functools.cache
@@ -56,7 +56,10 @@ def hold_while_forking(other: threading.RLock) -> None:
 
 
 def _finish_ops_first() -> None:
-    """Ops may need any lock that a fork holds, so only the first of these hooks to run acts."""
+    """Have a fork finish ops before it takes any lock, since they may need one.
+
+    Hooks run in reverse order, so this is registered again after each lock. Only the newest acts.
+    """
 
     def before() -> None:
         if _before_fork[-1] is before:
@@ -75,7 +78,7 @@ def _finish_ops() -> None:
         return
     deadline = time.monotonic() + state.options.shutdown_timeout
     for op in reversed(locked(_unhindered_ops)):
-        while not op.done and not waiting.sleep_until_done(op, _LOOK_PERIOD):
+        while not op.done and not waiting.sleep_until_done(op, _POLL_PERIOD):
             if time.monotonic() > deadline or not locked(_ops_can_run):
                 return
 
@@ -132,6 +135,7 @@ class _ChildEnder:
 
 
 def _disown(node: Node) -> None:
+    """In the child: fail a node that the parent had not finished, and spoil what it writes."""
     error = ForkError(
         f"{node.name} had not finished when this process was forked; "
         "wait for it in the parent before starting the child"
@@ -153,7 +157,7 @@ def _disown(node: Node) -> None:
 
 
 def _end_child(forker: Node) -> NoReturn:
-    """The instruction that forked was this child's whole program: its stream is the parent's."""
+    """Exit a child forked by an instruction, once that ends: it has no stream to return to."""
     status = 1
     try:
         error = None if forker.failure is None else forker.failure.see()

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 class Hooks:
     release_memory: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     forked: list[Callable[[], None]] = dataclasses.field(default_factory=list)
-    configured: list[Callable[[], None]] = dataclasses.field(default_factory=list)  # and started
+    # The session has started, or its options have changed.
+    configured: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     # A reset or the exit has cancelled the pending work; open streams of values are to end too.
     cancelled: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     # Background work is given up for a reset and as exit begins, and for good at its end.

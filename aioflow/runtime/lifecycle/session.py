@@ -133,7 +133,7 @@ def pending_work(*, cancel: bool) -> waiting.Batch:
         if (caller := unretired(current_node())) is not None:
             raise DeadlockError(f"{caller.name} cannot reset the session that it is running in")
         doomed = unfinished()
-        background.pause()  # first, so that it takes the loss of what it issued for no failure
+        background.pause()  # first, so that it does not report its cancelled work as a failure
         change(cancel_unshielded, doomed)
         for hook in hooks.cancelled:
             hook()

@@ -1,4 +1,4 @@
-"""The end of the process, in order: flag, pending work, threads, memory, unseen failures.
+"""Exit: set `shutting_down`, end pending work and threads, free memory, print unseen failures.
 
 Python first runs threading's exit hooks, then joins non-daemon threads, then runs `atexit`
 handlers. The flag is set and pending work finished in the first phase, while executors and the
@@ -81,12 +81,12 @@ def close_session(*, cancel: bool) -> None:
 
 
 def limit_exit_wait() -> None:
-    """Have exit wait no longer than `shutdown_timeout`, as it does after a bad end."""
+    """Have exit wait no longer than `shutdown_timeout`, as after an uncaught exception."""
     _exit.hurried = True
 
 
 def is_exiting_badly() -> bool:
-    """Whether the process is exiting after a bad end."""
+    """Whether the process is exiting with a time limit, as after an uncaught exception."""
     return state.shutting_down and _exit.hurried
 
 
@@ -132,13 +132,14 @@ def _begin() -> None:
     if not state.shutting_down:
         state.shutting_down = True
         state.stack_depth = 0
-        threading.excepthook = partial(_let_daemons_go, threading.excepthook)
+        threading.excepthook = partial(_quiet_excepthook, threading.excepthook)
 
 
-def _let_daemons_go(
+def _quiet_excepthook(
     report: Callable[[threading.ExceptHookArgs], object], ending: threading.ExceptHookArgs
 ) -> None:
-    """Exit ends them anyway, and one frozen as it prints a traceback aborts the interpreter."""
+    """Print no traceback for a daemon thread that fails only because of the exit. If the thread
+    were frozen while printing, the interpreter would abort."""
     caused_by_exit = issubclass(ending.exc_type, (ClosedError, InstructionCancelled))
     if not (caused_by_exit and ending.thread is not None and ending.thread.daemon):
         report(ending)
@@ -161,7 +162,7 @@ def _first_phase() -> None:
 
 
 def _last_phase() -> None:
-    # After a bad end, what is pending now came from clean-up code: it may run, for a time.
+    # If work was cancelled, what is pending now came from clean-up code: it may run, for a time.
     close_session(cancel=False)
     if _exit.interrupted:
         _platform.end_by_sigint()
