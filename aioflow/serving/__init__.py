@@ -1,8 +1,10 @@
 """Serving a model to many callers: in batches, or step by step with a stream of values for each.
 
-A decorated function (`decorators`) is a service. Each call is admitted to the queue of one of its
-dispatchers, which keeps an instruction pending while there is work (`core`). That instruction
-answers one batch (`batching`) or runs one step (`streams`).
+`decorators` makes a `Service` of each decorated function. A call joins the queue of one of the
+service's `Dispatcher`s, which keeps a `Task` pending while there is work (all in `core`). That is
+an instruction, not an `asyncio.Task`, and runs one batch (`batching`) or one step (`streams`).
+
+The `streams` here are streams of values. An `af.Stream`, as in `stream=`, is a thread.
 """
 
 from aioflow.serving.batching.results import BatchError

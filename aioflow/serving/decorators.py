@@ -108,8 +108,8 @@ def batched(
     filled up by repeating its last item, and the extra results are dropped.
 
     Items of lower `priority(item)` go first. Once four batches in a row have left the oldest item
-    behind, those that have waited `promote_after` seconds get up to half of the next. With
-    `max_queue` items waiting, the least urgent of them and the new one raises `af.Overloaded`.
+    behind, those that have waited `promote_after` seconds get up to half of the next. If an item
+    arrives with `max_queue` waiting, the least urgent, new or queued, raises `af.Overloaded`.
     A batch takes items while `cost(items)`, with any padding, is within `max_cost`; an item that is
     over it goes alone. `cost` should be quick, and must not fall as items are added.
 
@@ -220,7 +220,7 @@ def _decorate(settings: Settings, origin: Callsite, fn: Any) -> Any:
         wrapper = _Copyable(wrapper)
         wrapper._service = service  # noqa: SLF001
     wrapper.stats, wrapper.configure = service.stats, service.configure
-    # A model's attributes stay its own: copies of them would go stale.
+    # `updated=()`: do not copy the `__dict__` of a callable model, as the copy would go stale.
     return functools.update_wrapper(wrapper, fn, updated=())
 
 
@@ -247,7 +247,7 @@ def _define(kind: str, fn: Any, origin: Callsite) -> Definition:
 
 
 class _Copyable(functools.partial[Any]):
-    """A decorated bound method or callable object, which goes with a copy of its model.
+    """A decorated bound method or callable object, which is deep-copied along with its model.
 
     `copy` and `pickle` never look inside a function. As a partial, this still passes
     `inspect.iscoroutinefunction`, by which web frameworks decide to await it.
@@ -280,7 +280,7 @@ class _Copyable(functools.partial[Any]):
                 f"cannot pickle {settings.kind} {service.name}, since its stream belongs to this "
                 "process; leave it out in __getstate__ and make it again in __setstate__"
             )
-        # A copy, as `key` may lead here again, which would find the original only half unpickled.
+        # Copy the settings: `key` may refer back to this object, and find them half unpickled.
         return _decorate, (dataclasses.replace(settings), [], service.function)
 
     def __repr__(self) -> str:

@@ -23,7 +23,7 @@ from aioflow.runtime import (
 )
 from aioflow.serving.batching import results
 from aioflow.serving.batching.retry import Bisection
-from aioflow.serving.core.calls import Call, fail, tensors_in, twin, wake, wake_threadsafe
+from aioflow.serving.core.calls import Call, copy_exception, fail, tensors_in, wake, wake_threadsafe
 from aioflow.serving.core.dispatcher import Dispatcher, Task, is_interruption
 from aioflow.serving.core.invoke import attempt
 from aioflow.serving.core.service import Address, Service
@@ -42,7 +42,7 @@ class Batcher(Service):
     """The service of a batched function."""
 
     dispatchers: dict[Address, BatchDispatcher]  # type: ignore[assignment]
-    may_yield_steps = True  # until it has been warned of that, or has shown otherwise
+    may_yield_steps = True  # until its first batch of several is checked by `looks_like_steps`
 
     def wrapper(self, *, is_method: bool) -> Callable[..., Any]:
         request = self._request
@@ -56,7 +56,7 @@ class Batcher(Service):
         return method if is_method else function
 
     async def _request(self, owner: tuple[Any, ...], item: Any) -> Any:
-        # Waited for here, a slow, spoilt or cancelled tensor is its own caller's trouble alone.
+        # Wait before queueing, so that a slow or failed tensor affects only its own caller.
         if type(item) not in PLAIN:
             for tensor in tensors_in(item):
                 await tensor.ready()
@@ -112,20 +112,20 @@ class BatchDispatcher(Dispatcher[BatchCall]):
 
     def __init__(self, service: Batcher, address: Address) -> None:
         super().__init__(service, address)
-        self._forming: Task | None = None
+        self._forming: Task | None = None  # the task that is waiting for its batch
         self._wakeup: asyncio.Future[None] | None = None  # what that task sleeps on
-        self._unpriced: dict[Hashable, None] = {}  # keys whose calls may have reached `max_cost`
-        self._parts: dict[Task, list[BatchCall]] = {}  # what each is running; needs no lock
+        self._cost_unchecked: dict[Hashable, None] = {}  # keys to check against `max_cost`
+        self._parts: dict[Task, list[BatchCall]] = {}  # each one's attempt now; needs no lock
 
     def join(self, call: BatchCall) -> bool:
-        """Whether a task has been added."""
+        """Queue `call`; returns whether that added a task, which the caller must start."""
         self.admit(call)
         if self.service.settings.cost is not None:
-            self._unpriced[call.key] = None
+            self._cost_unchecked[call.key] = None
         if self._forming is None:
             self.schedule()
             return self._forming is not None
-        if self._wakeup is not None and (self.queue.has_full_batch or self._unpriced):
+        if self._wakeup is not None and (self.queue.has_full_batch or self._cost_unchecked):
             self._wake()
         return False
 
@@ -169,7 +169,7 @@ class BatchDispatcher(Dispatcher[BatchCall]):
 
     def settings_changed(self) -> None:
         if self.service.settings.cost is not None:
-            self._unpriced = dict.fromkeys(self.queue.keys)
+            self._cost_unchecked = dict.fromkeys(self.queue.keys)
         super().settings_changed()
         self._wake()
 
@@ -196,7 +196,7 @@ class BatchDispatcher(Dispatcher[BatchCall]):
     async def _form(self, task: Task) -> list[BatchCall]:
         """The next batch, once it is due; empty if all its callers have left."""
         while True:
-            calls, seconds, wakeup = locked(self._look, task)
+            calls, seconds, wakeup = locked(self._poll, task)
             if wakeup is None:
                 if task.calls or not calls:
                     return calls
@@ -211,9 +211,9 @@ class BatchDispatcher(Dispatcher[BatchCall]):
             finally:
                 timer.cancel()
 
-    def _look(self, task: Task) -> tuple[list[BatchCall], float, asyncio.Future[None] | None]:
-        """Calls that may make a batch, the seconds until one is due whatever its cost, and, if
-        there is nothing to do until then, a future to sleep on."""
+    def _poll(self, task: Task) -> tuple[list[BatchCall], float, asyncio.Future[None] | None]:
+        """Returns candidates for a batch, the seconds left of `max_wait` (0 if a batch is due),
+        and a future to sleep on if there is nothing to do yet."""
         self._wakeup, queue, settings = None, self.queue, self.service.settings
         if not queue or task.is_cancelled:
             return [], 0, None
@@ -222,8 +222,8 @@ class BatchDispatcher(Dispatcher[BatchCall]):
         if overdue or queue.has_full_batch:
             calls = queue.next_batch(self.aged_before(), full_only=not overdue)
             return calls if settings.cost is not None else self._take(task, calls), 0, None
-        while self._unpriced:
-            del self._unpriced[key := next(iter(self._unpriced))]
+        while self._cost_unchecked:
+            del self._cost_unchecked[key := next(iter(self._cost_unchecked))]
             if calls := queue.group(key):
                 return calls, left, None
         self._wakeup = asyncio.get_running_loop().create_future()
@@ -232,18 +232,18 @@ class BatchDispatcher(Dispatcher[BatchCall]):
     def _take_affordable(
         self, task: Task, calls: list[BatchCall], *, is_due: bool
     ) -> list[BatchCall]:
-        """As many of `calls` as `max_cost` allows, if they are due or it allows no more."""
+        """Take as many of `calls` as fit `max_cost`, if the batch is due or the budget is spent."""
         try:
             count, is_spent = self.affordable([], [call.item for call in calls])
         except Exception as error:
-            locked(self._unpriced.setdefault, calls[0].key)
+            locked(self._cost_unchecked.setdefault, calls[0].key)
             locked(self.reject, calls[0], error)
             return []
         if not (is_due or is_spent):
             return []
 
         def take() -> list[BatchCall]:
-            self._unpriced[calls[0].key] = None
+            self._cost_unchecked[calls[0].key] = None
             unchanged = all(call in self.queue for call in calls[:count])
             return self._take(task, calls[:count]) if unchanged else []
 
@@ -256,8 +256,8 @@ class BatchDispatcher(Dispatcher[BatchCall]):
         self.service.counters.note_dequeued(batch)
         self.service.counters.note_batch(len(batch))
         self._forming = None
-        if self._unpriced and not self.queue:
-            self._unpriced.clear()
+        if self._cost_unchecked and not self.queue:
+            self._cost_unchecked.clear()
         if self.service.settings.concurrency > 1:
             self.schedule()
         return batch
@@ -268,7 +268,7 @@ class BatchDispatcher(Dispatcher[BatchCall]):
         finish = partial(results.finished, settings.stream)
         run: Callable[..., Any] = _run if self.loop is None else _run_async
         if self.loop is None and settings.stream is None and settings.concurrency > 1:
-            run = _run_beside_the_pool
+            run = _run_as_blocking
         search, attempts, failed = Bisection(batch), 0, 0
         while search and not task.is_cancelled:
             part = self._parts[task] = [call for call in search.pop() if not call.waiter.done()]
@@ -290,7 +290,7 @@ class BatchDispatcher(Dispatcher[BatchCall]):
                 part = part + untried
             else:
                 search.succeeded()
-                self._deal_out(returned, size, part)
+                self._assign_results(returned, size, part)
             if part[0].error is not None:
                 failed += sum(not call.waiter.done() for call in part)
             task.finished += part
@@ -301,7 +301,7 @@ class BatchDispatcher(Dispatcher[BatchCall]):
                 task.calls = {call: None for call in task.calls if call not in answered}
         locked(service.counters.note_run, monotonic() - began, max(attempts - 1, 0), failed, 0)
 
-    def _deal_out(self, returned: Any, size: int, part: list[BatchCall]) -> None:
+    def _assign_results(self, returned: Any, size: int, part: list[BatchCall]) -> None:
         service = self.service
         try:
             values = results.split(service.name, returned, size)
@@ -312,7 +312,7 @@ class BatchDispatcher(Dispatcher[BatchCall]):
         except Exception as error:
             fail(part, error)  # not retried: single items might hide that the function is wrong
         else:
-            for call, value in zip(part, values, strict=False):  # the rest answer the padding
+            for call, value in zip(part, values, strict=False):  # extra values are for padding
                 call.value = value
 
 
@@ -320,8 +320,8 @@ def _run(function: Callable[..., Any], *args: Any) -> Any:
     return results.listed(function(*args))
 
 
-def _run_beside_the_pool(function: Callable[..., Any], *args: Any) -> Any:
-    """So that more batches than there are cores can wait for I/O at once."""
+def _run_as_blocking(function: Callable[..., Any], *args: Any) -> Any:
+    """Run it without counting against the pool's cores, so that more batches can wait for I/O."""
     with blocking_section():
         return _run(function, *args)
 
@@ -337,7 +337,7 @@ def _fail_the_rest(task: Task, error: BaseException) -> None:
 
 
 def _give_up(search: Bisection[BatchCall], error: Exception) -> list[BatchCall]:
-    untried, shared = search.pop_all(), twin(error)
+    untried, shared = search.pop_all(), copy_exception(error)
     BaseException.with_traceback(shared, error.__traceback__)
     tried = f"{search.failures} others of its batch each failed alone"
     add_note(shared, f"This item was not run alone: {tried}, so the function seems to be down.")

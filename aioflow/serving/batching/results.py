@@ -30,11 +30,11 @@ class BatchError(AioflowError, ValueError):
 
 
 class Yielded(list[Any]):
-    """All that a generator gave."""
+    """The values that a generator yielded, marked so that `looks_like_steps` can tell."""
 
 
 def listed(returned: Any) -> Any:
-    """A generator does its work as it is read, which must be on the stream and in the attempt."""
+    """Exhaust a generator now, so that its work and its errors happen inside the batch's call."""
     return Yielded(returned) if hasattr(returned, "__next__") else returned
 
 
@@ -82,5 +82,5 @@ def split(name: str, returned: Any, size: int) -> list[Any]:
 
 
 def _rows(array: NDArray[Any]) -> list[NDArray[Any]]:
-    """Views would keep the whole batch alive, and change if the function reuses its buffer."""
+    """Copy each row. Views would keep the batch alive, and change if its buffer is reused."""
     return [row.copy() for row in array]

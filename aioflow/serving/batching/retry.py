@@ -47,7 +47,7 @@ class Bisection(Generic[T]):
         self._is_up = True
 
     def failed(self, part: list[T]) -> bool:
-        """Whether `part` is to blame. If that is not known yet, its halves are run later."""
+        """Record a failure. True if `part` is one item; otherwise its halves are run later."""
         if len(part) == 1:
             self.failures += 1
             return True

@@ -59,11 +59,11 @@ def tensors_in(value: Any) -> Sequence[Tensor]:
 
 
 def fail(calls: Sequence[Call], error: BaseException) -> None:
-    """Raising an exception changes it, so callers that fail together get one each."""
+    """Set each call's error. Each gets a copy, since raising an exception changes it."""
     drop_our_frames(error)
     traceback = error.__traceback__
     for call in calls:
-        call.error = error if len(calls) == 1 else twin(error), traceback
+        call.error = error if len(calls) == 1 else copy_exception(error), traceback
 
 
 def end(calls: Sequence[Call], own_loop: asyncio.AbstractEventLoop | None = None) -> None:
@@ -101,7 +101,7 @@ def wake(waiters: Iterable[asyncio.Future[None]]) -> None:
             waiter.set_result(None)
 
 
-def twin(error: BaseException) -> BaseException:
+def copy_exception(error: BaseException) -> BaseException:
     """An exception that looks the same, or `error` itself if none can be made."""
     for make in (copy.copy, _without_init):
         with contextlib.suppress(Exception):
@@ -126,6 +126,6 @@ def _without_init(error: BaseException) -> BaseException:
 
 
 def _slots(error: BaseException) -> list[str]:
-    """A copy leaves these out."""
+    """The names of its `__slots__` that are set, which `copy.copy` leaves out."""
     state = object.__getstate__(error)
     return list(state[1]) if isinstance(state, tuple) else []

@@ -1,8 +1,8 @@
 """Admission to a queue, and the instructions that serve it.
 
 While there is work, a dispatcher has a task pending, and each task issues the next before it ends.
-So drains, resets and exit find waiting calls as they find any other work, while a long queue takes
-one place in the session's.
+So drains, resets and exit find waiting calls as they find any other work, and a long queue of calls
+counts as one instruction towards back-pressure.
 """
 
 from __future__ import annotations
@@ -92,13 +92,13 @@ class Dispatcher(Generic[C]):
         return not self.tasks and not self.queue
 
     def admit(self, call: C, free: int = 0) -> None:
-        """Queue `call`, or raise. `free` calls are about to go, so do not count as waiting."""
+        """Queue `call`, or raise. `free` queued calls are about to get slots, so do not count."""
         service, queue = self.service, self.queue
         if (caller := current_node()) is not None or state.closed:
-            self._refuse_if_hopeless(unretired(caller))
+            self._refuse_if_closed_or_recursive(unretired(caller))
         for task in self.tasks:
             if task.node.cancelling:
-                task.cancel_calls()  # those before this one, if the task has yet to notice
+                task.cancel_calls()  # now, so that the cancellation spares this new call
         limit = service.settings.max_queue
         if limit is not None and len(queue) >= limit + free:
             service.counters.refused += 1
@@ -128,8 +128,8 @@ class Dispatcher(Generic[C]):
     def affordable(self, running: list[Any], waiting: list[Any]) -> tuple[int, bool]:
         """How many `waiting` items fit beside those `running`, and whether the budget is spent.
 
-        The first goes alone if need be, and it raises if `cost` does for that one. It calls the
-        user's function, so is not under the lock.
+        With none running, the first is taken even if over budget. Raises if `cost` raises for the
+        first. It calls the user's function, so is not under the lock.
         """
         service, settings = self.service, self.service.settings
         cost, budget, spent = settings.cost, settings.max_cost, 0.0
@@ -169,7 +169,7 @@ class Dispatcher(Generic[C]):
         self._forget_if_idle()
 
     def start_tasks(self) -> None:
-        """Repeatable. Not under the lock if the function runs on its callers' loop."""
+        """Idempotent. Not under the lock if the function runs on its callers' loop."""
         for task in tuple(self.tasks):
             task.start()
 
@@ -188,7 +188,7 @@ class Dispatcher(Generic[C]):
         if self.is_idle() and self.service.dispatchers.get(self.address) is self:
             del self.service.dispatchers[self.address]
 
-    def _refuse_if_hopeless(self, caller: Node | None) -> None:
+    def _refuse_if_closed_or_recursive(self, caller: Node | None) -> None:
         name = self.service.name
         if caller is None and is_closed():
             raise ClosedError(f"{name} was called after the session closed at exit")
@@ -205,7 +205,7 @@ class Task:
     """The instruction that runs one batch or step. Guarded by the session's lock."""
 
     def __init__(self, dispatcher: Dispatcher[Any], root: int) -> None:
-        """With a `root`, whoever waits for the instruction of that number waits for this too."""
+        """With a `root`, a drain that covers the instruction of that number waits for this too."""
         self.dispatcher = dispatcher
         # The next two are written by the task alone; others only look.
         self.calls: dict[Any, None] = {}  # taken, and with no outcome yet
@@ -216,18 +216,18 @@ class Task:
         name, origin = f"{dispatcher.unit} of {dispatcher.service.name}", dispatcher.service.origin
         queue = coroutine_queue if dispatcher.loop is None else caller_queue
         new = prepare(USER, name, self._run, (), (), (), queue, origin)
-        # It is no one caller's: it has nothing of the one that happened to come first.
+        # It serves many callers, so it takes no scope or context from the one that came first.
         self.node = detach(new, Context(), root)
 
     @property
     def is_cancelled(self) -> bool:
         return self._cancelled or self.node.cancelling
 
-    def start(self, *, was_sent: bool = False) -> None:
-        """Issue it, on its loop if it has one. Repeatable."""
+    def start(self, *, from_other_thread: bool = False) -> None:
+        """Issue it, on its loop if it has one. Idempotent."""
         dispatcher, loop = self.dispatcher, self.dispatcher.loop
-        # No call comes between this test and the assignment, so no other thread can.
-        if (self.started and not was_sent) or self not in dispatcher.tasks:
+        # No lock: with no call between this test and `started = True`, the GIL is not released.
+        if (self.started and not from_other_thread) or self not in dispatcher.tasks:
             return
         try:
             self.started = True
@@ -240,7 +240,9 @@ class Task:
             elif loop.is_closed():
                 self.end()
             else:
-                loop.call_soon_threadsafe(partial(self.start, was_sent=True), context=Context())
+                loop.call_soon_threadsafe(
+                    partial(self.start, from_other_thread=True), context=Context()
+                )
         except BaseException as error:
             if self.node.state == NEW:
                 change(self.cancel_calls, error if isinstance(error, Exception) else None)
@@ -258,7 +260,7 @@ class Task:
         self._cancelled = True
 
     def tell_callers(self) -> None:
-        """Not under the lock."""
+        """Wake the callers in `finished`. Not under the lock."""
         if finished := self.finished:
             self.finished = []
             end(finished, self.dispatcher.loop)
@@ -266,13 +268,13 @@ class Task:
     def end(self) -> None:
         """The instruction is done, whether or not it ever ran. Not under the lock.
 
-        The last callers are told only now, so that they find nothing of their work left.
+        The last callers are told only now, so that when they resume it is no longer pending.
         """
         if self in self.dispatcher.tasks:
             if not self._completed:
                 change(self.cancel_calls)
                 self.dispatcher.clean_up(self)
-            self._pass_on()
+            self._retire_and_start_next()
         self.tell_callers()
 
     async def _run(self) -> None:
@@ -282,9 +284,9 @@ class Task:
             change(self.cancel_calls)
             raise
         self._completed = True
-        self._pass_on()
+        self._retire_and_start_next()
 
-    def _pass_on(self) -> None:
+    def _retire_and_start_next(self) -> None:
         locked(self.dispatcher.retire, self)
         if self.dispatcher.tasks:
             self.dispatcher.start_tasks()

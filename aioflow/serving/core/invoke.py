@@ -29,9 +29,9 @@ async def attempt(
 ) -> Any:
     """`await finish(function())`, for `size` items. `task.stop` cancels the function meanwhile.
 
-    If it fails, so may all that it issued, and none of that is to be reported as unseen. Unlike
-    `af.scope`, its group cancels nothing, as that could spoil a model that all callers share, and
-    after a success holds the answers back only for writes to persistent tensors.
+    If it fails, failures of the work that it issued go in a note on its error, not to a drain. If
+    it succeeds, only its writes to persistent tensors are waited for. Unlike `af.scope`, this
+    cancels none of that work, which could spoil a model that all callers share.
     """
     issued = WorkGroup()
     try:
@@ -39,8 +39,8 @@ async def attempt(
             if task.dispatcher.loop is None:
                 returned = await _on_stream(task, function, size)
             else:
-                returned = await _here(task, function)
-            # First, as `finish` may take a failure that spoils all the answers for that of one.
+                returned = await _on_callers_loop(task, function)
+            # Before `finish`, which would blame one request for a failure that affects them all.
             await issued.check_persistent_writes()
             returned = await finish(returned)
             await issued.check_persistent_writes()  # by an instruction that it returned
@@ -59,7 +59,7 @@ async def attempt(
         issued.close()
 
 
-async def _here(task: Task, function: Callable[[], Any]) -> Any:
+async def _on_callers_loop(task: Task, function: Callable[[], Any]) -> Any:
     async with asyncio.timeout(None) as deadline:
         task.stop = partial(_expire, deadline)
         try:
@@ -74,7 +74,7 @@ def _expire(deadline: asyncio.Timeout) -> None:
 
 
 async def _on_stream(task: Task, function: Callable[[], Any], size: int) -> Any:
-    """Not by `submit`, which would swap the tensors among the items for their arrays."""
+    """Run it as an instruction. Not by `submit`, which would turn tensor items into arrays."""
     service = task.dispatcher.service
     queue = choose_queue(stream := service.settings.stream, [], False)
     if stream is not None:
@@ -90,7 +90,7 @@ async def _on_stream(task: Task, function: Callable[[], Any], size: int) -> Any:
             try:
                 return await running
             except asyncio.CancelledError:
-                # Those that wait hear of it now. A function that has started still answers.
+                # Queued calls fail now. A plain function that has started still gives its results.
                 change(task.cancel_calls)
                 running.cancel()
     finally:

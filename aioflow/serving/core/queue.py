@@ -62,7 +62,7 @@ class CallQueue(Generic[C]):
         self._ranked: _ByPriority[C] | None = _ByPriority() if has_priorities else None
         self._groups: dict[Hashable, OrderedDict[C, None] | _ByPriority[C]] = {}
         self._full: OrderedDict[Hashable, None] = OrderedDict()
-        self._overtakes = 0
+        self._overtakes = 0  # batches in a row that have left the oldest call behind
 
     def __len__(self) -> int:
         return len(self._arrivals)
@@ -114,7 +114,7 @@ class CallQueue(Generic[C]):
         return list(islice(self._groups.get(key, ()), self._max_size))
 
     def next_batch(self, aged_before: float, *, full_only: bool = False) -> list[C]:
-        """The calls that should go next, in order. Any that arrived `aged_before` have aged."""
+        """The calls to run next, in order. Any from before `aged_before` may jump ahead."""
         oldest = self.oldest
         starved = self._overtakes >= _MOST_OVERTAKES and oldest.arrived <= aged_before
         first = oldest if starved or self._ranked is None else next(iter(self._ranked))

@@ -42,10 +42,10 @@ class Definition(NamedTuple):
 
 
 class Service:
-    """Guarded by the session's lock.
+    """The state of one decorated function. Guarded by the session's lock.
 
-    Each instance of a method has a dispatcher, and for a function that runs on its callers' loop so
-    has each loop. A dispatcher lasts only while it has calls, so it keeps neither alive.
+    There is one dispatcher for each `Address`. It lasts only while it has calls, so that it keeps
+    no instance or loop alive.
     """
 
     def __init__(self, definition: Definition, settings: Settings) -> None:
@@ -66,7 +66,7 @@ class Service:
         return self.counters.snapshot(self.name, self.settings.kind, *self._load())
 
     def configure(self, **limits: float | None) -> None:
-        """Change limits, such as `max_size`. Requests that are running or admitted stay so."""
+        """Change limits, such as `max_size`. No request that is running or queued is dropped."""
         caller = f"{self.name}.configure"
         self.settings.with_limits(caller, limits)  # so that it raises outside the lock
 

@@ -89,7 +89,7 @@ class _Buckets:
         self._sum += value
 
     def observe_sorted(self, values: list[float], total: float) -> None:
-        """Takes a step for each bucket that they fall in, rather than for each value."""
+        """`observe` for sorted values: one bisection per bucket, rather than one per value."""
         start = 0
         while start < len(values):
             bucket = bisect_left(self._bounds, values[start])

@@ -44,7 +44,7 @@ from aioflow.runtime import (
 from aioflow.serving.core.calls import end, fail, notify
 from aioflow.serving.core.settings import count
 from aioflow.serving.core.signatures import is_async, name_of
-from aioflow.serving.streams.reader import Reader, Source, passable
+from aioflow.serving.streams.reader import Reader, Source, wrap_control_flow
 
 Value = TypeVar("Value")
 
@@ -86,7 +86,7 @@ class Iteration(Source):
         super().__init__(name_of(fn), (), partial(fn, *args))
         self._limit, self._origin = limit, capture_callsite()
         self._queue: RunQueue = choose_queue(stream, [], False)
-        self._stream = stream or entered_stream.get()  # dropping a stream closes it
+        self._stream = stream or entered_stream.get()  # kept alive: dropping it would close it
         self._context = detached_context()
         self._owns_queue = False
         self._iterator: Iterator[Any] | None = None
@@ -150,7 +150,7 @@ class Iteration(Source):
         except BaseException as error:  # dropped if the reader leaves before it gets this far
             self._stopping = True
             if not self._has_left:
-                fail([self], passable(self.name, error))
+                fail([self], wrap_control_flow(self.name, error))
         if not locked(self._pause):
             self._finish()
 
@@ -171,11 +171,12 @@ class Iteration(Source):
             notify([self])
 
     def _pause(self) -> bool:
+        """End this fill; returns False if the iteration is over instead."""
         if self._stopping:
             return False
         assert self._pending is not None
         self.root, self._pending = self._pending.root, None  # so that a reset waits for the close
-        self._schedule(not self.values)  # else the reader may be asleep, having found it pending
+        self._schedule(not self.values)  # a reader that drained it meanwhile could not ask
         return True
 
     def _finish(self) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from aioflow._platform import running_loop
 from aioflow.runtime import AioflowError, Node, new_failure, submit
 from aioflow.serving.core.calls import fail
-from aioflow.serving.streams.reader import passable
+from aioflow.serving.streams.reader import wrap_control_flow
 
 if TYPE_CHECKING:
     from aioflow.serving.streams.streamer import StreamCall, Streamer
@@ -48,11 +48,11 @@ async def _await_on_leave(
 
 
 def _on_leave_failed(node: Node, call: StreamCall, error: BaseException) -> None:
-    """It goes to the caller, or if that has left or has another error, to the next drain."""
+    """Raise it in the caller or, if that has left or has another error, in the next drain."""
     if call.has_left or call.error is not None:
         new_failure(node, error).report()
     else:
-        fail([call], passable(call.name, error))
+        fail([call], wrap_control_flow(call.name, error))
 
 
 def run_detached(coroutine: Any) -> None:

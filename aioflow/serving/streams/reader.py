@@ -17,11 +17,11 @@ from aioflow.serving.core.calls import Call, wake, wake_threadsafe
 Value = TypeVar("Value", covariant=True)
 
 _READS_BETWEEN_YIELDS = 64
-_END_A_READER = StopIteration, StopAsyncIteration, GeneratorExit, asyncio.CancelledError
+_CONTROL_FLOW_ERRORS = StopIteration, StopAsyncIteration, GeneratorExit, asyncio.CancelledError
 
 
 class Source(Call):
-    """A call that gives many values. It must not refer to its reader, whose end is its own.
+    """A call that gives many values. It must not refer to its reader: dropping that ends it.
 
     The producer appends to `values` and sets `started` and `ended`, then notifies `waiter`. The
     reader sets `waiter`, then looks at those again. So neither needs a lock.
@@ -166,7 +166,7 @@ class Reader(Generic[Value]):
                 source.leave()
 
     def _watch_task(self, task: asyncio.Task[Any] | None) -> None:
-        """A cancelled task's traceback keeps its variables, so this may not be dropped for long."""
+        """Close when `task` is cancelled. Its traceback could delay `__del__` indefinitely."""
         watched = None if self._task is None else self._task()
         if task is not watched:
             # A task may be touched only on its own loop. Elsewhere the callback stays, harmlessly.
@@ -179,14 +179,14 @@ class Reader(Generic[Value]):
     def _reader_ended(self, task: asyncio.Task[Any]) -> None:
         if task.cancelled() and self._task is not None and self._task() is task:
             self._close()
-            # Should another task take it over, that must not mistake this for the stream's end.
+            # Another task that goes on reading gets an error, not a normal end of the stream.
             lost = f"the stream of {self._source.name} ended when the task reading it was cancelled"
             self._source.error = InstructionCancelled(lost), None
 
 
-def passable(name: str, error: BaseException) -> BaseException:
-    """`error`, wrapped if raising it in the reader would end that in silence."""
-    if not isinstance(error, _END_A_READER):
+def wrap_control_flow(name: str, error: BaseException) -> BaseException:
+    """`error`, wrapped if it would silently end the caller's loop or task."""
+    if not isinstance(error, _CONTROL_FLOW_ERRORS):
         return error
     wrapped = InstructionError(f"{name} raised {error!r}")
     wrapped.__cause__ = error

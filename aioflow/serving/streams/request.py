@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 
 @dataclasses.dataclass(slots=True)
 class Output:
-    """What the current step has said of a request. Owned by whichever thread has the step."""
+    """A request's `emit`, `finish` and `fail` calls in this step. Owned by the step's thread."""
 
     values: list[Any] = dataclasses.field(default_factory=list)
     finished: bool = False

@@ -32,14 +32,14 @@ from aioflow.runtime import (
     prepare,
     shield,
 )
-from aioflow.serving.core.calls import fail, notify, tensors_in, twin
+from aioflow.serving.core.calls import copy_exception, fail, notify, tensors_in
 from aioflow.serving.core.dispatcher import Dispatcher, Task, is_interruption
 from aioflow.serving.core.invoke import attempt
 from aioflow.serving.core.service import Address, Definition, Service, living
 from aioflow.serving.core.settings import Settings
 from aioflow.serving.core.signatures import accepts
 from aioflow.serving.streams.on_leave import call_on_leave, run_detached
-from aioflow.serving.streams.reader import Reader, Source, passable
+from aioflow.serving.streams.reader import Reader, Source, wrap_control_flow
 from aioflow.serving.streams.request import Output, Request
 
 
@@ -54,11 +54,11 @@ class StreamCall(Source):
         self.dispatcher: StepDispatcher | None = None
         self.output = Output()
         self.is_over = False  # it will be in no further step
-        self.has_left = False
+        self.has_left = False  # its reader has gone
         self.was_stepped = False  # and so is owed a call of `on_leave`
 
     async def open(self) -> None:
-        # Waited for here, a slow, spoilt or cancelled tensor is its own caller's trouble alone.
+        # Wait before queueing, so that a slow or failed tensor affects only its own caller.
         for tensor in tensors_in(self.item):
             await tensor.ready()
         if not self.has_left:
@@ -110,7 +110,7 @@ class Streamer(Service):
         if self.runs_on_callers_loop:
             for other in list(self.dispatchers.values()):
                 if other.loop is not None and other.loop.is_closed():
-                    other.abandon()  # for its slots
+                    other.abandon()  # to free its slots
         locked(self._join, address, call).start_tasks()
 
     def describe(self) -> dict[str, Any]:
@@ -136,8 +136,8 @@ class StepDispatcher(Dispatcher[StreamCall]):
     def __init__(self, service: Streamer, address: Address) -> None:
         super().__init__(service, address)
         self.active: dict[StreamCall, None] = {}  # those that hold a slot, oldest first
-        self._root = 0  # of the last task; for the first, 0 stands for its own number
-        self._too_costly: StreamCall | None = None  # the next in the queue, until a slot is freed
+        self._root = 0  # the last task's `Node.root`, by which drains find it; 0 at first
+        self._too_costly: StreamCall | None = None  # over `max_cost` until a slot is freed
 
     def vacancies(self) -> int:
         """How many queued calls the next step will find a slot for."""
@@ -171,7 +171,7 @@ class StepDispatcher(Dispatcher[StreamCall]):
         self.refuse(self.queue.take_all(), error)
         for call in self.active:
             if not call.is_over:
-                fail([call], self.cancellation() if error is None else twin(error))
+                fail([call], self.cancellation() if error is None else copy_exception(error))
                 call.is_over = True
 
     def cancel_now(self) -> None:
@@ -229,14 +229,14 @@ class StepDispatcher(Dispatcher[StreamCall]):
             await self._release(task)
 
     def _peers(self) -> list[StepDispatcher]:
-        """Those that share its slots: the same instance's on each loop."""
+        """The dispatchers that share its slots: an async step has one for each callers' loop."""
         if self.loop is None:
             return [self]
         everyone = self.service.dispatchers.values()
         return [each for each in everyone if each.address[0] == self.address[0]]
 
     def _free_slots(self) -> list[int]:
-        """The lowest first, so that a cache which is indexed by them stays compact."""
+        """The free slots, lowest first, so that a cache indexed by slot stays compact."""
         held = {call.request.slot for each in self._peers() for call in each.active}
         size = self.service.settings.max_size
         free = (slot for slot in range(size) if slot not in held)
@@ -303,7 +303,7 @@ class StepDispatcher(Dispatcher[StreamCall]):
         failed = [call for call in calls if not call.is_over]
         for call in failed:
             call.is_over = True
-        fail(failed, passable(self.service.name, error))
+        fail(failed, wrap_control_flow(self.service.name, error))
         self.service.counters.note_run(seconds, 0, len(failed), 0)
 
     def _publish(self, calls: list[StreamCall], seconds: float) -> None:
@@ -321,7 +321,7 @@ class StepDispatcher(Dispatcher[StreamCall]):
                 call.is_over = True
         for alike in failed.values():
             error: Any = alike[0].output.error
-            fail(alike, passable(self.service.name, error))
+            fail(alike, wrap_control_flow(self.service.name, error))
         self.service.counters.note_run(seconds, 0, sum(map(len, failed.values())), emitted)
 
     def _over(self) -> list[StreamCall]:
@@ -347,7 +347,7 @@ class StepDispatcher(Dispatcher[StreamCall]):
         locked(self._free, task, over)
 
     def _release_here(self, task: Task, over: list[StreamCall]) -> None:
-        """The last resort, for a task that could not run to its end."""
+        """`_release` on this thread, for a task that was cut short."""
         if (rest := call_on_leave(self.service, task.node, deque(over))) is not None:
             run_detached(rest)
         locked(self._free, task, over)
@@ -355,7 +355,7 @@ class StepDispatcher(Dispatcher[StreamCall]):
     def _free(self, task: Task, over: list[StreamCall]) -> None:
         for call in over:
             if self.active.pop(call, True) is None:
-                call.values.extend(call.output.values)  # by `on_leave`
+                call.values.extend(call.output.values)  # emitted by `on_leave`
                 del call.request
                 task.finished.append(call)
         self._too_costly = None
@@ -375,13 +375,13 @@ def _step(function: Callable[..., Any], calls: list[StreamCall]) -> Any:
 
 
 async def _step_async(function: Callable[..., Any], calls: list[StreamCall]) -> Any:
-    """A coroutine may be cancelled before it starts, and then has stepped no request."""
+    """Calls `_step` inside the coroutine: if that never starts, no `on_leave` is owed."""
     started = _step(function, calls)
     return None if started is None else await started
 
 
 async def _wait_for_tensors(calls: list[StreamCall], returned: Any) -> None:
-    """An emitted tensor that fails does so for its own request, after the values before it."""
+    """Wait for emitted tensors. One that fails ends its own request, after the earlier values."""
     if isinstance(returned, Instruction):
         await returned
     for call in calls:
