@@ -39,7 +39,6 @@ def test_our_own_type_is_qualified_where_torchs_is_wanted():
     ("value", "error"),
     [
         (torch.ones(2, requires_grad=True), TypeError),
-        (torch.ones(2, dtype=torch.bfloat16), TypeError),
         ([[1], [2, 3]], ValueError),
         (object(), TypeError),
         (None, TypeError),

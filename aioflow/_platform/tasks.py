@@ -98,11 +98,11 @@ class AsyncGeneratorWatch:
 
 
 def generator_entering() -> AsyncGeneratorWatch | None:
-    """For a context manager's method: the async generator that has the `with`, if one does.
+    """The async generator that has the `with`, if one does. Call it from a helper of `__enter__`.
 
     One under `asynccontextmanager` does not count, as its `yield` stands for its caller's block.
     """
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         code, caller = frame.f_code, frame.f_back
         if code.co_flags & inspect.CO_ASYNC_GENERATOR:

@@ -12,13 +12,19 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
-from aioflow._platform import AsyncGeneratorWatch, is_awaited_by, running_loop
+from aioflow._platform import AsyncGeneratorWatch, generator_entering, is_awaited_by, running_loop
 from aioflow.runtime.context import current_node, entered_scope
 from aioflow.runtime.core.node import Node
 from aioflow.runtime.core.ownership import Owner, surrounding
 from aioflow.runtime.errors import InstructionCancelled
+from aioflow.runtime.session_state import state
 
 _OVERDUE_PERIOD = 0.01
+
+
+def entering_generator() -> AsyncGeneratorWatch | None:
+    """The async generator whose `with` is calling. No live frame is inspected during exit."""
+    return None if state.shutting_down else generator_entering()
 
 
 class Boundary:

@@ -11,7 +11,6 @@ from numbers import Real
 from types import TracebackType
 from typing import Any, Self
 
-from aioflow._platform import generator_entering
 from aioflow.runtime import backpressure, generator_scope, waiting
 from aioflow.runtime.context import entered_scope
 from aioflow.runtime.core.failure import Failure, raise_first
@@ -33,7 +32,7 @@ class Scope:
     async def __aenter__(self) -> Self:
         if self._deadline is not None:
             raise RuntimeError("scope: already entered; call af.scope() for each `async with`")
-        if (generator := generator_entering()) is None:
+        if (generator := generator_scope.entering_generator()) is None:
             self._deadline = asyncio.timeout(self._timeout)
         else:
             self._deadline = generator_scope.Deadline(generator, self._timeout, self._give_up)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import itertools
 from typing import Any, Self
 
-from aioflow._platform import generator_entering
 from aioflow.runtime.context import EnteredStream, entered_stream
 from aioflow.runtime.core.run_queue import RunQueue
 from aioflow.runtime.errors import type_name
 from aioflow.runtime.execution.worker import new_queue, threads_of
-from aioflow.runtime.generator_scope import Boundary
+from aioflow.runtime.generator_scope import Boundary, entering_generator
 from aioflow.runtime.issuing import queue_of
 from aioflow.runtime.lifecycle.hooks import hooks
 from aioflow.runtime.operations import close_queue
@@ -49,7 +48,7 @@ class Stream:
 
     def __enter__(self) -> Self:
         queue_of(self)
-        generator = generator_entering()
+        generator = entering_generator()
         boundary = None if generator is None else Boundary(generator, None)
         entered_stream.set(EnteredStream(self, entered_stream.get(), boundary))
         return self
@@ -59,7 +58,7 @@ class Stream:
         if entered is not None and entered.stream is self and entered.boundary is None:
             entered_stream.set(entered.outer)
         else:
-            entered_stream.set(self._without_block(entered, generator_entering() is not None))
+            entered_stream.set(self._without_block(entered, entering_generator() is not None))
 
     def _without_block(
         self, entered: EnteredStream | None, in_generator: bool

@@ -55,6 +55,7 @@ async def test_interleaved_generators_and_their_consumer_keep_their_own_scopes(g
     assert all(each.cancelled() for each in firsts) and not any(each.done() for each in seconds)
     await second.aclose()
     assert all(each.cancelled() for each in seconds)
+    gate.open()
 
 
 async def test_a_timeout_at_a_yield_is_raised_in_the_generator(gate):
@@ -65,6 +66,7 @@ async def test_a_timeout_at_a_yield_is_raised_in_the_generator(gate):
         async for _ in generator:
             pass
     assert asyncio.current_task().cancelling() == 0
+    gate.open()
 
 
 async def test_a_timeout_interrupts_a_generator_that_waits():
@@ -88,6 +90,7 @@ async def test_a_context_manager_lends_its_scope_to_its_block(gate):
             queued = af.submit(str, held)
             raise KeyError
     assert queued.cancelled()
+    gate.open()
 
 
 @pytest.mark.parametrize("leaving", ["closed", "dropped"])

@@ -221,6 +221,7 @@ def test_later_work_on_a_stream_never_overtakes_its_held_producers(gate):
     start.open()
     last.result(LIMIT)
     assert order == list(range(31))
+    gate.open()
 
 
 @pytest.mark.parametrize("needed_by", ["a wait", "new work", "an event"])

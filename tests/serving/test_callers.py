@@ -197,12 +197,14 @@ async def test_a_stalled_batch_shows_in_inspect(kind):
 
 
 ENDING = """
+    started, failing = threading.Event(), False
+
     @af.batched(max_size=2, max_wait=600)
     def say(items):
         if items == [0, 1]:
-            while not af.is_shutting_down():
+            started.set()
+            while not af.is_shutting_down() or (failing and say.stats().queued):
                 time.sleep(0.001)
-            time.sleep(0.1)
         print(*items, flush=True)
         return items
 
@@ -212,7 +214,8 @@ ENDING = """
 
     loop = asyncio.new_event_loop()
     tasks = [loop.create_task(call) for call in (*map(say, range(5)), never(0))]
-    loop.run_until_complete(asyncio.sleep(0.05))
+    while not started.is_set():
+        loop.run_until_complete(asyncio.sleep(0.001))
     loop.set_exception_handler(lambda *_: None)
     atexit.register(loop.close)
 """
@@ -221,7 +224,7 @@ ENDING = """
 def test_exit_answers_waiting_requests_after_a_normal_end_and_cancels_after_a_bad_one():
     done = run_python(ENDING)
     assert (done.returncode, done.stdout, done.stderr) == (0, "0 1\n2 3\n4\n", "")
-    done = run_python(ENDING + "    1 / 0")
+    done = run_python(ENDING + "    failing = True\n    1 / 0")
     assert done.stdout == "0 1\n" and done.stderr.endswith("division by zero\n")
 
 
