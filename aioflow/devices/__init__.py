@@ -13,7 +13,7 @@ from aioflow.runtime import (
     get_options,
     has_gpus_to_itself,
     hooks,
-    mpi_placement,
+    placement_or_alone,
     type_name,
 )
 
@@ -93,7 +93,7 @@ def auto_fallback_reason() -> str | None:
 @functools.cache  # every new tensor may ask
 def _own_gpu() -> tuple[int, int]:
     """This rank's index among the ranks that see the same GPUs, and their number."""
-    here = mpi_placement()
+    here = placement_or_alone()
     return (0, 1) if has_gpus_to_itself() else (here.local_rank, here.local_size)
 
 

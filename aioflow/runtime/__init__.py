@@ -126,11 +126,14 @@ from aioflow.runtime.pytree import (
 )
 from aioflow.runtime.rank_env import (
     GPUS_OF_ALL_RANKS,
+    RUN_ID_PREFIX,
     Placement,
     core_share,
     find_placement,
     has_gpus_to_itself,
-    mpi_placement,
+    has_mpi_world,
+    placement_or_alone,
+    store_address,
 )
 from aioflow.runtime.scope import WorkGroup, scope, shield
 from aioflow.runtime.session_state import (
@@ -175,6 +178,7 @@ __all__ = [
     "READY",
     "RETIRED",
     "RUNNING",
+    "RUN_ID_PREFIX",
     "TINY",
     "USER",
     "WAITING",
@@ -256,6 +260,7 @@ __all__ = [
     "get_options",
     "has_backlog",
     "has_gpus_to_itself",
+    "has_mpi_world",
     "hold_while_forking",
     "holding_lock",
     "hooks",
@@ -274,7 +279,6 @@ __all__ = [
     "load",
     "locate",
     "locked",
-    "mpi_placement",
     "new_failure",
     "new_queue",
     "next_queue_number",
@@ -287,6 +291,7 @@ __all__ = [
     "parallel_for",
     "pending_nodes",
     "pending_work",
+    "placement_or_alone",
     "poll_soon",
     "polled_queue",
     "pool_of",
@@ -305,6 +310,7 @@ __all__ = [
     "session",
     "shield",
     "state",
+    "store_address",
     "submit",
     "synchronize",
     "threads_of",

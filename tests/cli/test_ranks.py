@@ -326,7 +326,19 @@ def test_one_rank_with_a_log(cli):
     assert (cli.folder / "logs/rank-0.log").read_text() == "typed\n"
 
 
-def test_torchrun_is_refused(cli):
-    done = cli.run_job("def main(): print('ran')", env={"RANK": "0", "WORLD_SIZE": "2"})
-    assert (done.code, "ran" in done.out.split()) == (2, False)
-    assert "(torchrun?) gives no MPI world" in done.err
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "1"},
+        {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_LOCALID": "1"},
+    ],
+)
+def test_one_rank_of_a_launcher_without_mpi(cli, variables):
+    source = """
+        import aioflow as af
+        async def main():
+            rows = [batch.item() async for batch in af.data.Loader(range(4), batch_size=1)]
+            print(af.dist.rank(), af.dist.world_size(), af.dist.local_rank(), rows)
+    """
+    done = cli.run_job(source, env=variables)
+    assert (done.code, done.out) == (0, "[rank 1] 1 2 1 [1, 3]\n")

@@ -15,7 +15,15 @@ from typing import Any
 from aioflow._platform import HelperThread
 from aioflow.dist.transports import mpi_init
 from aioflow.dist.transports.local_ranks import LocalRanks
-from aioflow.runtime import AioflowError, ForkError, Placement, find_placement, get_options, hooks
+from aioflow.runtime import (
+    AioflowError,
+    ForkError,
+    Placement,
+    find_placement,
+    get_options,
+    has_mpi_world,
+    hooks,
+)
 
 ORDERED, KEYED, POINT_TO_POINT = range(3)  # kinds of traffic, each with a communicator
 ARRIVED, MESSAGE, PROPOSAL, BROKEN, LEAVING, STALLED, FLUSH = range(7)  # control messages
@@ -30,6 +38,8 @@ class Connection:
     """Made on a thread of its own, then used by one thread at a time."""
 
     def __init__(self, expected: Placement) -> None:
+        if not has_mpi_world():
+            raise AioflowError("this launcher (torchrun?) gives no MPI world; use `aioflow run`")
         mpi, self._must_finalize = mpi_init.load_mpi()
         world = mpi.COMM_WORLD
         if (world.rank, world.size) != expected[:2]:

@@ -15,7 +15,7 @@ from aioflow.jobs.config.errors import ConfigError, Location
 from aioflow.jobs.config.schema import JobConfig
 from aioflow.jobs.request import Request
 from aioflow.jobs.runner.environment import thread_variables
-from aioflow.runtime import GPUS_OF_ALL_RANKS, AioflowError, find_placement
+from aioflow.runtime import GPUS_OF_ALL_RANKS, AioflowError, find_placement, has_mpi_world
 
 __all__ = ["Plan", "make_plan"]
 
@@ -59,7 +59,7 @@ def make_plan(config: JobConfig, request: Request, *, bars: bool) -> Plan | None
         mpiexec, ranks, size = [], range(1), 1
     else:
         return None
-    if size > 1 and importlib.util.find_spec("mpi4py") is None:
+    if (mpiexec or has_mpi_world()) and size > 1 and importlib.util.find_spec("mpi4py") is None:
         raise ConfigError(location, f"{size} ranks need mpi4py; {_INSTALL}")
     _check_files(request)
 
@@ -78,7 +78,7 @@ def make_plan(config: JobConfig, request: Request, *, bars: bool) -> Plan | None
 
 
 def _check_fits_world(config: JobConfig, size: int) -> None:
-    """Under the user's mpiexec or srun, `ranks` must match it. A config's `ranks: 1` is ignored."""
+    """Under the user's own launcher, `ranks` must match it. A config's `ranks: 1` is ignored."""
     location = config.locations.get("ranks")
     if (
         location is None
@@ -88,7 +88,7 @@ def _check_fits_world(config: JobConfig, size: int) -> None:
         return
     raise ConfigError(
         location,
-        f"ranks is {config.ranks}, but mpiexec or srun has started {size}; pass --ranks {size}",
+        f"ranks is {config.ranks}, but the launcher has started {size}; pass --ranks {size}",
     )
 
 

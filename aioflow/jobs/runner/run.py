@@ -26,7 +26,7 @@ from aioflow.jobs.runner.environment import apply_env
 from aioflow.jobs.runner.results import to_json
 from aioflow.jobs.runner.watchdog import Watchdog, interrupt
 from aioflow.monitor import gpu_peak, identity
-from aioflow.runtime import Placement, close_session, mpi_placement, note_program_end
+from aioflow.runtime import Placement, close_session, note_program_end, placement_or_alone
 
 __all__ = ["JobRun", "Rank"]
 
@@ -102,7 +102,7 @@ class JobRun:
         return self._report_once(outcome)
 
     def _is_rank(self) -> bool:
-        return self._rank is not None or mpi_placement().world_size > 1
+        return self._rank is not None or placement_or_alone().world_size > 1
 
     def _outcome(
         self, reason: StopReason | None, error: BaseException | None, result: Json

@@ -33,7 +33,7 @@ def test_beside_mpi4py_children_and_blocking_mode(first):
 
 
 def test_torchrun_is_refused():
-    done = run_python("af.dist.all_reduce(1)", env={"RANK": "0", "WORLD_SIZE": "2"})
+    done = run_python("af.dist.all_reduce(1).item()", env={"RANK": "0", "WORLD_SIZE": "2"})
     assert done.returncode == 1 and "torchrun" in done.stderr and "aioflow run" in done.stderr
 
 

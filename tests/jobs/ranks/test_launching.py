@@ -20,11 +20,13 @@ from aioflow.jobs.ranks.root_cause import RankOutcomes
 from aioflow.jobs.request import Request
 from aioflow.jobs.runner.environment import thread_variables
 from aioflow.monitor import identity
+from aioflow.runtime import AioflowError
 from aioflow.runtime import rank_env as placement
 from tests.support import REAL_GPU
 
 HYDRA = {"PMI_RANK": 5, "PMI_SIZE": 7, "MPI_LOCALRANKID": 1, "MPI_LOCALNRANKS": 3}
 SLURM = {"SLURM_LOCALID": 1, "SLURM_NODEID": 2, "SLURM_STEP_TASKS_PER_NODE": "2(x2),3"}
+TORCHRUN = {"RANK": 5, "WORLD_SIZE": 7, "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 3}
 OPEN_MPI = {
     f"OMPI_COMM_WORLD_{name}": value
     for name, value in {"RANK": 5, "SIZE": 7, "LOCAL_RANK": 1, "LOCAL_SIZE": 3}.items()
@@ -126,21 +128,51 @@ def test_bad_hosts(load, text, hostfile, message):
         OPEN_MPI | {"PMIX_RANK": 5},
         SLURM | {"PMI_RANK": 5, "PMI_SIZE": 7},
         SLURM | {"PMIX_RANK": 5, "SLURM_NTASKS": 7},
+        HYDRA | TORCHRUN | {"TORCHELASTIC_RUN_ID": "aioflow-1"},
     ],
 )
 def test_each_launchers_variables(environment, variables):
     environment(variables)
     assert placement.find_placement() == (5, 7, 1, 3)
     assert identity.rank() == 5
+    assert placement.has_mpi_world()
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        TORCHRUN,
+        TORCHRUN | SLURM | {"PMI_RANK": 1, "PMI_SIZE": 2, "TORCHELASTIC_RUN_ID": "none"},
+        SLURM | {"SLURM_PROCID": 5, "SLURM_STEP_NUM_TASKS": 7},
+        SLURM | {"SLURM_PROCID": 5, "SLURM_STEP_NUM_TASKS": 7, "WORLD_SIZE": 7},
+        SLURM | {"RANK": 5, "WORLD_SIZE": 7},
+    ],
+)
+def test_launchers_without_mpi(environment, variables):
+    environment(variables)
+    assert placement.find_placement() == (5, 7, 1, 3)
+    assert not placement.has_mpi_world()
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"), [("a", "a"), ("a,b[1-2]", "a"), ("r[1-2]-gpu[07,09],login", "r1-gpu07")]
+)
+def test_store_address_under_srun(environment, nodes, first):
+    with pytest.raises(AioflowError, match="set MASTER_ADDR"):
+        placement.store_address()
+    environment({"SLURM_STEP_NODELIST": nodes, "SLURM_JOB_ID": 7, "SLURM_STEP_ID": 1})
+    assert placement.store_address() == (first, 20701)
+    environment({"MASTER_ADDR": "chosen", "MASTER_PORT": 1234})
+    assert placement.store_address() == ("chosen", 1234)
 
 
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
-        ({"WORLD_SIZE": 2}, "torchrun"),
-        (HYDRA | {"WORLD_SIZE": 14, "TORCHELASTIC_RUN_ID": "x"}, "torchrun"),
-        ({"SLURM_STEP_NUM_TASKS": 2}, "srun --mpi=pmi2"),
-        (HYDRA, "ranks is 2, but mpiexec or srun has started 7"),
+        ({"WORLD_SIZE": 2}, "RANK must be from 0 to 1, but it is not set"),
+        ({"WORLD_SIZE": 2, "RANK": 2}, "RANK must be from 0 to 1, but it is 2"),
+        (HYDRA, "ranks is 2, but the launcher has started 7"),
+        (TORCHRUN, "ranks is 2, but the launcher has started 7"),
     ],
 )
 def test_worlds_that_do_not_fit(environment, load, variables, message):
