@@ -42,6 +42,7 @@ from aioflow._platform.tasks import (
     is_awaited_by,
 )
 from aioflow._platform.threads import HelperThread, start_daemon
+from aioflow._platform.user_code import users_frame
 
 __all__ = [
     "COMPILED",
@@ -78,6 +79,7 @@ __all__ = [
     "uninterrupted",
     "usable_cores",
     "usable_memory",
+    "users_frame",
     "watch_process",
     "when_freed",
 ]

@@ -1,7 +1,8 @@
 """Collectives between the ranks of a job. They complete, or fail on every rank with the cause.
 
 Each call returns at once, and cannot be cancelled. Its input is a tensor, an array or a number, of
-any size. The collectives on tensors, and `average_gradients`, also work inside `@af.graph`.
+any size. The collectives on tensors of one shape, and `average_gradients`, also work inside
+`@af.graph`.
 
 Keywords:
     out: A tensor to fill. `out=t` works in place.
@@ -22,6 +23,7 @@ match the same headers in `ordering`, so all reach the same verdict. `transports
 """
 
 from aioflow.dist.collectives import (
+    all_concat,
     all_gather,
     all_reduce,
     all_to_all,
@@ -33,15 +35,19 @@ from aioflow.dist.collectives import (
 )
 from aioflow.dist.gradients import average_gradients
 from aioflow.dist.groups import Group, local_rank, new_group, rank, world_size
+from aioflow.dist.objects import all_gather_object, broadcast_object
 
 __all__ = [
     "Group",
+    "all_concat",
     "all_gather",
+    "all_gather_object",
     "all_reduce",
     "all_to_all",
     "average_gradients",
     "barrier",
     "broadcast",
+    "broadcast_object",
     "local_rank",
     "new_group",
     "rank",

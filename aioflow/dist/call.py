@@ -15,9 +15,12 @@ from aioflow.tensor import COLLECTIVE_SNAPSHOT, Buffer, Source
 if TYPE_CHECKING:
     from aioflow.dist.groups import Group
 
-# A call's transfer, as a generator that the progress engine drives. It yields the MPI requests that
+# A call's transfer, as a generator that the progress engine drives. It yields the requests that
 # it is waiting for, or None to be resumed at the next poll.
 Steps = Iterator[list[Any] | None]
+# How many rows a rank sends to each position of its group and, if it knows, expects from each.
+Rows = tuple[tuple[int, ...], tuple[int, ...] | None]
+ANY_LENGTH = -1  # in a signature's shape
 
 
 class Signature(NamedTuple):
@@ -41,14 +44,16 @@ class Header(NamedTuple):
     line: str  # the `file:line` that issued the call
     problem: str | None  # why this rank cannot take part
     payload: bytes | None  # a small input whole, or on a GPU the NCCL communicator's id
+    rows: Rows | None  # of a call whose parts may differ in length
 
 
 class Call:
     """Filled in by its issuer. From `ProgressEngine.begin` on, the engine's mutex guards it."""
 
     name: str
+    alias: str  # what its issuer calls it; torch's gather is an all_to_all, for example
     group: Group
-    traffic: int  # which MPI communicator carries its data
+    traffic: int
     label: str | None = None  # its key, as text
     order: str  # calls with the same order are announced in issue order
     channel: str  # the nth call on a channel is matched with each other rank's nth
@@ -58,6 +63,11 @@ class Call:
     target: Source | None = None  # the part of `buffer` that it fills
     reduction = ""
     root = 0  # a position in the group
+    has_root = False
+    # Rows for and from each position. The first makes an all_to_all uneven, as all_concat is.
+    sent_rows: tuple[int, ...] | None = None
+    expected_rows: tuple[int, ...] | None = None
+    timeout: float | None = None  # seconds, in place of the option `collective_timeout`
     expected: tuple[Shape, DType] | None = None  # of a message that is received into a tensor
     stream_marker: Node | None = None  # with overlap=False, its place on the current stream
     rejection: str | None = None  # why it was rejected at issue
@@ -78,7 +88,7 @@ class Call:
     error: BaseException | None = None  # of an incoming message
 
     def __init__(self, name: str, group: Group, traffic: int, order: str, channel: str) -> None:
-        self.name = name
+        self.name = self.alias = name
         self.group = group
         self.traffic = traffic
         self.order = order
@@ -92,7 +102,11 @@ class Call:
 
     @property
     def title(self) -> str:
-        return self.name if self.label is None else f"{self.name} with key {self.label}"
+        return self.alias if self.label is None else f"{self.alias} with key {self.label}"
+
+    @property
+    def is_uneven(self) -> bool:
+        return self.sent_rows is not None or self.name == "all_concat"
 
     def copy(self) -> Call:
         """A new call like this one, which has not been issued."""

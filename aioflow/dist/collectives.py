@@ -30,7 +30,7 @@ def all_reduce(
 
     The dtype is kept, except that the mean of integers or bools is float64.
     """
-    call = _call("all_reduce", group, key)
+    call = new_call("all_reduce", group, key)
     call.reduction = _reduction(call, op)
     return run(call, t, out, overlap)
 
@@ -45,7 +45,7 @@ def reduce_scatter(
     group: Group | None = None,
 ) -> Tensor:
     """This rank's part of `all_reduce(t, op)`, whose first axis is split evenly over the ranks."""
-    call = _call("reduce_scatter", group, key)
+    call = new_call("reduce_scatter", group, key)
     call.reduction = _reduction(call, op)
     return run(call, t, out, overlap)
 
@@ -60,10 +60,8 @@ def broadcast(
     group: Group | None = None,
 ) -> Tensor:
     """The `t` of rank `root`. The other ranks' `t` gives only the shape and dtype."""
-    call = _call("broadcast", group, key)
-    if groups.checked_rank("broadcast", root) not in call.group.ranks:
-        raise ValueError(f"broadcast: the root, rank {root}, is not in {call.group}")
-    call.root = call.group.ranks.index(root)
+    call = new_call("broadcast", group, key)
+    set_root(call, root)
     return run(call, t, out, overlap)
 
 
@@ -76,7 +74,16 @@ def all_gather(
     group: Group | None = None,
 ) -> Tensor:
     """Every rank's `t`, stacked along a new first axis."""
-    return run(_call("all_gather", group, key), t, out, overlap)
+    return run(new_call("all_gather", group, key), t, out, overlap)
+
+
+def all_concat(
+    t: Any, *, overlap: bool = True, key: Key | None = None, group: Group | None = None
+) -> Tensor:
+    """Every rank's `t`, joined by rank along the first axis, whose length may differ on each."""
+    call = new_call("all_concat", group, key)
+    refuse_tracing("all_concat")
+    return run(call, t, None, overlap)
 
 
 def all_to_all(
@@ -88,13 +95,13 @@ def all_to_all(
     group: Group | None = None,
 ) -> Tensor:
     """Split the first axis evenly over the ranks, and join the parts that come back, by rank."""
-    return run(_call("all_to_all", group, key), t, out, overlap)
+    return run(new_call("all_to_all", group, key), t, out, overlap)
 
 
 def barrier(*, key: Key | None = None, group: Group | None = None) -> Instruction[None]:
     """Ends once every rank has issued it. It does not wait for compute; `af.drain` does."""
-    call = _call("barrier", group, key)
-    _refuse_tracing("barrier")
+    call = new_call("barrier", group, key)
+    refuse_tracing("barrier")
     if call.group.size == 1:
         return submit(_barrier_of_one, name="barrier")
     return Instruction(issuing.start(call, None))
@@ -103,7 +110,7 @@ def barrier(*, key: Key | None = None, group: Group | None = None) -> Instructio
 def send(t: Any, to: int, *, key: Key | None = None) -> Instruction[None]:
     """Send `t` to rank `to`. Messages with the same key arrive in issue order."""
     call = issuing.message("send", groups.rank(), groups.checked_rank("send", to), key)
-    _refuse_tracing("send")
+    refuse_tracing("send")
     tensor = as_tensor("send", t)
     if call.group.size == 1:
         tensor = copy.copy(tensor)
@@ -124,7 +131,7 @@ def recv(
     sent from the same kind of device as `out` is on, or `device`, or else the default device.
     """
     call = issuing.message("recv", groups.checked_rank("recv", source), groups.rank(), key)
-    _refuse_tracing("recv")
+    refuse_tracing("recv")
     if out is None:
         return issuing.exchange(call, None, spec_of(None, None, devices.find(device)))
     _check_writable(call, out)
@@ -167,8 +174,16 @@ def run(call: Call, t: Any, out: Tensor | None, overlap: bool) -> Tensor:
     return out
 
 
-def _call(name: str, group: Group | None, key: Key | None) -> Call:
-    return issuing.collective(name, groups.member_group(name, group), key)
+def new_call(name: str, group: Group | None, key: Key | None, alias: str = "") -> Call:
+    call = issuing.collective(name, groups.member_group(alias or name, group), key)
+    call.alias = alias or name
+    return call
+
+
+def set_root(call: Call, root: int) -> None:
+    if groups.checked_rank(call.alias, root) not in call.group.ranks:
+        raise ValueError(f"{call.alias}: the root, rank {root}, is not in {call.group}")
+    call.root, call.has_root = call.group.ranks.index(root), True
 
 
 def _reduction(call: Call, op: str) -> str:
@@ -185,7 +200,7 @@ def _check_writable(call: Call, out: Any) -> None:
         raise ValueError(f"{call.name}: out is read-only (a broadcast, or a read-only array's)")
 
 
-def _refuse_tracing(name: str) -> None:
+def refuse_tracing(name: str) -> None:
     if (trace := tracer.get()) is not None:
         trace.refuse(f"call {name}")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from aioflow.devices.dtypes import dtype_from_text
-from aioflow.dist.call import Call, Header, Signature
+from aioflow.dist.call import ANY_LENGTH, Call, Header, Signature
 from aioflow.runtime import CollectiveError, CollectiveMismatch, get_options
 
 _MAX_TEXT = 1000  # characters; several must fit in one control message
@@ -40,16 +40,35 @@ def mismatch(call: Call, headers: Mapping[int, Header]) -> CollectiveMismatch:
     return CollectiveMismatch(message, tuple(headers))
 
 
+def rows_mismatch(call: Call, headers: Mapping[int, Header]) -> CollectiveMismatch | None:
+    """The error if a rank of an uneven call sends another a length that it does not expect."""
+    rows = [each.rows for each in headers.values() if each.rows is not None]
+    if all(
+        expected in (None, tuple(sent[position] for sent, _ in rows))
+        for position, (_, expected) in enumerate(rows)
+    ):
+        return None
+    lines = [
+        f"  rank {rank}: sends {list(sent)} and expects {list(expected or ())}, "
+        f"issued at {each.line}"
+        for (rank, each), (sent, expected) in zip(headers.items(), rows, strict=True)
+    ]
+    message = "\n".join([f"the ranks disagree on the lengths of {call.title}:", *lines])
+    return CollectiveMismatch(message, tuple(headers))
+
+
 def describe(fields: tuple[object, ...]) -> str:
     name, detail, shape, dtype, on_gpu = Signature(*fields)  # type: ignore[arg-type]
     if not dtype:
         return name
     what = f"{name}({detail})" if detail else name
-    return f"{what} of {shape} {dtype_from_text(dtype)} on {'a GPU' if on_gpu else 'the CPU'}"
+    lengths = str(shape).replace(str(ANY_LENGTH), "any")
+    return f"{what} of {lengths} {dtype_from_text(dtype)} on {'a GPU' if on_gpu else 'the CPU'}"
 
 
 def timeout_reason(call: Call, missing: Iterable[int], verb: str = "arrive") -> str:
+    seconds = call.timeout or get_options().collective_timeout
+    setting = "the process group's timeout" if call.timeout else "AIOFLOW_COLLECTIVE_TIMEOUT"
     return (
-        f"{format_ranks(missing)} did not {verb} within {get_options().collective_timeout:g} s "
-        f"(AIOFLOW_COLLECTIVE_TIMEOUT) at {call.title}"
+        f"{format_ranks(missing)} did not {verb} within {seconds:g} s ({setting}) at {call.title}"
     )

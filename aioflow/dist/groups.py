@@ -10,11 +10,11 @@ from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-from aioflow.dist.transports import mpi
-from aioflow.runtime import find_placement, type_name
+from aioflow.dist.transports import connecting
+from aioflow.runtime import find_placement, has_mpi_world, type_name
 
-# How many groups of each set of ranks have been made. `next` is atomic, so it needs no lock.
-_made: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(itertools.count)
+# How many groups of each name and ranks have been made. `next` is atomic, so it needs no lock.
+_made: defaultdict[tuple[str, tuple[int, ...]], Iterator[int]] = defaultdict(itertools.count)
 
 
 class Group:
@@ -41,7 +41,10 @@ class Group:
 @functools.cache
 def world() -> Group:
     place = find_placement()
-    mpi.connect()  # now, so that the others are told if this rank exits before its first call
+    # Now, so that the others are told if this rank exits before its first call. Otherwise that
+    # call connects, since it takes the import of torch.
+    if has_mpi_world():
+        connecting.connect()
     return Group(tuple(range(place.world_size)), "", place.rank)
 
 
@@ -65,10 +68,15 @@ def new_group(ranks: Iterable[int]) -> Group:
 
     It communicates nothing: groups of the same ranks are matched in the order that they were made.
     """
+    return named_group("", ranks)
+
+
+def named_group(name: str, ranks: Iterable[int]) -> Group:
+    """`new_group`, matched only with the other ranks' groups of that name."""
     members = tuple(checked_rank("new_group", each) for each in ranks)
     if not members or len(set(members)) < len(members):
         raise ValueError(f"new_group: expected one or more different ranks, not {list(members)}")
-    identity = digest(repr((members, next(_made[members]))))
+    identity = digest(repr((name, members, next(_made[name, members]))))
     return Group(members, identity, rank())
 
 

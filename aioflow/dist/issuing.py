@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
+import threading
 from functools import partial
 from typing import Any
 
+from aioflow._platform import frames_of_threads, users_frame
 from aioflow.devices import CPU
 from aioflow.dist import arithmetic, groups
 from aioflow.dist.call import Call
 from aioflow.dist.engine import lifecycle
 from aioflow.dist.ordering.issue_order import UNKEYED_ORDER
-from aioflow.dist.transports import cpu
-from aioflow.dist.transports.mpi import KEYED, ORDERED, POINT_TO_POINT
+from aioflow.dist.ordering.mailbox import ANY_SENDER
+from aioflow.dist.transports import connecting, cpu
+from aioflow.dist.transports.interface import KEYED, ORDERED, POINT_TO_POINT
 from aioflow.runtime import (
     COLLECTIVE,
+    Callsite,
     Node,
     capture_callsite,
     issue,
     issue_and_poll_here,
     prepare,
+    state,
     type_name,
 )
 from aioflow.tensor import Buffer, Spec, Tensor, queue_for, spec_of, tensor_on
@@ -37,6 +44,13 @@ def collective(name: str, group: groups.Group, key: Key | None) -> Call:
 def message(name: str, sender: int, receiver: int, key: Key | None) -> Call:
     call = _keyed(name, groups.pair(sender, receiver), POINT_TO_POINT, key)
     call.order += name  # a rank's sends to itself must not queue behind its own recv
+    return call
+
+
+def message_from_any(group: groups.Group, key: Key) -> Call:
+    """A `recv` for a key that only the ranks of `group` send with."""
+    call = _keyed("recv", group, POINT_TO_POINT, key)
+    call.order = call.channel = f"{ANY_SENDER}/{call.label}"
     return call
 
 
@@ -64,12 +78,16 @@ def exchange(
 ) -> Tensor:
     """Issue `call`, which reads `t` and fills `result`, or a new tensor of that spec."""
     out = result if isinstance(result, Tensor) else tensor_on(Buffer(result))
+    fill(call, t, out, is_new=out is not result, overlap=overlap)
+    return out
+
+
+def fill(call: Call, t: Tensor | None, out: Tensor, *, is_new: bool, overlap: bool = True) -> Node:
     buffer = call.buffer = out._buffer
     call.target, call.device = out._view or buffer, out.device
     # A call that fills only part of a buffer also reads it, so an earlier failure carries over.
-    whole = out is not result or (out._view is None and buffer.spec.nbytes >= 0)
-    start(call, t, () if whole else (buffer,), (buffer,), overlap=overlap)
-    return out
+    whole = is_new or (out._view is None and buffer.spec.nbytes >= 0)
+    return start(call, t, () if whole else (buffer,), (buffer,), overlap=overlap)
 
 
 def start(
@@ -81,6 +99,10 @@ def start(
     overlap: bool = True,
 ) -> Node:
     engine, where = lifecycle.engine, capture_callsite()
+    if engine.connection is None:
+        connecting.connect()
+    if "torch" in sys.modules and (not where or "torch" in where[0].co_filename):
+        where = _outside_torch() or where
     if t is not None:
         call.source, call.device, reads = t._view or t._buffer, t.device, (t._buffer, *reads)
     inputs: tuple[Node, ...] = ()
@@ -91,7 +113,7 @@ def start(
         issue(call.stream_marker)
         inputs = (call.stream_marker,)
     begin = partial(engine.begin, call)
-    new = prepare(COLLECTIVE, call.name, begin, (), reads, writes, engine.queue, where, inputs)
+    new = prepare(COLLECTIVE, call.alias, begin, (), reads, writes, engine.queue, where, inputs)
     call.instruction = new
     enqueue = partial(engine.issue_order.add, call)
     if _is_small(call, t) and new.parent is None and engine.is_idle():
@@ -106,6 +128,18 @@ def refuse(call: Call, error: Exception) -> None:
     if call.group.size > 1:
         call.rejection = f"{type(error).__name__}: {error}"
         start(call, None)
+
+
+def _outside_torch() -> Callsite:
+    """The user's frames, for a call that torch makes on their behalf."""
+    frame = users_frame(inspect.currentframe())
+    if frame is None and state.stack_depth:  # on a GPU, backward runs on a thread of autograd's
+        frame = users_frame(frames_of_threads().get(threading.main_thread().ident or 0))
+    where: Callsite = []
+    while frame is not None and len(where) < 2 * state.stack_depth:
+        where += frame.f_code, frame.f_lasti
+        frame = frame.f_back
+    return where
 
 
 def _is_small(call: Call, t: Tensor | None) -> bool:

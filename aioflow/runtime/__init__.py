@@ -159,6 +159,7 @@ from aioflow.runtime.waiting import (
     blocking_section,
     issued_between,
     result_of,
+    subscribe,
     wait_for_all,
 )
 
@@ -312,6 +313,7 @@ __all__ = [
     "state",
     "store_address",
     "submit",
+    "subscribe",
     "synchronize",
     "threads_of",
     "throttle",

@@ -17,7 +17,7 @@ from aioflow.tensor.core.tensor import Tensor, apply, tensor_on, tensor_through
 from aioflow.tensor.core.tracing import Compute, Tracer, tracer
 from aioflow.tensor.custom import run_custom_op
 from aioflow.tensor.interop.dlpack import from_dlpack
-from aioflow.tensor.interop.from_host import adopt, as_tensor, as_tensors, from_host
+from aioflow.tensor.interop.from_host import adopt, as_tensor, as_tensors, from_host, share_host
 from aioflow.tensor.ops import creation, manipulation, nn, random, reductions, views
 
 __all__ = [
@@ -64,6 +64,7 @@ __all__ = [
     "reductions",
     "run_custom_op",
     "shapes",
+    "share_host",
     "spec_of",
     "tensor_on",
     "tensor_through",

@@ -97,6 +97,8 @@ async def a_mismatch_names_every_line(rank, ranks):
         (lambda: dist.all_reduce(1.0), lambda: dist.all_reduce(1), "int64"),
         (lambda: dist.all_reduce(1), lambda: dist.all_reduce(1, "max"), "all_reduce(max)"),
         (lambda: dist.broadcast(1), lambda: dist.broadcast(1, 1), "root=1"),
+        (lambda: dist.all_concat([1]), lambda: dist.all_concat([[1, 2]]), "(any, 2)"),
+        (lambda: dist.broadcast_object(1), lambda: dist.broadcast_object(1, 1), "object(root=1)"),
         (lambda: dist.all_gather(1), lambda: dist.barrier(), "barrier"),
         (lambda: dist.all_gather(1, key=3), lambda: dist.all_reduce(1, key=3), "for key 3"),
     ]:
@@ -117,6 +119,11 @@ async def a_shape_that_one_rank_refuses(rank, ranks):
         with _raises(af.CollectiveError, "rank 0", "does not split evenly"):
             await dist.reduce_scatter(af.ones(12))
     assert await dist.all_reduce(1) == ranks
+
+
+async def an_object_that_one_rank_cannot_pickle(rank, ranks):
+    with _raises(*((af.CollectiveError, "rank 0") if rank else (TypeError,)), "cannot pickle"):
+        await dist.all_gather_object(rank or (each for each in ()))
 
 
 async def a_message_that_does_not_fit(rank, ranks):

@@ -1,11 +1,13 @@
 """Running a program, or a module's scenarios, on real ranks."""
 
 import asyncio
+import contextlib
 import importlib
 import inspect
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -19,16 +21,34 @@ ROOT = Path(__file__).parents[2]
 MPIEXEC = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or "mpiexec"
 
 
-def on_ranks(count, source, *args, env=None, survivors=False, timeout=80):
+# Leaves a rank only what a Kubernetes operator would set.
+_WITHOUT_MPI = """
+os.environ.update(RANK=str(rank), WORLD_SIZE=os.environ["PMI_SIZE"], LOCAL_RANK=str(rank))
+del os.environ["PMI_RANK"], os.environ["PMI_SIZE"]
+sys.modules["mpi4py"] = None
+"""
+
+
+@contextlib.contextmanager
+def _reserved_port():
+    """Bound but not listening, so that only a server that asks for this very port gets it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield str(holder.getsockname()[1])
+
+
+def on_ranks(count, source, *args, env=None, survivors=False, timeout=80, transport="mpi"):
     """With `survivors`, a rank's death does not make MPI end the others."""
     prelude = "import numpy as np\nrank = int(os.environ['PMI_RANK'])\n"
+    prelude += _WITHOUT_MPI * (transport == "gloo")
     command = python_command(prelude + textwrap.dedent(source), *args)
     if survivors:  # the launcher sees only a shell that exits
         shell = ["sh", "-c", 'trap "" USR1; "$@"; exit 1', "sh"]
         command = ["-disable-auto-cleanup", *shell, *command]
     command = [MPIEXEC, "-n", str(count), *command]
     paths = [str(ROOT), *[SIMULATOR_PATH] * (not REAL_GPU), *sys.path]
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, _reserved_port() as port:
         fixed = {
             "PYTHONPATH": os.pathsep.join(paths),
             "PYTHONUNBUFFERED": "",  # so that the ranks' lines are not torn
@@ -37,7 +57,10 @@ def on_ranks(count, source, *args, env=None, survivors=False, timeout=80):
             "TMPDIR": scratch,
             "SIMULATED_GPUS": str(count),
             "AIOFLOW_COLLECTIVE_TIMEOUT": str(LIMIT),
+            "GLOO_SOCKET_IFNAME": "lo",
         }
+        if transport == "gloo":
+            fixed |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
         environment = os.environ | fixed | (env or {})
         with subprocess.Popen(command, env=environment, text=True, **pipes) as launcher:
@@ -55,11 +78,11 @@ def assert_all_pass(count, source, *args, **options):
     return done.stdout
 
 
-def play(count, *modules, device="cpu", env=None):
+def play(count, *modules, device="cpu", **options):
     """Run every public coroutine function of `modules` in one job, which saves starting many."""
     names = [module.__name__ for module in modules]
     source = f"from tests.dist.ranks import _play; _play({names!r}, {device!r})"
-    output = assert_all_pass(count, source, env=env)
+    output = assert_all_pass(count, source, **options)
     assert output.split() == list(_scenarios(modules)) != []
 
 

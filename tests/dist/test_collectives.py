@@ -19,6 +19,10 @@ def test_on_the_cpu(count):
     play(count, values, orderings)
 
 
+def test_over_gloo():
+    play(3, values, orderings, transport="gloo")
+
+
 @pytest.mark.parametrize(("scenarios", "count"), [(values, 2), (orderings, 3)], ids=["2", "3"])
 def test_on_gpus(scenarios, count):
     enough_gpus(count)

@@ -123,6 +123,24 @@ async def a_shape_that_depends_on_data(rank, ranks):
     same(await dist.all_gather(t[t > 6] + rank), np.arange(7, 10) + np.arange(ranks)[:, None])
 
 
+async def unequal_lengths(rank, ranks):
+    for lengths in ([0, 1, 2], [700, 0, 3], [40_000, 900, 0], [0, 0, 0]):
+        arrays = [
+            np.arange(lengths[r % 3] * 2, dtype="f4").reshape(2, -1).T + r for r in range(ranks)
+        ]
+        own = af.asarray(arrays[rank].T.copy()).T
+        same(await dist.all_concat(own), np.concatenate(arrays))
+    t = af.arange(10)
+    same(await dist.all_concat(t[t < rank]), np.concatenate([np.arange(r) for r in range(ranks)]))
+
+
+async def objects(rank, ranks):
+    everyone = [{"rank": r, "text": "x" * 9000 * r} for r in range(ranks)]
+    assert await dist.all_gather_object(everyone[rank]) == everyone
+    for root in (0, ranks - 1):
+        assert await dist.broadcast_object(everyone[rank], root) == everyone[root]
+
+
 async def later_writes_do_not_reach_it(rank, ranks):
     t = af.ones(5000)
     total = dist.all_reduce(t)

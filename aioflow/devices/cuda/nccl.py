@@ -95,6 +95,26 @@ class Communicator:
         if out is not target:
             target[...] = out
 
+    def exchange(
+        self, source: Array, target: Array, spans: list[tuple[slice, slice]], stream: Any
+    ) -> None:
+        """Send each rank a span of flat `source`, and fill one of contiguous `target` from it."""
+        if self._ended:
+            raise RuntimeError("its NCCL communicator has been aborted")
+        self._stream = stream
+        if _needs_copy("exchange", source, target):
+            source = _kept(source.copy())
+        moves = (self._handle.send, source.reshape(-1)), (self._handle.recv, target.reshape(-1))
+        with self._launching() as pointer:
+            nccl.groupStart()
+            try:
+                for peer, both in enumerate(spans):
+                    for (move, flat), span in zip(moves, both, strict=True):
+                        if (part := flat[span]).size:
+                            move(part.data.ptr, part.nbytes, nccl.NCCL_UINT8, peer, pointer)
+            finally:
+                nccl.groupEnd()
+
     def _reduce(self, name: str, source: Array, out: Array, reduction: str) -> None:
         if out.dtype.kind == "c" and reduction not in ("sum", "mean"):
             self._multiply_complex(name, source, out)

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from aioflow.dist import groups
-from aioflow.dist.transports.mpi import STALLED
+from aioflow.dist.transports.interface import STALLED
 from aioflow.runtime import FINISHED, WAITING, only_finishing_work, pending_nodes, scheduler
 
 if TYPE_CHECKING:

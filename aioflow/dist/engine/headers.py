@@ -13,7 +13,7 @@ from aioflow.devices import CPU
 from aioflow.devices.dtypes import dtype_to_text
 from aioflow.devices.interface import Array
 from aioflow.dist import arithmetic, errors
-from aioflow.dist.call import Call, Header
+from aioflow.dist.call import ANY_LENGTH, Call, Header
 from aioflow.dist.transports import cpu
 from aioflow.runtime import Callsite, locate, new_failure
 
@@ -25,20 +25,24 @@ def header_for(call: Call, serial: int, prepare_gpu: Callable[[Call], bytes | No
     """If preparing fails, this sets the call's `failure` and the header's `problem`."""
     assert call.instruction is not None
     line = _line(call.instruction.callsite)
-    signature: tuple[object, ...] = call.name, "", (), "", False
-    payload = None
+    signature: tuple[object, ...] = call.alias, "", (), "", False
+    payload = rows = None
     problem = call.rejection
     if call.failure is not None:
         problem = f"its input is spoilt, as {call.failure.summary()}"
     elif problem is None and call.source is not None:
         try:
             source = call.source.array
-            detail = f"root={call.group.ranks[call.root]}" if call.name == "broadcast" else ""
-            detail = call.reduction or detail
+            shape, detail = source.shape, call.reduction
+            if call.has_root:
+                detail = f"{detail}, root={call.group.ranks[call.root]}".removeprefix(", ")
+            if call.is_uneven:
+                rows = call.sent_rows or shape[:1] * call.group.size, call.expected_rows
+                shape = (ANY_LENGTH, *shape[1:])
             signature = (
-                call.name,
+                call.alias,
                 detail,
-                source.shape,
+                shape,
                 dtype_to_text(source.dtype),
                 call.device is not CPU,
             )
@@ -47,7 +51,7 @@ def header_for(call: Call, serial: int, prepare_gpu: Callable[[Call], bytes | No
             call.failure = new_failure(call.instruction, error)
             call.failure.report()
             problem = f"{type(error).__name__}: {error}"
-    return Header(serial, signature, line, problem and errors.truncate(problem), payload)
+    return Header(serial, signature, line, problem and errors.truncate(problem), payload, rows)
 
 
 def _prepare(
@@ -58,7 +62,9 @@ def _prepare(
     buffer, target = call.buffer, None
     if buffer is not None and call.target is not None:
         result = arithmetic.result_of(call, source.shape, source.dtype)
-        if buffer.array is not None:
+        if result is None:
+            pass  # it is allocated once the other ranks' lengths are known
+        elif buffer.array is not None:
             target = call.target.array
             arithmetic.check_out(call, result, (target.shape, target.dtype))
         elif call.device is CPU:

@@ -9,8 +9,8 @@ from typing import Any
 from aioflow.dist import errors, groups
 from aioflow.dist.engine import membership
 from aioflow.dist.engine.progress import ProgressEngine
-from aioflow.dist.ordering.issue_order import UNKEYED_ORDER
-from aioflow.dist.transports import mpi
+from aioflow.dist.transports import connecting
+from aioflow.dist.transports.interface import POINT_TO_POINT
 from aioflow.runtime import get_options, hooks, is_exiting_badly, locate
 
 # Seconds that a failing rank waits, so that the others can report the error before the launcher
@@ -30,7 +30,7 @@ def lost_ranks() -> dict[int, str]:
 
 def _close() -> None:
     """MPI_Finalize spins until every rank calls it, so first sleep until all are exiting."""
-    attempt, failed = mpi.attempt(), is_exiting_badly()
+    attempt, failed = connecting.attempt(), is_exiting_badly()
     if attempt is None:
         return
     try:
@@ -70,17 +70,20 @@ def _wait_for_other_ranks() -> bool:
 
 
 def _describe() -> list[dict[str, Any]]:
-    if mpi.attempt() is None:
+    if connecting.attempt() is None:
         return []
-    unannounced = list(engine.issue_order.waiting.get(UNKEYED_ORDER, ()))
+    queued = [call for calls in list(engine.issue_order.waiting.values()) for call in list(calls)]
+    unannounced = [call for call in queued if call.traffic != POINT_TO_POINT]
     waits = [(call, "its data") for call in list(engine.in_flight)]
     for channel in list(engine.channels.values()):
         waits += [
             (call, errors.format_ranks(missing)) for call, missing in channel.unmatched() if missing
         ]
     receivers = engine.messages.mailbox.waiting()
-    waits += [(call, errors.format_ranks(call.group.ranks[:1])) for call in receivers]
-    waits += [(call, "MPI to start" if call.ready else "its input") for call in unannounced[:1]]
+    waits += [
+        (call, errors.format_ranks(call.group._peers or call.group.ranks)) for call in receivers
+    ]
+    waits += [(call, "the ranks to connect" if call.ready else "its input") for call in unannounced]
     call, awaited = min(waits, key=lambda wait: bool(wait[0].order), default=(None, None))
     instruction = call and call.instruction
     return [
@@ -98,7 +101,7 @@ def _describe() -> list[dict[str, Any]]:
 
 def _after_fork() -> None:
     global engine
-    _inherited.append(engine)  # never freed: its MPI requests are the parent's
+    _inherited.append(engine)  # never freed: its requests are the parent's
     engine = ProgressEngine()
 
 

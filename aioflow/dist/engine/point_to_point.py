@@ -7,7 +7,7 @@ back-pressure.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from aioflow.dist import errors, groups
 from aioflow.dist.call import Call, Header, Signature, Steps
 from aioflow.dist.ordering.mailbox import Mailbox
 from aioflow.dist.transports import cpu
-from aioflow.dist.transports.mpi import MESSAGE, POINT_TO_POINT
+from aioflow.dist.transports.interface import MESSAGE, POINT_TO_POINT, Connection
 from aioflow.runtime import CollectiveMismatch
 from aioflow.tensor import Buffer, spec_of
 
@@ -43,7 +43,7 @@ class PointToPoint:
         else:
             call.requests = engine.connection.send_control(peers, (MESSAGE, call.channel, *header))
             if header.problem is None and call.device is CPU:
-                steps = _send_on_cpu(call, engine.connection.data[call.traffic])
+                steps = _send_on_cpu(call, engine.connection)
             elif header.problem is None:
                 steps = engine.nccl.exchange(call)
         engine.start_transfer(call, steps)
@@ -76,6 +76,7 @@ class PointToPoint:
 
     def _claim(self, message: Call, receiver: Call) -> None:
         message.receiver = receiver
+        receiver.group = message.group  # which tells a `recv` from any rank its sender
         if message.ended:
             self.deliver(message)
         elif message.steps is None:
@@ -86,8 +87,7 @@ class PointToPoint:
         if header.problem is not None:
             engine.end(message, errors.peer_error(message, {sender: header}))
         elif not Signature(*header.signature).on_gpu or message.group.size == 1:
-            communicator = engine.connection and engine.connection.data[message.traffic]
-            engine.start_transfer(message, _fetch_on_cpu(message, communicator))
+            engine.start_transfer(message, _fetch_on_cpu(message, engine.connection))
         elif device is not None and device is not CPU:
             message.device = device
             engine.start_transfer(message, self._fetch_on_gpu(message))
@@ -101,12 +101,12 @@ class PointToPoint:
         yield from self._engine.nccl.exchange(message)
 
 
-def _send_on_cpu(call: Call, communicator: Any) -> Steps:
+def _send_on_cpu(call: Call, connection: Connection) -> Steps:
     if call.input is not None:
-        yield cpu.Peers(call, communicator).send(1, call.input)
+        yield cpu.Peers(call, connection).send(1, call.input)
 
 
-def _fetch_on_cpu(message: Call, communicator: Any) -> Steps:
+def _fetch_on_cpu(message: Call, connection: Connection | None) -> Steps:
     assert message.buffer is not None
     shape, dtype = Signature(*message.header.signature).spec()
     payload = message.header.payload
@@ -116,7 +116,8 @@ def _fetch_on_cpu(message: Call, communicator: Any) -> Steps:
         message.buffer.fill(payload)
     else:
         message.buffer.fill(CPU._empty(shape, dtype))
-        yield cpu.Peers(message, communicator).receive(0, message.buffer.array.reshape(-1))
+        assert connection is not None
+        yield cpu.Peers(message, connection).receive(0, message.buffer.array.reshape(-1))
 
 
 def _mismatch(message: Call, receiver: Call) -> CollectiveMismatch | None:

@@ -30,8 +30,18 @@ from aioflow.dist.engine.point_to_point import PointToPoint
 from aioflow.dist.ordering.issue_order import IssueOrder
 from aioflow.dist.ordering.launch_order import CallId
 from aioflow.dist.ordering.matching import Channel
-from aioflow.dist.transports import cpu, mpi
-from aioflow.dist.transports.mpi import ARRIVED, BROKEN, FLUSH, LEAVING, MESSAGE, PROPOSAL, STALLED
+from aioflow.dist.transports import connecting, cpu
+from aioflow.dist.transports.interface import (
+    ARRIVED,
+    BROKEN,
+    FLUSH,
+    LEAVING,
+    MESSAGE,
+    POINT_TO_POINT,
+    PROPOSAL,
+    STALLED,
+    Connection,
+)
 from aioflow.dist.transports.nccl import NcclTransport
 from aioflow.runtime import (
     CollectiveError,
@@ -68,15 +78,15 @@ class ProgressEngine:
         self.membership = membership.Membership()
         self.exit_deadlock = ExitDeadlockDetector()
         self.nccl = NcclTransport(self._send_proposal, partial(poll_soon, self.queue))
-        self.connection: mpi.Connection | None = None
+        self.connection: Connection | None = None
         self.active: dict[Call, None] = {}  # ready, and not ended
         self.in_flight: dict[Call, None] = {}
-        self.announced = self.completed = 0  # counts of the calls without a key
+        self.announced = self.completed = 0  # counts of collectives, without messages
         self.departure: membership.Departure | None = None  # once this rank has left
         self._due_orders: dict[str, None] = {}
         self._unpolled: list[Call] = []
         self._needs_flush: set[int] = set()  # ranks; see `_flush`
-        self.unsent: list[Any] = []  # MPI requests of control messages that no call waits for
+        self.unsent: list[Any] = []  # requests of control messages that no call waits for
         self._abandoned: list[object] = []  # MPI or NCCL may still touch their memory
         self._serials = count()
         self._no_float_warnings = contextvars.Context()  # costs a tenth of `np.errstate`
@@ -103,7 +113,7 @@ class ProgressEngine:
                     self._flush()
                 if self.connection is not None and (self.active or self.in_flight or self.unsent):
                     self._receive_control()
-            except Exception as error:  # from MPI, as when a connection drops
+            except Exception as error:  # from the transport, as when a connection drops
                 self.give_up(f"the link to the other ranks broke: {error}")
                 self.unsent.clear()
             few = len(self.in_flight) <= 3 * _SAMPLE
@@ -181,7 +191,7 @@ class ProgressEngine:
         return not self.unsent
 
     def _connect(self) -> bool:
-        attempt = mpi.connect()
+        attempt = connecting.connect()
         if attempt is None:
             return True
         if attempt.done() and attempt.exception() is None:
@@ -207,7 +217,7 @@ class ProgressEngine:
         serial = next(self._serials) % (self.connection.tags if self.connection else 1)
         call.header = header = headers.header_for(call, serial, self.nccl.prepare)
         call.since = monotonic()
-        self.announced += not call.order
+        self.announced += call.traffic != POINT_TO_POINT
         if call.name == "recv":
             self.messages.receive(call)
         elif self.departure is not None or call.group._id in self.membership.broken:
@@ -274,11 +284,16 @@ class ProgressEngine:
                 by_rank = dict(zip(call.group.ranks, call.headers, strict=True))
                 self.fail(call, errors.peer_error(call, by_rank) or errors.mismatch(call, by_rank))
                 return
+        if own.rows is not None:
+            by_rank = dict(zip(call.group.ranks, call.headers, strict=True))
+            if (error := errors.rows_mismatch(call, by_rank)) is not None:
+                self.fail(call, error)
+                return
         assert self.connection is not None
         if call.input is not None and call.input.nbytes >= _LONG_TRANSFER_BYTES:
             self.connection.local_ranks.migrate_to_own_core()
         if call.device is CPU:
-            self.start_transfer(call, cpu.exchange(call, self.connection.data[call.traffic]))
+            self.start_transfer(call, cpu.exchange(call, self.connection))
         else:
             self.start_transfer(call, self.nccl.exchange(call))
 
@@ -358,7 +373,7 @@ class ProgressEngine:
             return
         if call.name == "recv":
             self.messages.mailbox.remove(call)
-        self.completed += not call.order
+        self.completed += call.traffic != POINT_TO_POINT
         failure = self.failure(call, outcome) if isinstance(outcome, BaseException) else outcome
         instruction, snapshot = call.instruction, None if failure else call.snapshot()
         call.release()

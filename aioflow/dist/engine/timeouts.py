@@ -30,7 +30,8 @@ def fail_stuck_calls(engine: ProgressEngine, now: float) -> None:
         return
     exit_deadlock = engine.exit_deadlock.check(engine, now)
     for call, awaited, timed in _waits(engine):
-        late = timed and (exit_deadlock or now - call.since > get_options().collective_timeout)
+        timeout = call.timeout or get_options().collective_timeout
+        late = timed and (exit_deadlock or now - call.since > timeout)
         if late and engine.membership.error_for(call, awaited) is None:
             _give_up(engine, call, awaited, exit_deadlock=exit_deadlock)
         if (error := engine.membership.error_for(call, awaited)) is not None:
@@ -48,10 +49,16 @@ def _waits(engine: ProgressEngine) -> list[_Wait]:
             if first and (error := errors.peer_error(call, channel.arrived_for(call))):
                 engine.fail(call, error)
             waits.append(_Wait(call, missing, timed=not index))
-    waits += [_Wait(call, call.group._peers) for call in engine.messages.mailbox.waiting()]
+    waits += [_Wait(call, _senders(engine, call)) for call in engine.messages.mailbox.waiting()]
     for call in engine.in_flight:
         waits.append(_Wait(call, call.group._peers if call.name == "send" else ()))
     return waits
+
+
+def _senders(engine: ProgressEngine, receiver: Call) -> Sequence[int]:
+    """A `recv` from any rank goes on waiting while one of them is left."""
+    peers = receiver.group._peers
+    return [rank for rank in peers if rank not in engine.membership.departed] or peers
 
 
 def _give_up(
@@ -62,7 +69,7 @@ def _give_up(
     if exit_deadlock:
         absent = errors.format_ranks(ranks)
         reason = f"every rank's program has ended, and {absent} never met {call.title}"
-    elif engine.connection is None and len(ranks) > 1:  # MPI cannot say who has yet to start it
+    elif engine.connection is None and len(ranks) > 1:  # who has yet to connect is not known
         reason = f"one or more of {reason}"
     if call.name == "recv" and call.steps is None:  # later calls still match, so the group works
         engine.end(call, CollectiveError(reason, ranks))

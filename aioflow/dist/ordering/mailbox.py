@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from aioflow.dist.call import Call
 
+ANY_SENDER = "*"  # in place of the pair of ranks, which a channel names before its first slash
+
 
 class Mailbox:
     """By channel, which names the sender and the key. No queue is empty."""
@@ -17,11 +19,17 @@ class Mailbox:
 
     def add_message(self, message: Call) -> Call | None:
         """Returns the `recv` that was waiting for it."""
-        return _match(message, self.receivers, self.messages)
+        channel = message.channel
+        if channel not in self.receivers:
+            channel = _from_any_sender(channel)
+        return _match(message, channel, self.receivers, self.messages)
 
     def add_receiver(self, receiver: Call) -> Call | None:
         """Returns the message that was waiting for it."""
-        return _match(receiver, self.messages, self.receivers)
+        channel = receiver.channel
+        if channel.startswith(ANY_SENDER):
+            channel = next((c for c in self.messages if _from_any_sender(c) == channel), channel)
+        return _match(receiver, channel, self.messages, self.receivers)
 
     def unfetched(self) -> Iterator[Call]:
         for messages in self.messages.values():
@@ -37,11 +45,17 @@ class Mailbox:
                 del self.receivers[receiver.channel]
 
 
-def _match(call: Call, theirs: dict[str, deque[Call]], ours: dict[str, deque[Call]]) -> Call | None:
-    if call.channel not in theirs:
+def _from_any_sender(channel: str) -> str:
+    return f"{ANY_SENDER}/{channel.partition('/')[2]}"
+
+
+def _match(
+    call: Call, channel: str, theirs: dict[str, deque[Call]], ours: dict[str, deque[Call]]
+) -> Call | None:
+    if channel not in theirs:
         ours.setdefault(call.channel, deque()).append(call)
         return None
-    queue = theirs[call.channel]
+    queue = theirs[channel]
     if len(queue) == 1:
-        del theirs[call.channel]
+        del theirs[channel]
     return queue.popleft()

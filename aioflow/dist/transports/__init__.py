@@ -1,1 +1,1 @@
-"""What moves the data: MPI for control messages and CPU tensors, NCCL for GPU tensors."""
+"""What moves the data: MPI or gloo for control messages and CPU tensors, NCCL for GPU tensors."""

@@ -1,4 +1,4 @@
-"""Collectives on CPU tensors: MPI moves the bytes between pairs of ranks, and NumPy combines them.
+"""Collectives on CPU tensors: a connection moves bytes between pairs of ranks; NumPy combines them.
 
 All-reduce is a reduce-scatter and then an all-gather: each rank reduces one chunk of the tensor, in
 pieces that stay in its cache, and sends the result to the others. This is faster than
@@ -16,9 +16,9 @@ from aioflow.devices import CPU
 from aioflow.devices.interface import Array, assign
 from aioflow.dist import arithmetic
 from aioflow.dist.call import Call, Steps
+from aioflow.dist.transports.interface import Connection
 
 INLINE_BYTES = 4096  # an input up to this size travels in its header
-_PIECE_BYTES = 512 << 10
 _ROUND_BYTES = 64 << 20  # bounds the messages that are posted at once
 _MAX_MESSAGE_BYTES = 1 << 30  # MPI libraries before version 4 count in 32 bits
 
@@ -26,21 +26,23 @@ _MAX_MESSAGE_BYTES = 1 << 30  # MPI libraries before version 4 count in 32 bits
 class Peers:
     """Sends to and receives from the other ranks of one call, by their position in its group."""
 
-    def __init__(self, call: Call, communicator: Any) -> None:
+    def __init__(self, call: Call, connection: Connection) -> None:
         self._call = call
-        self._communicator = communicator
+        self._connection = connection
+        self.piece_bytes = connection.piece_bytes
         size = call.group.size
         # Starting with the next rank avoids all ranks sending to the same one first.
         self.others = [(call.position + step) % size for step in range(1, size)]
 
     def send(self, to: int, array: Array, piece: int = _MAX_MESSAGE_BYTES) -> list[Any]:
         rank, tag = self._call.group.ranks[to], self._call.header.serial
-        return [self._communicator.Isend(part, rank, tag) for part in _pieces(array, piece)]
+        send, traffic = self._connection.send, self._call.traffic
+        return [send(traffic, part, rank, tag) for part in _pieces(array, piece)]
 
     def receive(self, source: int, array: Array) -> list[Any]:
         rank, tag = self._call.group.ranks[source], self._call.headers[source].serial
         parts = _pieces(array, _MAX_MESSAGE_BYTES)
-        return [self._communicator.Irecv(part, rank, tag) for part in parts]
+        return [self._connection.receive(self._call.traffic, part, rank, tag) for part in parts]
 
     def swap(self, outgoing: list[Array], incoming: list[Array]) -> list[Any]:
         requests = []
@@ -75,16 +77,18 @@ def prepare(call: Call, source: Array, target: Array) -> bytes | None:
     return None
 
 
-def exchange(call: Call, communicator: Any) -> Steps:
+def exchange(call: Call, connection: Connection) -> Steps:
     """Fill the call's result, now that every rank has arrived."""
-    if call.output is None or not call.output.size:
+    if call.header.rows is not None:
+        yield from _uneven(call, Peers(call, connection))
+    elif call.output is None or not call.output.size:
         return
-    if call.input is None:
+    elif call.input is None:
         dtype = call.source.array.dtype  # type: ignore[union-attr]
         inputs = [np.frombuffer(header.payload or b"", dtype) for header in call.headers]
         arithmetic.combine(call, inputs, call.output)
     else:
-        yield from _LARGE[call.name](call, Peers(call, communicator))
+        yield from _LARGE[call.name](call, Peers(call, connection))
     if call.target is not call.buffer:
         target = call.target.array  # type: ignore[union-attr]
         if not target.flags.c_contiguous:
@@ -110,9 +114,9 @@ def _reduce_scatter(call: Call, peers: Peers) -> Steps:
 
 def _reduce_own(call: Call, peers: Peers, chunks: list[Array], out: Array) -> Steps:
     """Send each rank its chunk, and reduce this rank's into `out`."""
-    own, length = chunks[call.position], _PIECE_BYTES // call.input.itemsize
+    own, length = chunks[call.position], peers.piece_bytes // call.input.itemsize
     # All at once: on one machine a receiver can then fetch them without waiting for this thread.
-    sends = [each for to in peers.others for each in peers.send(to, chunks[to], _PIECE_BYTES)]
+    sends = [each for to in peers.others for each in peers.send(to, chunks[to], peers.piece_bytes)]
     scratch = CPU._empty((len(peers.others), min(length, own.size)), own.dtype)
     for start in range(0, own.size, length):
         piece = own[start : start + length]
@@ -152,6 +156,26 @@ def _scatter_and_gather(call: Call, peers: Peers, outgoing: list[Array]) -> Step
     results = _split(call.output, call.group.size)
     requests = peers.swap(outgoing, results)
     results[call.position][...] = outgoing[call.position]
+    yield requests
+
+
+def _uneven(call: Call, peers: Peers) -> Steps:
+    """Parts of any length. A rank whose input came in its header sends nothing more."""
+    assert call.buffer is not None
+    shape, dtype = arithmetic.uneven_result(call)
+    if call.output is None:
+        call.buffer.fill(CPU._empty(shape, dtype))
+        call.output = call.buffer.array.reshape(-1)
+    own, requests = call.position, []
+    for to in peers.others if call.input is not None else ():
+        requests += peers.send(to, call.input[arithmetic.sent_span(call, own, to)])
+    for source, header in enumerate(call.headers):
+        result = call.output[arithmetic.received_span(call, source)]
+        if header.payload is not None or source == own:
+            whole = call.input if header.payload is None else np.frombuffer(header.payload, dtype)
+            result[...] = whole[arithmetic.sent_span(call, source, own)]
+        else:
+            requests += peers.receive(source, result)
     yield requests
 
 

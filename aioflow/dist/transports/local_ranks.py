@@ -38,7 +38,7 @@ class LocalRanks:
                 self._exits.register(descriptor, select.POLLIN)
 
     def dead(self) -> list[int]:
-        """The ranks whose process has ended. MPI itself would wait for them."""
+        """The ranks whose process has ended. The transport might wait for them."""
         return [self._ranks[descriptor] for descriptor, _ in self._exits.poll(0)]
 
     def migrate_to_own_core(self) -> None:

@@ -110,8 +110,18 @@ class NcclTransport:
         if call.ended:
             return
         if buffer is not None and buffer.array is None:
-            shape, dtype = arithmetic.result_of(call, *Signature(*first.signature).spec())
-            buffer.fill(call.device._empty(shape, dtype))
+            known = not call.is_uneven and arithmetic.result_of(
+                call, *Signature(*first.signature).spec()
+            )
+            buffer.fill(call.device._empty(*(known or arithmetic.uneven_result(call))))
+        if call.is_uneven:
+            spans = [
+                (arithmetic.sent_span(call, call.position, p), arithmetic.received_span(call, p))
+                for p in range(group.size)
+            ]
+            stream = stream_marker and stream_marker.value
+            self._communicators[group._id].exchange(source.array, target.array, spans, stream)
+            return
         self._communicators[group._id].run(
             call.name,
             source and source.array,

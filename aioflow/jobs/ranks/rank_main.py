@@ -12,7 +12,7 @@ from typing import Any
 
 from aioflow._platform import c_stdio, reaper
 from aioflow.dist.engine import lifecycle
-from aioflow.dist.transports import mpi
+from aioflow.dist.transports import connecting
 from aioflow.jobs.failure import Failure
 from aioflow.jobs.outcome import EXIT_FAILED, Outcome
 from aioflow.jobs.progress import set_display
@@ -81,7 +81,7 @@ def _main(settings: dict[str, Any]) -> int:
         overrides=settings["overrides"],
         trace=trace and traces.part(Path(trace), placement.rank),
     )
-    rank = Rank(placement, settings["launched_at"], mpi.connect, reporter.begin)
+    rank = Rank(placement, settings["launched_at"], connecting.connect, reporter.begin)
     return JobRun(request, reporter.report, rank=rank).execute()
 
 

@@ -32,9 +32,12 @@ def test_beside_mpi4py_children_and_blocking_mode(first):
     )
 
 
-def test_torchrun_is_refused():
-    done = run_python("af.dist.all_reduce(1).item()", env={"RANK": "0", "WORLD_SIZE": "2"})
-    assert done.returncode == 1 and "torchrun" in done.stderr and "aioflow run" in done.stderr
+def test_without_an_mpi_world_missing_torch_names_the_extra():
+    done = run_python(
+        "sys.modules['torch'] = None; print(af.dist.rank()); af.dist.all_reduce(1).item()",
+        env={"RANK": "1", "WORLD_SIZE": "2"},
+    )
+    assert (done.returncode, done.stdout) == (1, "1\n") and "the `torch` extra" in done.stderr
 
 
 def test_missing_mpi_names_the_extra():
