@@ -15,7 +15,33 @@ OPS = 50 if REHEARSAL else 5_000
 ELEMENTS = 1 << (14 if REHEARSAL else 27)
 BATCH_ELEMENTS = 1 << (14 if REHEARSAL else 22)
 BATCHES = 24
+_GRAPH_OPS = 50
 PASSES = 2 if REHEARSAL else 48  # enough compute for a batch to rival its copies
+
+
+def host_cost_of_gpu_ops() -> Iterator[Figure]:
+    """It needs no GPU. The time covers issuing, launching and retiring, on all threads."""
+    import _idle_cupy
+    import torch
+
+    add = _idle_cupy.install().add
+
+    def chain(step: Any) -> None:
+        total = step
+        for _ in range(OPS):
+            total = total + step
+
+    def aioflow() -> int:
+        before = add.calls
+        chain(ours)
+        af.synchronize()
+        return add.calls - before
+
+    ours, theirs = af.ones(16, dtype=af.float32, device="cuda"), torch.ones(16)
+    seconds = medians({"aioflow": aioflow, "PyTorch on the CPU": lambda: chain(theirs) or OPS})
+    yield against(
+        "host cost of a queued GPU add, on a CuPy that does nothing", seconds, 1.5, per=OPS
+    )
 
 
 def gpu_small_ops() -> Iterator[Figure]:
@@ -29,7 +55,22 @@ def gpu_small_ops() -> Iterator[Figure]:
 
     ours, theirs = af.ones(16, dtype=af.float32, device="cuda"), cupy.ones(16, "f4")
     seconds = medians({"aioflow": lambda: chain(ours).numpy(), "CuPy": lambda: chain(theirs).get()})
-    yield against("chain of 16-float adds on a GPU", seconds, 1.5, per=OPS)
+    yield against("chain of 16-float adds on a GPU", seconds, 1.2, per=OPS)
+
+    def short_chain(step: Any) -> Any:
+        total = step
+        for _ in range(_GRAPH_OPS):
+            total = total + step
+        return total
+
+    def repeated(function: Any, step: Any) -> float:
+        return float([function(step) for _ in range(OPS // _GRAPH_OPS)][-1][0])
+
+    graph = af.graph(short_chain)
+    seconds = medians(
+        {"aioflow": lambda: repeated(graph, ours), "CuPy": lambda: repeated(short_chain, theirs)}
+    )
+    yield against(f"the same as graphs of {_GRAPH_OPS} adds", seconds, 0.3, per=OPS)
 
 
 def gpu_large_ops() -> Iterator[Figure]:
@@ -89,4 +130,5 @@ def gpu_await() -> Iterator[Figure]:
     yield Figure("awaiting a finished kernel", detail, statistics.median(seconds) * 1e6, " µs", 150)
 
 
+BENCHMARKS = [host_cost_of_gpu_ops]
 GPU_BENCHMARKS = [gpu_small_ops, gpu_large_ops, gpu_pipeline, gpu_await]

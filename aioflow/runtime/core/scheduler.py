@@ -128,11 +128,11 @@ class Scheduler:
         if failure is not None:  # it stays in flight, for what it launched before it failed
             ran.failure = failure
             _spoil(ran, failure)
-        awaited = ran.waiters is not None or len(self.relief_waiters) > 0
+        awaited = ran.waiters is not None
         for later in ran.successors or ():
             self._follow_launches(later, worker)
             awaited = awaited or not _can_follow(later, ran)
-        if awaited:
+        if awaited or (len(self.relief_waiters) > 0 and _ends_a_batch(ran, worker)):
             launcher.hurry(ran)
         launcher.launched(ran)
 
@@ -397,6 +397,17 @@ class Scheduler:
                 if not later.writes or _is_download(later):
                     self._withdraw(later)
                     self._retire_released(None)
+
+
+def _ends_a_batch(ran: Node, worker: Worker | None) -> bool:
+    """Awaiting a launch costs more than making it, so a run of small ones is awaited as one."""
+    if worker is None or (worker.successor is None and ran.queue.ready == 0):
+        return True
+    for record in ran.writes:
+        if record.weight is not None:
+            return True
+    launches: int = ran.queue.launcher.launches
+    return launches % 128 == 0
 
 
 def _can_follow(later: Node, earlier: Node) -> bool:
