@@ -138,4 +138,5 @@ def _on_running_stream(device: torch.device, ready: Any) -> contextlib.AbstractC
     from aioflow.devices.cuda.launcher import running_launcher
 
     interop.wait_on_running_stream(ready)
-    return torch.cuda.stream(torch.cuda.ExternalStream(running_launcher().stream.ptr, device))  # type: ignore[no-untyped-call]
+    handle = running_launcher().lend_stream()  # torch's allocator records events on it later
+    return torch.cuda.stream(torch.cuda.ExternalStream(handle, device))  # type: ignore[no-untyped-call]

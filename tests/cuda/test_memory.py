@@ -77,6 +77,32 @@ def test_copies_overlap_a_kernel_that_is_still_running(hold):
     release()
 
 
+def test_no_more_is_pinned_than_is_counted_and_evicted_buffers_are_unpinned(simulator):
+    from aioflow.devices.cuda.transfers import staging
+
+    af.configure(cache_bytes=3 << 20)
+    for megabytes in (1.1, 2.1, 2.4, 4.2, 0.6):
+        af.ones(int(megabytes * 2**20), dtype=af.uint8).numpy()
+        af.synchronize()
+    af.ones(1).numpy()
+    af.synchronize()
+    assert 0 < simulator.counts.pinned_bytes <= staging.cached_bytes + staging.leased_bytes
+
+
+def test_a_stream_that_another_library_holds_outlives_a_reset(cupy):
+    from aioflow.devices.cuda.launcher import running_launcher
+
+    def lend():
+        return running_launcher().lend_stream()
+
+    handles = set()
+    for _ in range(3):
+        handles.add(af.submit(lend, stream=af.Stream("cuda")).result())
+        af.session().reset()
+        assert [cupy.cuda.runtime.streamQuery(each) for each in handles] == [0]
+    af.ones(1).device._lent_streams.clear()
+
+
 def test_pinned_buffers_are_pooled_and_never_reach_the_user(simulator):
     for step in range(20):
         value = (af.asarray(np.full(ELEMENTS, step)) + 1).numpy()

@@ -138,6 +138,7 @@ def test_a_forked_child_is_told_that_cuda_stayed_behind():
         import warnings
         warnings.simplefilter("ignore", DeprecationWarning)
         on_gpu = af.ones(100_000, device="cuda")
+        on_gpu @ on_gpu  # its thread now has a cuBLAS handle
         on_cpu = on_gpu.to_device("cpu")
         af.synchronize()
         if os.fork() == 0:

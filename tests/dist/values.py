@@ -234,3 +234,15 @@ async def each_awaiter_gets_its_own_value_as_of_the_await(rank, ranks):
     first += 5
     same(second, [float(ranks)] * 3)
     same(await total, [ranks + 1.0] * 3)
+
+
+async def a_nan_on_any_rank_wins_max_and_min(rank, size):
+    for dtype in (af.float16, af.float32, af.float64):
+        rows = np.array([[-1.5 - each, each - 0.5, 3, -np.inf] * size for each in range(size)])
+        rows[0, 2], rows[-1, -1] = np.nan, -np.nan
+        own = af.asarray(rows[rank], dtype=dtype)
+        for op in ("max", "min"):
+            expected = getattr(rows, op)(axis=0)
+            np.testing.assert_array_equal(await af.dist.all_reduce(own, op=op), expected)
+            share = await af.dist.reduce_scatter(own, op=op)
+            np.testing.assert_array_equal(share.ravel(), expected.reshape(size, -1)[rank])

@@ -13,6 +13,7 @@ from tests.tensor.standard import CALLS, Draw
 from tests.tensor.test_standard import BLOCKING, REFUSALS, converted, find, parts
 
 COMPARED = int(os.environ.get("AIOFLOW_TEST_CALLS", "1"))
+PARTS = 6  # a GPU takes 0.25 s to compile each of 300 kernels, and a test has a time limit
 NEEDING_VALUES = set(BLOCKING)
 BEYOND_THE_STANDARD = {
     "einsum": lambda x: af.einsum("ij,kj->ik", x, x) + af.einsum("ij->", x),
@@ -43,9 +44,10 @@ def assert_same(found, expected, label):
             np.testing.assert_array_equal(one, other, label, strict=True)
 
 
-def test_the_standard(backend):
+@pytest.mark.parametrize("part", range(PARTS))
+def test_the_standard(backend, part):
     warnings.simplefilter("ignore")
-    for name in sorted(CALLS.keys() - NEEDING_VALUES):
+    for name in sorted(CALLS.keys() - NEEDING_VALUES)[part::PARTS]:
         source, compared = random.Random(name + backend), 0
         while compared < COMPARED:
             call = CALLS[name](Draw(source, special=True))

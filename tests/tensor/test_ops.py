@@ -42,10 +42,10 @@ def test_elementwise_functions_agree_with_numpy(name):
         check(getattr(af, name), theirs, *arrays[: getattr(theirs, "nin", 1)])
 
 
-def test_types_promote_as_numpys_do():
-    for left in DTYPES:
-        for right in [*[sample(2, dtype) for dtype in DTYPES], True, 2, 2.5, 1j, np.float64(2)]:
-            check(operator.mul, operator.mul, sample(2, left), right)
+@pytest.mark.parametrize("left", DTYPES)
+def test_types_promote_as_numpys_do(left):
+    for right in [*[sample(2, dtype) for dtype in DTYPES], True, 2, 2.5, 1j, np.float64(2)]:
+        check(operator.mul, operator.mul, sample(2, left), right)
 
 
 @pytest.mark.parametrize("name", [*OPERATORS.split(), "lt", "le", "gt", "ge", "eq", "ne"])

@@ -27,6 +27,7 @@ REFUSALS = (ArithmeticError, IndexError, TypeError, ValueError)
 SHAPED_BY_DATA = ("nonzero", "unique", "repeat", "Tensor.__getitem__")
 BLOCKING = tuple(f"Tensor.__{name}__" for name in ("bool", "complex", "float", "index", "int"))
 NEEDING_A_SHAPE = ("unstack", "Tensor.shape", "Tensor.size")
+DECOMPOSITIONS = ("linalg.eig", "linalg.eigh", "linalg.eigvals", "linalg.svd")
 # On a GPU it is `floor(x / y)`, whose special values the standard allows as well as NumPy's.
 FLOORED = ("floor_divide", "floordiv__")
 
@@ -83,6 +84,40 @@ def cases(name, special):
     raise AssertionError(f"only {results} valid calls of {name} were drawn")
 
 
+def with_hermitian_input(name, call, expected):
+    """On a GPU, only the spectrum of a real signal has a defined inverse."""
+    if name not in ("fft.hfft", "fft.irfft", "fft.irfftn") or isinstance(expected, list):
+        return call, expected
+    (x,), options = call
+    axis = options.get("axes", [options.get("axis", -1)])[-1]
+    x = x.copy()
+    np.moveaxis(x, axis, 0)[:: max(expected.shape[axis] // 2, 1)] = (
+        0  # frequency 0, and the highest
+    )
+    return ([x], options), outcome(strict, name, ([x], options), strict.asarray)
+
+
+def check_decomposition(name, result, expected):
+    """cuSOLVER chooses signs, phases and the order of `eig`, so compare what those cancel in."""
+    ours = [each.numpy() for each in parts(result)]
+    theirs = [np.asarray(each) for each in parts(expected)]
+    assert [(x.shape, x.dtype) for x in ours] == [(x.shape, x.dtype) for x in theirs]
+    if name == "linalg.svd":
+        k = ours[1].shape[-1]
+        found, wanted = (
+            u[..., :k] * s[..., None, :] @ vh[..., :k, :] for u, s, vh in (ours, theirs)
+        )
+    elif name == "linalg.eigvals":  # sums of powers determine them, in any order
+        powers = np.arange(1, ours[0].shape[-1] + 1)
+        found, wanted = ((x[..., None] ** powers).sum(-2) for (x,) in (ours, theirs))
+    else:
+        found, wanted = (v * w[..., None, :] @ np.linalg.inv(v) for w, v in (ours, theirs))
+    limit = np.sqrt(np.finfo(found.dtype).eps)
+    np.testing.assert_allclose(found, wanted, atol=limit * abs(wanted).max(initial=1), rtol=0)
+    if name in ("linalg.svd", "linalg.eigh"):
+        check_array(name, *[each[name == "linalg.svd"] for each in (ours, theirs)])
+
+
 def parts(result):
     if dataclasses.is_dataclass(result):
         return list(dataclasses.astuple(result))
@@ -97,8 +132,18 @@ def check_known_at_issue(name, result, expected):
                 assert ours._spec.shape == theirs.shape
 
 
-def check_values(name, result, expected):
+def check_values(name, result, expected, device):
     assert getattr(result, "_fields", None) == getattr(expected, "_fields", None)
+    if device != "cpu" and name in DECOMPOSITIONS:
+        check_decomposition(name, result, expected)
+        return
+    if device != "cpu" and name == "nextafter":  # a GPU flushes float32 subnormals, or some of them
+        least = np.finfo(np.float32).smallest_normal
+        ours, theirs = (
+            np.where(abs(x) < least, 0, x) for x in (result.numpy(), np.asarray(expected))
+        )
+        check_array(name, ours, theirs)
+        return
     if name == "unique_inverse":  # which NaN stands for which is not specified
         result, expected = ((x[0], x[0][x[1]]) for x in (result, expected))
     for ours, theirs in zip(parts(result), parts(expected), strict=True):
@@ -178,6 +223,8 @@ def hide_lengths(value):
 @pytest.mark.parametrize("aioflow_device", ONE_OF_EACH_KIND, indirect=True)
 def test_agrees_with_array_api_strict(name, aioflow_device):
     drawn = cases(name, special=aioflow_device == "cpu" or not name.endswith(FLOORED))
+    if aioflow_device != "cpu":
+        drawn = [with_hermitian_input(name, *each) for each in drawn]
     function = find(af, name)
     states = ["ready", "pending", "unsized"]
     for state in states[: 1 if name in BLOCKING else 2 if name in NEEDING_A_SHAPE else 3]:
@@ -200,7 +247,7 @@ def test_agrees_with_array_api_strict(name, aioflow_device):
                         check_refused(name, result, expected, aioflow_device)
                     else:
                         assert not isinstance(result, Exception), result
-                        check_values(name, result, expected)
+                        check_values(name, result, expected, aioflow_device)
             except Exception as error:
                 error.add_note(f"with {state} inputs: {locals().get('call')}")
                 raise

@@ -1,4 +1,4 @@
-"""One GPU: its streams, its memory, and where CuPy differs from NumPy."""
+"""One GPU: its streams, its memory, and how ops run on it."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 import cupy
+import numpy as np
 
 from aioflow._platform import HelperThread, never_free
-from aioflow.devices.cuda import capture, faults, transfers
+from aioflow.devices.cuda import capture, faults, namespace, transfers
 from aioflow.devices.cuda.discovery import thread_gpu_index
 from aioflow.devices.cuda.launcher import CudaLauncher
-from aioflow.devices.interface import Array, Device, DType, Shape
+from aioflow.devices.interface import Array, Device, DType, Shape, assign, reduce
 from aioflow.runtime import Failure, RunQueue, hooks, new_queue, retry_allocation
 
 Result = TypeVar("Result")
@@ -23,7 +24,7 @@ Result = TypeVar("Result")
 class Gpu(Device):
     """Constructing one makes no CUDA call: the context is created on a stream's thread."""
 
-    _xp = cupy
+    _xp = namespace
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -33,6 +34,8 @@ class Gpu(Device):
         self._has_context = False
         # CuPy caches free memory per stream, so streams are reused, or their caches would be lost.
         self._spare_streams: list[Any] = []
+        # Another library may go on using these, so a reset keeps them as spares.
+        self._lent_streams: dict[int, Any] = {}
         self._dlpack_stream: Any = None
         self._waiting_queues: list[RunQueue] = []
         self._new_launcher = partial(CudaLauncher, self)
@@ -102,8 +105,18 @@ class Gpu(Device):
         if isinstance(function, cupy.ufunc):
             # The dtype of `out` follows NumPy's rules and has been checked; CuPy's loop may differ.
             function(*inputs, out=out, casting="unsafe")
+        elif function is assign and _has_negative_zero(inputs[0]) and out.dtype.kind not in "biu":
+            cupy.copyto(out, inputs[0], casting="unsafe")  # assigning a zero is a memset
         else:  # assignment can be a plain memcpy, which must not overlap
             function(*[_copy_if_overlapping(out, each) for each in inputs], out=out)
+
+    def _reduce(self, name: str, x: Array, axes: Shape, out: Array, **options: Any) -> None:
+        if out.dtype == np.float16:  # CuPy would accumulate in it, so that ones add up to 2048
+            if name in ("sum", "prod"):
+                x, options = x.astype(np.float16, copy=False), {"dtype": np.float32}
+            elif name in ("var", "std"):
+                x = x.astype(np.float32)
+        out[...] = reduce(name, x, axes, **options)
 
     def _scatter(self, out: Array, key: tuple[Any, ...], value: Any) -> None:
         out[tuple(_copy_if_overlapping(out, item) for item in key)] = _copy_if_overlapping(
@@ -159,7 +172,9 @@ class Gpu(Device):
         def release() -> None:
             cupy.get_default_memory_pool().free_all_blocks()
             transfers.release_staging()
-            self._spare_streams.clear()
+            self._spare_streams[:] = [
+                each for each in self._spare_streams if each.ptr in self._lent_streams
+            ]
             self._dlpack_stream = None
 
         try:
@@ -173,6 +188,13 @@ class Gpu(Device):
         self._forked = True
         # Their destructors would call into the parent's context.
         never_free(self, cupy.get_default_memory_pool(), transfers.staging)
+
+
+def _has_negative_zero(value: Any) -> bool:
+    if isinstance(value, cupy.ndarray) or value != 0:
+        return False
+    number = complex(value)
+    return min(math.copysign(1, number.real), math.copysign(1, number.imag)) < 0
 
 
 def _copy_if_overlapping(out: Array, value: Any) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import os
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -31,6 +33,8 @@ CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverEr
 # Uncorrectable ECC, illegal address, launch timeout, assert, stack, instruction, alignment,
 # address space, program counter, launch failure.
 _STICKY = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
+# CuPy's modules whose objects call into their context when freed, and print an error if it is gone.
+_OWNERS = frozenset(f"cupy.cuda.{each}" for each in ("cufft", "device", "function", "graph"))
 _MOST_LISTED = 20
 _RETRY_PERIOD = 0.01
 
@@ -74,10 +78,19 @@ def _mark_lost(gpu: Gpu, cause: BaseException) -> None:
     never_free(  # their destructors would call into a dead context
         gpu, launchers, cupy.get_default_memory_pool(), cupy.get_default_pinned_memory_pool()
     )
+    never_free(_context_resources())
     for launcher in launchers:
         complete_launches(launcher, launcher.launches, failure)
     for each in ours:
         fail_unstarted(each, failure)
+
+
+def _context_resources() -> list[object]:
+    """Loaded kernels, cuBLAS handles and FFT plans. CuPy caches them out of reach, and drops them
+    at exit or when their thread ends, so they are found through the garbage collector."""
+    everything = gc.get_objects()
+    types = {each for each in set(map(type, everything)) if str(each.__module__) in _OWNERS}
+    return [each for each in everything if type(each) in types]
 
 
 def _report(gpu: Gpu, cause: BaseException, suspects: list[Node]) -> str:
@@ -96,3 +109,12 @@ def _report(gpu: Gpu, cause: BaseException, suspects: list[Node]) -> str:
     if len(suspects) > 1:
         lines.append("Run with AIOFLOW_BLOCKING=1 to find the exact one.")
     return "\n".join(lines)
+
+
+# A child drops other threads' handles before any hook of its own runs, so the parent finds them.
+_held_across_fork: list[object] = []
+os.register_at_fork(
+    before=lambda: _held_across_fork.extend(_context_resources()),
+    after_in_parent=_held_across_fork.clear,
+    after_in_child=lambda: never_free(*_held_across_fork),
+)

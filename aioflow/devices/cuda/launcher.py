@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 import threading
+from functools import partial
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -116,7 +117,8 @@ class CudaLauncher(Launcher):
             if record.weight is not None and not record.weight.nbytes:
                 record.weight.home = self
         if nvtx.available:
-            nvtx.RangePush(instruction.name.encode("ascii", "replace").decode())
+            name = instruction.name
+            nvtx.RangePush(name if name.isascii() else name.encode("ascii", "replace").decode())
         try:
             if hooks.device_tracer is not None:
                 return self._call_timed(instruction)
@@ -145,6 +147,12 @@ class CudaLauncher(Launcher):
         """Keep these alive until the running instruction is complete."""
         assert self._current is not None
         self._kept.setdefault(self._current, []).extend(objects)
+
+    def lend_stream(self) -> int:
+        """The CUDA stream's handle, for a library that may hold it for the life of the process."""
+        handle: int = self.stream.ptr
+        self.gpu._lent_streams[handle] = self.stream
+        return handle
 
     def explain(self, instruction: Node, error: BaseException) -> Failure | None:
         return faults.mark_lost(self.gpu, error) if faults.is_sticky(error) else None
@@ -180,8 +188,11 @@ class CudaLauncher(Launcher):
             self._next_check = launches + _FENCE_PERIOD
             fences.covering(launches, launches)
             self._completed(fences.query_completed())
-        if instruction.predecessors is not None or instruction.nest is not None:
-            for other, launch in locked(lambda: self._foreign_launches(instruction)):
+        foreign = instruction.nest is not None
+        for earlier in tuple(instruction.predecessors or ()):  # a copy, to look without the lock
+            foreign = foreign or earlier.queue is not instruction.queue
+        if foreign:
+            for other, launch in locked(partial(self._foreign_launches, instruction)):
                 self._wait_for(other, launch)
 
     def _foreign_launches(self, instruction: Node) -> list[tuple[Any, int | None]]:

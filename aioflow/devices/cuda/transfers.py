@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections import deque
+from typing import Any
 
 import cupy
 import numpy as np
 
+from aioflow._platform import never_free
 from aioflow.devices.block_cache import BlockCache, block_size
 from aioflow.devices.cuda.launcher import running_launcher
 from aioflow.devices.interface import Array, DType, Shape
@@ -15,6 +18,22 @@ from aioflow.runtime import HEAVY_BYTES, retry_allocation
 _MEMORY_ALLOCATION = 2
 
 staging = BlockCache()
+# Unpinning waits for the device, so it is left to a stream's thread. Any thread may append.
+evicted: deque[Any] = deque()
+never_free(evicted)  # what is left at exit may belong to a context that has faulted
+
+
+class _PinnedBlock:
+    """Not from CuPy's pinned pool, which rounds up to a power of two and keeps what we evict."""
+
+    _memory: Any = None
+
+    def __init__(self, size: int) -> None:
+        self._memory = cupy.cuda.PinnedMemory(size, cupy.cuda.runtime.hostAllocPortable)
+        self.ptr: int = self._memory.ptr
+
+    def __del__(self, evicted: deque[Any] = evicted) -> None:  # globals may be gone at exit
+        evicted.append(self._memory)
 
 
 def upload(host: Array, out: Array) -> Array:
@@ -55,10 +74,12 @@ def cached_staging(shape: Shape, dtype: DType) -> Array:
 
 def release_staging() -> None:
     staging.shrink_to()
-    cupy.get_default_pinned_memory_pool().free_all_blocks()
+    evicted.clear()
+    cupy.get_default_pinned_memory_pool().free_all_blocks()  # `cupy.asarray` uses it
 
 
 def _pinned(shape: Shape, dtype: DType) -> Array:
+    evicted.clear()
     nbytes = math.prod(shape) * dtype.itemsize
     if not nbytes:
         return np.empty(shape, dtype)
@@ -79,8 +100,9 @@ def _pinned(shape: Shape, dtype: DType) -> Array:
 
 
 def _pin(size: int) -> Array:
+    evicted.clear()  # a retry follows an eviction
     try:
-        return cupy.cuda.alloc_pinned_memory(size)
+        return _PinnedBlock(size)
     except cupy.cuda.runtime.CUDARuntimeError as error:
         if error.status == _MEMORY_ALLOCATION:
             raise MemoryError from error

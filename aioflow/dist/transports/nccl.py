@@ -95,6 +95,7 @@ class NcclTransport:
         while self._communicators:
             communicator = self._communicators.popitem()[1]
             communicator.destroy() if orderly else communicator.abort()
+            communicator.join()
 
     def _launch(
         self, call: Call, source: Any, buffer: Any, target: Any, stream_marker: Any
@@ -107,6 +108,8 @@ class NcclTransport:
             self._communicators[group._id] = nccl.Communicator(
                 first.payload, group.size, call.position
             )
+            if call.ended:  # `abandon` may have come too early to find it
+                self._communicators[group._id].abort()
         if call.ended:
             return
         if buffer is not None and buffer.array is None:
@@ -114,22 +117,22 @@ class NcclTransport:
                 call, *Signature(*first.signature).spec()
             )
             buffer.fill(call.device._empty(*(known or arithmetic.uneven_result(call))))
-        if call.is_uneven:
-            spans = [
-                (arithmetic.sent_span(call, call.position, p), arithmetic.received_span(call, p))
-                for p in range(group.size)
-            ]
-            stream = stream_marker and stream_marker.value
-            self._communicators[group._id].exchange(source.array, target.array, spans, stream)
-            return
-        self._communicators[group._id].run(
-            call.name,
-            source and source.array,
-            target and target.array,
-            reduction=call.reduction,
-            root=call.root,
-            stream=stream_marker and stream_marker.value,
-        )
+        communicator, stream = self._communicators[group._id], stream_marker and stream_marker.value
+        arrays = source and source.array, target and target.array
+        try:
+            if call.is_uneven:
+                sent, received = arithmetic.sent_span, arithmetic.received_span
+                spans = [
+                    (sent(call, call.position, p), received(call, p)) for p in range(group.size)
+                ]
+                communicator.exchange(*arrays, spans, stream)
+            else:
+                communicator.run(
+                    call.name, *arrays, reduction=call.reduction, root=call.root, stream=stream
+                )
+        except RuntimeError:
+            if not call.ended:  # or else this comes of the abort, and the call has the real cause
+                raise
 
 
 def _call_id(call: Call) -> CallId:

@@ -34,12 +34,15 @@ _ANY = {name: f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()} | {
     "where": "{0} ? {1} : {2}",
 }
 _BITS = _ANY | {"bitwise_and": "{0} & {1}", "bitwise_or": "{0} | {1}", "bitwise_xor": "{0} ^ {1}"}
-_INTEGERS = _BITS | {"bitwise_invert": "~{0}"}
+# NVRTC optimises as if signed arithmetic never overflowed, so these get unsigned operands.
+_WRAPPING = {name: _ANY[name] for name in ("add", "subtract", "multiply", "negative")}
+_WRAPPING["abs"] = "{x} < 0 ? -{0} : {0}"
+_INTEGERS = _BITS | {"abs": _WRAPPING["abs"], "bitwise_invert": "~{0}"}
 # By the dtype's kind of the last argument.
 _TEMPLATES = {
     "b": _BITS | {"abs": "{0}", "bitwise_invert": "!{0}"},
-    "u": _INTEGERS | {"abs": "{0}"},
-    "i": _INTEGERS | {"abs": "{0} < 0 ? -{0} : {0}"},
+    "u": _INTEGERS,
+    "i": _INTEGERS,
     "f": _ANY
     | {name: f"{name}({{0}})" for name in _FUNCTIONS.split()}
     | {name: f"{name}({{0}}, {{1}})" for name in ("atan2", "copysign", "hypot", "nextafter", "pow")}
@@ -217,7 +220,7 @@ class KernelSource:
 
     def _accumulate(self, reduction: Expr, term: str) -> None:
         name = self._names[reduction]
-        self._lines.append(f"{name} = {_ANY[reduction.detail].format(name, term)};")
+        self._lines.append(f"{name} = {_apply(reduction.detail, reduction, name, term)};")
 
     def _compute(self, values: Iterable[Expr]) -> None:
         for value in values:
@@ -233,7 +236,7 @@ class KernelSource:
                     f"(float){self._names[each]}" if is_half(each.dtype) else self._names[each]
                     for each in value.args
                 ]
-                text = _TEMPLATES[kind_of(value.args[-1].dtype)][value.op].format(*names)
+                text = _apply(value.op, value, *names)
             self._declare(value, text)
 
     def _declare(self, value: Expr, text: str) -> None:
@@ -247,6 +250,17 @@ class KernelSource:
         schedule = self._schedule
         array, start = schedule.slots.index(access.slot), schedule.accesses.index(access)
         return f"p{array}[at{start} + {_offset_expression('inner', schedule.inner, access)}]"
+
+
+def _apply(op: str, value: Expr, *names: str) -> str:
+    """The expression for `op` on these variables, which hold arguments of `value`."""
+    kind = kind_of(value.args[-1].dtype)
+    if op == "cast" and kind == "f" and value.dtype.kind == "u":
+        return f"{names[0]} > 0 ? {names[0]} : 0"  # as eager code gives; C leaves it undefined
+    if op in _WRAPPING and value.dtype.kind in "iu":
+        unsigned = "unsigned long long" if value.dtype.itemsize == 8 else "unsigned"
+        return _WRAPPING[op].format(*[f"({unsigned}){each}" for each in names], x=names[0])
+    return (_ANY if value.op == "reduce" else _TEMPLATES[kind])[op].format(*names)
 
 
 def _offset_expression(index: str, axes: Sequence[Axis], access: Access) -> str:

@@ -232,8 +232,8 @@ def _pad(device: Device, out: Array, x: Array, *, widths: Pairs, mode: str, valu
     inner = [slice(before, before + n) for (before, _), n in zip(widths, x.shape, strict=True)]
     device._map(assign, (x,), out[(*inner, ...)])
     for axis, (first, last) in enumerate(_for_each_axis(values, x.ndim)):
-        out[shapes.along(axis, x.ndim, slice(inner[axis].start))] = first
-        out[shapes.along(axis, x.ndim, slice(inner[axis].stop, None))] = last
+        device._map(assign, (first,), out[shapes.along(axis, x.ndim, slice(inner[axis].start))])
+        device._map(assign, (last,), out[shapes.along(axis, x.ndim, slice(inner[axis].stop, None))])
 
 
 def _matrices(shape: Shape, *, k: int) -> Shape:

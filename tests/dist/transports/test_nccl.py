@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.dist.ranks import assert_all_pass
+from tests.dist.ranks import assert_all_pass, on_ranks
 from tests.support import REAL_GPU
 
 pytestmark = pytest.mark.skipif(REAL_GPU, reason="needs the simulator")
@@ -64,3 +64,42 @@ def test_streams_and_refusals():
         assert af.dist.all_reduce(t).numpy()[0] == 2
         """,
     )
+
+
+@pytest.mark.parametrize("where", ["connecting", "launching"])
+def test_a_rank_stuck_inside_nccl_fails_and_exits_without_aborting_under_the_call(where):
+    done = on_ranks(
+        2,
+        """
+        import cupy
+        from cupy.cuda import nccl
+        from aioflow.devices.cuda import nccl as ours
+        ours._RETURN_TIMEOUT = 0.1
+        mark = os.path.join(os.environ["TMPDIR"], "stuck")
+        def lose_the_peer(*_):
+            if rank == 1:
+                while not os.path.exists(mark):
+                    time.sleep(0.01)
+                os._exit(0)
+            open(mark, "w").close()
+            threading.Event().wait()
+        t = af.ones(3, device=f"cuda:{rank}")
+        if sys.argv[1] == "connecting":
+            nccl.NcclCommunicator._gather = lose_the_peer
+        else:
+            af.dist.all_reduce(t).numpy()
+            nccl.before_launch = lose_the_peer
+        try:
+            af.dist.all_reduce(t).numpy()
+        except af.CollectiveError:
+            try:
+                af.synchronize()
+            except af.DeviceError as error:
+                print(error)
+            print("failed", cupy.simulator.races, flush=True)
+        """,
+        where,
+        survivors=True,
+    )
+    assert "failed []" in done.stdout, done.stderr
+    assert ("never returned" in done.stdout) == (where == "launching")

@@ -25,7 +25,7 @@ counts
     launches, copies (neither counts what is captured), captures, graph_launches, graphs_alive,
     event_records, events_created, event_waits, host_waits (a Counter, by thread
     name), device_syncs, spinning_waits (on events made without `block=True`), pinned_allocations,
-    streams_alive and calls_after_fault (destructors included).
+    pinned_bytes, streams_alive and calls_after_fault (destructors included).
 nvtx_ranges
     The names of the ranges that have been pushed and popped.
 
@@ -34,8 +34,9 @@ SIMULATED_DRIVER=missing (status 35).
 
 Where it is inexact: a gather or scatter counts as touching its whole array; the host's reads of
 pinned memory go unseen, and only give stale values; there is no peer access; a GPU that waits for
-unfinished work of a faulted one faults too; rounding and out-of-range casts are NumPy's; an event
-recorded or awaited on a capturing stream invalidates the capture instead of forking it.
+unfinished work of a faulted one faults too; rounding is NumPy's, as are out-of-range casts other
+than of negative floats to unsigned types; only ufuncs flush subnormals; an event recorded or
+awaited on a capturing stream invalidates the capture instead of forking it.
 """
 
 # ruff: noqa: F401

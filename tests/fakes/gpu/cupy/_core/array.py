@@ -156,6 +156,8 @@ class ndarray:
     def fill(self, value):
         if not isinstance(value, ndarray):
             value = np.asarray(value, self.dtype)
+            if not value.shape and value == 0 and self.flags.c_contiguous:
+                value = np.zeros_like(value)  # a memset, which loses the sign of -0.0
         if value.shape != ():
             raise ValueError("non-scalar array cannot be used for fill")
         _core.elementwise.copy(value[()], self)

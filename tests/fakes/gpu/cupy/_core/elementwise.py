@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 
 from .._machine.machine import launch_kernel
+from ..cuda import function as function_module
 from ..cuda import runtime
 from . import interchange
 from .array import ndarray
@@ -62,9 +63,13 @@ def launch(name, function, inputs, out):
     def run():
         result = np.asarray(function(*arguments))
         drops_imaginary = result.dtype.kind == "c" and target.dtype.kind not in "bc"
-        np.copyto(target, result.real if drops_imaginary else result, "unsafe")
+        result = result.real if drops_imaginary else result
+        if result.dtype.kind == "f" and target.dtype.kind == "u":
+            result = np.fmax(result, 0)  # the conversion saturates
+        np.copyto(target, result, "unsafe")
 
     if out.size:
+        function_module._load(name)
         launch_kernel(name, run, regions(inputs), regions([out]))
     return out
 

@@ -12,7 +12,7 @@ from .._host.program import Program
 from .._machine import errors
 from .._machine.blocks import Region
 from .._machine.machine import launch_kernel, machine
-from ..cuda import runtime
+from ..cuda import function, runtime
 from . import elementwise
 from .array import ndarray
 
@@ -29,6 +29,7 @@ class RawKernel:
 
     def compile(self, log_stream=None):
         runtime.getDevice()
+        function._load(self.name)
         if self.name not in bodies and self._program is None:
             self._program = Program(self.code, self.name)
 

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ..cuda import get_current_stream
+from ..cuda import device, get_current_stream
 from . import elementwise
 from .array import require_array
 
@@ -27,8 +27,21 @@ def reduce(name, array, axis, out, keepdims, **options):
     dtype = function(np.ones((1,) * array.ndim, array.dtype), **no_ddof).dtype
     if name in ("mean", "var", "std") and count <= max(0, options.get("ddof", 0)):
         function = _not_a_number  # with no warning, and also where NumPy gives infinity
+    elif dtype == np.float16 and count and name in ("sum", "prod", "var", "std"):
+        function = partial(_in_half_precision, name, tuple(axes), shape, options.get("ddof", 0))
     out = elementwise.output(out, shape, dtype, "unsafe")
     return elementwise.launch(f"cupy_{name}", function, (array,), out)
+
+
+def _in_half_precision(name, axes, shape, ddof, x):
+    """CUB's sums and products, and CuPy's variance, round to float16 after every step."""
+    if name in ("var", "std"):
+        x = np.square(x - x.mean(axes, keepdims=True))
+    rows = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*shape, -1).astype(np.float16)
+    total = (np.multiply if name == "prod" else np.add).accumulate(rows, -1)[..., -1]
+    if name in ("var", "std"):
+        total = total.astype(np.float32) / (rows.shape[-1] - ddof)
+    return np.sqrt(total) if name == "std" else total
 
 
 def _not_a_number(_):
@@ -65,4 +78,5 @@ def matmul(x1, x2, /, out=None):
     if isinstance(out, tuple):
         (out,) = out
     out = elementwise.output(out, shape, np.promote_types(left.dtype, right.dtype), "same_kind")
+    device.get_cublas_handle()
     return elementwise.launch("matmul", np.matmul, (left, right), out)

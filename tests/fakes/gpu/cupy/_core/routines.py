@@ -56,14 +56,39 @@ def take_along_axis(a, indices, axis):
     return a[(*grid[:axis], indices, *grid[axis + 1 :])]
 
 
+def convolve(a, v, mode="full"):
+    """Floats always go through an FFT, which spreads one NaN or infinity over every output."""
+    result = np.convolve(a, v, mode)
+    spoiled = {a.dtype.kind, v.dtype.kind} <= set("fc") and not np.isfinite(result).all()
+    return np.full_like(result, np.nan) if spoiled else result
+
+
+def _as_compared_in_c(first, second):
+    """These kernels leave mixed types to C, where `int` gives way to `unsigned` and to `float`."""
+    if {first.dtype.kind, second.dtype.kind} <= set("iuf"):
+        ranks = np.dtype("i4"), first.dtype, second.dtype
+        common = max(ranks, key=lambda each: (each.kind == "f", each.itemsize, each.kind == "u"))
+        common = np.float32 if common == np.float16 else common
+        return first.astype(common), second.astype(common)
+    return first, second
+
+
+def searchsorted(a, v, side="left"):
+    return np.searchsorted(*_as_compared_in_c(a, v), side)
+
+
+def isin(element, test_elements, invert=False):
+    return np.isin(*_as_compared_in_c(element, test_elements), invert=invert)
+
+
 BY_NAME = {
     **{
         name: deferred(getattr(np, name))
         for name in ("cumprod", "cumsum", "pad", "round", "tril", "triu")
     },
     **{
-        name: deferred(getattr(np, name), 2)
-        for name in ("convolve", "cross", "isclose", "isin", "searchsorted")
+        function.__name__: deferred(function, 2)
+        for function in (convolve, np.cross, np.isclose, isin, searchsorted)
     },
     "interp": deferred(np.interp, 3),
     "sort": _sorting(np.sort),

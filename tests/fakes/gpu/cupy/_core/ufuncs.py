@@ -14,6 +14,7 @@ _NAMES = """
     nextafter not_equal positive power reciprocal remainder right_shift rint sign signbit sin sinh
     sqrt square subtract tan tanh trunc abs conj mod true_divide
 """
+_LEAST_NORMAL = np.finfo(np.float32).smallest_normal
 
 
 class ufunc:
@@ -95,8 +96,22 @@ _UNLIKE_NUMPY = {
 }
 
 
+def _flushed(x):
+    if getattr(x, "dtype", None) != np.float32:
+        return x
+    return np.where(abs(x) < _LEAST_NORMAL, np.copysign(np.float32(0), x), x)
+
+
+def _flushing(function, *inputs):
+    """CuPy compiles with `-ftz=true`: float32 subnormals count as zero, going in and coming out."""
+    return _flushed(function(*map(_flushed, inputs)))
+
+
 def _modelled(original):
-    return ufunc(original.__name__, original.nin, _UNLIKE_NUMPY.get(original, original))
+    function = _UNLIKE_NUMPY.get(original, original)
+    if original not in (np.positive, np.conjugate, np.copysign):  # these only move bits
+        function = partial(_flushing, function)
+    return ufunc(original.__name__, original.nin, function)
 
 
 BY_NAME = {name: _modelled(getattr(np, name)) for name in _NAMES.split()}

@@ -12,8 +12,9 @@ from pathlib import Path
 _HERE = Path(__file__).parent
 _COMPILE = ["c++", "-c", "-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-w"]
 _FOR_KERNELS = [
-    *("-O1", "-nostdinc", "-fwrapv", "-ffp-contract=off", "-fno-math-errno"),
+    *("-O1", "-nostdinc", "-ffp-contract=off", "-fno-math-errno"),
     *("-fno-threadsafe-statics", "-fsanitize=thread,bounds,integer-divide-by-zero"),
+    "-fsanitize=signed-integer-overflow",  # NVRTC optimises as if there were none
     *("-include", str(_HERE / "cuda.h"), "-xc++", "-"),
 ]
 _LINK = ["cc", "-shared", "-Wl,-z,defs"]

@@ -163,6 +163,10 @@ void __tsan_init() {}
 void __tsan_func_entry(void*) {}
 void __tsan_func_exit() {}
 void __ubsan_handle_out_of_bounds(void*, long index) { fail("index %ld is out of bounds", index); }
+void __ubsan_handle_add_overflow(void*, void*, void*) { fail("%s", "signed overflow in +"); }
+void __ubsan_handle_sub_overflow(void*, void*, void*) { fail("%s", "signed overflow in -"); }
+void __ubsan_handle_mul_overflow(void*, void*, void*) { fail("%s", "signed overflow in *"); }
+void __ubsan_handle_negate_overflow(void*, void*) { fail("%s", "signed overflow in -"); }
 void __ubsan_handle_divrem_overflow(void*, void*, void*) { fail("%s", "integer division by zero"); }
 }
 

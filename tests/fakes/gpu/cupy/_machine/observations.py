@@ -26,6 +26,7 @@ class Counts:
         self.device_syncs = 0
         self.spinning_waits = 0
         self.pinned_allocations = 0
+        self.pinned_bytes = 0
         self.streams_alive = 0
         self.calls_after_fault = 0
 

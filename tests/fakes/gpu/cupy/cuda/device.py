@@ -1,4 +1,7 @@
+import threading
+
 from . import runtime
+from .function import _Resource
 
 
 def get_device_id():
@@ -50,3 +53,16 @@ class Device:
     @property
     def pci_bus_id(self):
         return runtime.deviceGetPCIBusId(self.id)
+
+
+class Handle(_Resource):
+    """Of cuBLAS. Each thread has its own, which ends with the thread, or at a fork."""
+
+
+_handles = threading.local()
+
+
+def get_cublas_handle():
+    if not hasattr(_handles, "cublas"):
+        _handles.cublas = Handle()
+    return id(_handles.cublas)

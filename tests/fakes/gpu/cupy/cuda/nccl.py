@@ -2,7 +2,8 @@
 
 As on hardware, a kernel holds up its stream until every rank runs the same one. Where hardware
 would hang or give wrong numbers, because launch orders differ, this says so: the communicator gets
-an asynchronous error. It also refuses launches from a second thread.
+an asynchronous error. It also refuses calls that overlap, from two threads, and counts an abort
+during a call as a race. Any call may block: `before_launch` lets a test make one do so.
 """
 
 import os
@@ -17,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from .._machine.machine import driver_call, machine
+from .._machine.observations import Race, races
 
 available = os.environ.get("SIMULATED_NCCL") != "missing"
 
@@ -25,13 +27,17 @@ NCCL_INT8, NCCL_UINT8, NCCL_INT32, NCCL_UINT32, NCCL_INT64, NCCL_UINT64 = range(
 NCCL_FLOAT16, NCCL_FLOAT32, NCCL_FLOAT64, NCCL_BFLOAT16 = range(6, 10)
 
 _DTYPES = [np.dtype(code) for code in "i1 u1 i4 u4 i8 u8 f2 f4 f8 u2".split()]  # noqa: SIM905
-_UFUNCS = [np.add, np.multiply, np.maximum, np.minimum, np.add]
+_UFUNCS = [np.add, np.multiply, np.fmax, np.fmin, np.add]  # NCCL's max and min drop NaN
 _INVALID_USAGE = 5
 _PATIENCE = float(os.environ.get("SIMULATED_NCCL_PATIENCE", "20"))
 
 launches = []  # each as its name and the handle of its stream
 _grouped = None
-_launching_thread = None
+_launching = threading.Lock()
+
+
+def before_launch():
+    pass
 
 
 class NcclError(RuntimeError):
@@ -68,7 +74,7 @@ class NcclCommunicator:
         self._size, self._rank, self._gpu = ndev, rank, machine.thread.gpu
         self._counts = Counter()
         self._error = None
-        self._aborted = False
+        self._aborted = self._in_call = False
         self._gather("init", None)
 
     def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
@@ -110,6 +116,8 @@ class NcclCommunicator:
             raise self._error
 
     def abort(self):
+        if self._in_call:
+            races.append(Race("a call on a communicator", "its abort"))
         self._aborted = True
 
     def destroy(self):
@@ -149,15 +157,22 @@ class NcclCommunicator:
         regions = [[region for region, _ in side] for side in (sends, receives)]
         self._launch("sendrecv", run, *regions, transfers[0][-1])
 
-    @driver_call
-    def _launch(self, name, body, reads, writes, stream):
-        global _launching_thread
-        thread, queue = threading.current_thread(), machine.queue(stream)
-        if _launching_thread not in (None, thread) and _launching_thread.is_alive():
+    def _launch(self, *details):
+        if not _launching.acquire(blocking=False):
             raise NcclError(_INVALID_USAGE, "two threads launch NCCL work")
+        self._in_call = True
+        try:
+            before_launch()
+            self._enqueue(*details)
+        finally:
+            self._in_call = False
+            _launching.release()
+
+    @driver_call
+    def _enqueue(self, name, body, reads, writes, stream):
+        queue = machine.queue(stream)
         if self._aborted or queue.gpu != self._gpu:
             raise NcclError(_INVALID_USAGE, "the communicator has ended, or is another GPU's")
-        _launching_thread = thread
         launches.append((name, stream))
 
         def run():

@@ -11,18 +11,23 @@ from .._machine.observations import counts
 from . import runtime
 
 _UNIT = 512
+_sizes = {}  # as asked for, by address
 
 
 @driver_call
 def _host_alloc(size):
     machine.check_health(machine.thread.gpu)
     counts.pinned_allocations += 1
-    return machine.space.allocate(size, None)
+    counts.pinned_bytes += size
+    _sizes[(block := machine.space.allocate(size, None)).ptr] = size
+    return block
 
 
 def _free_host(block, gpu, generation):
+    size = _sizes.pop(block.ptr)
     # cudaFreeHost stalls the device, but does not promise to let a copy finish.
     if generation == machine.generation and not machine.fault_status(gpu):
+        counts.pinned_bytes -= size
         counts.device_syncs += 1
         races.note_free(block)
     machine.space.free(block)

@@ -194,3 +194,6 @@ def _query_event(event):
 
 def _stamp(state):
     state.time = time.perf_counter()
+
+
+hostAllocPortable = 1
