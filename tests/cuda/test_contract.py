@@ -24,7 +24,6 @@ RECEIVERS = {
     "graph": "cupy.cuda.Graph",
     "data": "cupy.cuda.MemoryPointer",
     "pool": "cupy.cuda.MemoryPool",
-    "block": "cupy.cuda.PinnedMemoryPointer",
     "array": "cupy.ndarray",
     "get_default_memory_pool": "cupy.cuda.MemoryPool",
     "get_default_pinned_memory_pool": "cupy.cuda.PinnedMemoryPool",
@@ -62,6 +61,17 @@ TABLE_CALLS = [
         for name in ("mean", "max", "min", "argmax", "argmin", "all", "any")
     ],
 ]
+
+SABOTAGE = """
+import os, pytest
+
+def pytest_runtest_call():
+    raise AssertionError("wrong on purpose")
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionfinish():
+    os._exit(9)  # before pytest's own summary
+"""
 
 CHECKER = r"""
 import ctypes, inspect, json, pkgutil, re, cupy, cupy.cuda.nvtx
@@ -181,6 +191,8 @@ def test_our_cuda_c_compiles():
 @pytest.fixture
 def gpu_check(pytestconfig, tmp_path):
     def run(*options, **env):
+        env |= {} if aioflow._platform.COMPILED else {"AIOFLOW_PURE": "1"}  # spares a build
+        env["PYTEST_XDIST_AUTO_NUM_WORKERS"] = "2"
         script = pytestconfig.rootpath / "tools" / "gpu-check"
         command = [sys.executable, script, "--wheels", tmp_path, *options]
         return subprocess.run(
@@ -197,7 +209,22 @@ def test_gpu_check_says_so_when_there_is_no_gpu(gpu_check, tmp_path):
 
 
 def test_gpu_check_runs_its_tests_and_benchmarks_in_rehearsal(gpu_check, tmp_path):
-    done = gpu_check("--rehearse")
+    done = gpu_check("--rehearse", "nccl", "benchmarks")
     report = (tmp_path / "gpu-check.md").read_text()
     assert done.returncode in (0, 4), report
-    assert "no GPU was used" in report and report.count("| at ") == 6
+    assert "no GPU was used" in report and report.count("| at ") == 7
+    assert "- nccl: passed" in report and "- chat: not asked for" in report
+
+
+def test_gpu_check_refuses_to_start_without_what_a_stage_needs(gpu_check):
+    done = gpu_check("--rehearse", "nccl", SIMULATED_NCCL="missing")
+    assert done.returncode == 1 and "gpu-check: nccl: neither installed" in done.stderr
+
+
+def test_gpu_check_has_written_a_failure_before_its_run_ends(gpu_check, tmp_path):
+    (tmp_path / "sabotage.py").write_text(SABOTAGE)
+    done = gpu_check(
+        "--rehearse", "nccl", PYTHONPATH=str(tmp_path), PYTEST_ADDOPTS="-p sabotage -x"
+    )
+    report = (tmp_path / "gpu-check.md").read_text()
+    assert done.returncode == 1 and "wrong on purpose" in report and "- nccl: FAILED" in report

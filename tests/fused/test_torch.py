@@ -105,3 +105,20 @@ def test_a_kernel_on_a_borrowed_stream_follows_its_work_with_no_wait():
         boxes.CIOU.compute(devices.find("cuda"), value, box1, box2, eps=1e-7)
     held.release()
     np.testing.assert_allclose(out.get(theirs), references.ciou_with_grad(*host)[0])
+
+
+@pytest.mark.skipif(not (REAL_GPU and torch.cuda.is_available()), reason="needs torch with CUDA")
+def test_cuda_tensors_get_the_cpus_results_on_the_callers_stream():
+    def results(device):
+        raw, targets = (torch.from_numpy(each).to(device) for each in random_boxes(500, np.float32))
+        raw.requires_grad_()
+        value = fused.ciou(raw * 2, targets)
+        (grad,) = torch.autograd.grad(value.sum(), raw)
+        param, state = targets.clone(), [[torch.zeros_like(targets)] for _ in range(2)]
+        fused.sgd_step([param], [targets * 3], lr=0.1)
+        fused.adamw_step([param], [targets * 5], *state, step=1, lr=0.1)
+        offsets = fused.target_offsets(targets[:, :2] * 9, targets[:, 2:] * 9, 0.5)
+        return [each.cpu() for each in (value, grad, param, offsets)]
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.testing.assert_close(results("cuda"), results("cpu"), rtol=1e-3, atol=1e-4)

@@ -102,7 +102,7 @@ async def test_on_a_gpu_torch_gets_the_streams_cuda_stream_after_the_callers_wor
     np.testing.assert_array_equal(doubled.get(), 6.0)
 
 
-@pytest.mark.skipif(not REAL_GPU, reason="needs torch with CUDA")
+@pytest.mark.skipif(not (REAL_GPU and torch.cuda.is_available()), reason="needs torch with CUDA")
 async def test_a_training_step_on_a_real_gpu():
     module, x = torch.nn.Linear(64, 1).cuda(), af.ones((8, 64), dtype=af.float32, device="cuda")
     await submit(lambda batch: module(batch).sum().backward(), x * 2)
