@@ -77,9 +77,9 @@ def check(run, label, tolerance):
             np.testing.assert_allclose(ours, wide, tolerance, tolerance, err_msg=label)
 
 
-@pytest.mark.parametrize("part", range(4))
+@pytest.mark.parametrize("part", range(12))  # a GPU compiles each kernel on first use
 def test_the_standard(part):
-    for name in sorted(CALLS.keys() - set(OF_THE_FORMAT))[part::4]:
+    for name in sorted(CALLS.keys() - set(OF_THE_FORMAT))[part::12]:
         for call in calls_of(name):
 
             def run(dtype, name=name, call=call):
@@ -89,14 +89,16 @@ def test_the_standard(part):
             check(run, f"{name}{call}", 0.01 if "norm" in name else 1e-6)
 
 
-def test_beyond_the_standard():
+@pytest.mark.parametrize("part", range(4))
+def test_beyond_the_standard(part):
     arrays = {
         name: np.round(x * 8) / 8 if x.dtype.kind == "f" else x
         for name, x in test_everyday.ARRAYS.items()
     }
     arrays["cube"] = arrays["cube"].astype(np.float64)
     arrays["odd"] = np.clip(arrays["odd"], -9, 9)
-    for line in (test_everyday.LINES + test_everyday.NEEDING_A_SHAPE + MORE_LINES).split("\n"):
+    lines = (test_everyday.LINES + test_everyday.NEEDING_A_SHAPE + MORE_LINES).split("\n")
+    for line in lines[part::4]:
 
         def run(dtype, line=line):
             tensors = {name: as_floats(dtype)[0](x) for name, x in arrays.items()}

@@ -158,9 +158,7 @@ class Communicator:
         """Queue the collective `name`, on `stream` if given, behind all that this stream has."""
         if (source if target is None else target).size == 0:
             return
-        if self._ended or not self._returns(self._connected):
-            raise RuntimeError(_ABORTED)
-        self._stream = stream
+        self._begin(stream)
         out = target
         if target is not None and not target.flags.c_contiguous:
             out = _kept(cupy.empty(target.shape, target.dtype))
@@ -177,13 +175,12 @@ class Communicator:
         self, source: Array, target: Array, spans: list[tuple[slice, slice]], stream: Any
     ) -> None:
         """Send each rank a span of flat `source`, and fill one of contiguous `target` from it."""
-        if self._ended:
-            raise RuntimeError("its NCCL communicator has been aborted")
-        self._stream = stream
+        self._begin(stream)
         if _needs_copy("exchange", source, target):
             source = _kept(source.copy())
         moves = (self._handle.send, source.reshape(-1)), (self._handle.recv, target.reshape(-1))
-        with self._launching() as pointer:
+
+        def grouped(pointer: int) -> None:
             nccl.groupStart()
             try:
                 for peer, both in enumerate(spans):
@@ -192,6 +189,13 @@ class Communicator:
                             move(part.data.ptr, part.nbytes, nccl.NCCL_UINT8, peer, pointer)
             finally:
                 nccl.groupEnd()
+
+        self._launch(grouped)
+
+    def _begin(self, stream: Any) -> None:
+        if self._ended or not self._returns(self._connected):
+            raise RuntimeError(_ABORTED)
+        self._stream = stream
 
     def _reduce(self, name: str, source: Array, out: Array, reduction: str) -> None:
         if out.dtype.kind == "c" and reduction not in ("sum", "mean"):
