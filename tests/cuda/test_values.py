@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import aioflow as af
+from tests.cuda.nvrtc import assert_compiles
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64", "uint16"])
@@ -31,6 +32,13 @@ def test_a_nan_spoils_only_its_part_of_a_convolution(mode, dtype):
     signal[1] = np.nan
     for pair in ((signal, taps), (taps, signal), (signal[2:], signal[:4])):
         assert_array_equal(af.convolve(*map(af.asarray, pair), mode), np.convolve(*pair, mode))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_nvrtc_compiles_the_convolution(dtype):
+    from aioflow.devices.cuda.namespace import _convolution
+
+    assert_compiles(_convolution(np.dtype(dtype)))
 
 
 @pytest.mark.parametrize("name", ["fftn", "ifftn", "rfftn"])

@@ -9,8 +9,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from aioflow.devices.cuda.kernels import C_TYPES, kernel
-from aioflow.devices.interface import Array
+from aioflow.devices.cuda.kernels import C_TYPES, Kernel, kernel
+from aioflow.devices.interface import Array, DType
 
 _CONVOLVE = """
 extern "C" __global__ void convolve(const T* signal, long long length, const T* taps,
@@ -53,9 +53,12 @@ def convolve(x1: Array, x2: Array, mode: str) -> Array:
         "valid": (width - 1, length - width + 1),
     }[mode]
     out = cupy.empty(count, working)
-    direct = kernel(f"typedef {C_TYPES[working.name]} T;{_CONVOLVE}", "convolve")
-    direct.launch_over(count, signal, length, taps, width, out, start, count)
+    _convolution(working).launch_over(count, signal, length, taps, width, out, start, count)
     return out
+
+
+def _convolution(dtype: DType) -> Kernel:
+    return kernel(f"typedef {C_TYPES[dtype.name]} T;{_CONVOLVE}", "convolve")
 
 
 def _cholesky(x: Array) -> Array:
