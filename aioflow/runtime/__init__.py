@@ -130,11 +130,14 @@ from aioflow.runtime.pytree import (
 )
 from aioflow.runtime.rank_env import (
     GPUS_OF_ALL_RANKS,
+    RUN_ID_PREFIX,
     Placement,
     core_share,
     find_placement,
     has_gpus_to_itself,
-    mpi_placement,
+    has_mpi_world,
+    placement_or_alone,
+    store_address,
 )
 from aioflow.runtime.scope import WorkGroup, scope, shield
 from aioflow.runtime.session_state import (
@@ -160,6 +163,7 @@ from aioflow.runtime.waiting import (
     blocking_section,
     issued_between,
     result_of,
+    subscribe,
     wait_for_all,
 )
 
@@ -179,6 +183,7 @@ __all__ = [
     "READY",
     "RETIRED",
     "RUNNING",
+    "RUN_ID_PREFIX",
     "TINY",
     "USER",
     "WAITING",
@@ -260,6 +265,7 @@ __all__ = [
     "get_options",
     "has_backlog",
     "has_gpus_to_itself",
+    "has_mpi_world",
     "hold_while_forking",
     "holding_lock",
     "hooks",
@@ -278,7 +284,6 @@ __all__ = [
     "load",
     "locate",
     "locked",
-    "mpi_placement",
     "new_failure",
     "new_queue",
     "next_queue_number",
@@ -291,6 +296,7 @@ __all__ = [
     "parallel_for",
     "pending_nodes",
     "pending_work",
+    "placement_or_alone",
     "poll_soon",
     "polled_queue",
     "pool_of",
@@ -309,7 +315,9 @@ __all__ = [
     "session",
     "shield",
     "state",
+    "store_address",
     "submit",
+    "subscribe",
     "synchronize",
     "threads_of",
     "throttle",

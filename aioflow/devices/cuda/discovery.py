@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from aioflow.runtime import has_gpus_to_itself, mpi_placement
+from aioflow.runtime import has_gpus_to_itself, placement_or_alone
 
 _INSUFFICIENT_DRIVER = 35
 _NO_DEVICE = 100
@@ -29,7 +29,7 @@ def availability() -> Availability:
 @functools.cache  # every new tensor may ask
 def own_gpu() -> tuple[int, int]:
     """This rank's index among the ranks that see the same GPUs, and their number."""
-    here = mpi_placement()
+    here = placement_or_alone()
     return (0, 1) if has_gpus_to_itself() else (here.local_rank, here.local_size)
 
 

@@ -95,6 +95,7 @@ class NcclTransport:
         while self._communicators:
             communicator = self._communicators.popitem()[1]
             communicator.destroy() if orderly else communicator.abort()
+            communicator.join()
 
     def _launch(
         self, call: Call, source: Any, buffer: Any, target: Any, stream_marker: Any
@@ -107,19 +108,31 @@ class NcclTransport:
             self._communicators[group._id] = nccl.Communicator(
                 first.payload, group.size, call.position
             )
+            if call.ended:  # `abandon` may have come too early to find it
+                self._communicators[group._id].abort()
         if call.ended:
             return
         if buffer is not None and buffer.array is None:
-            shape, dtype = arithmetic.result_of(call, *Signature(*first.signature).spec())
-            buffer.fill(call.device._empty(shape, dtype))
-        self._communicators[group._id].run(
-            call.name,
-            source and source.array,
-            target and target.array,
-            reduction=call.reduction,
-            root=call.root,
-            stream=stream_marker and stream_marker.value,
-        )
+            known = not call.is_uneven and arithmetic.result_of(
+                call, *Signature(*first.signature).spec()
+            )
+            buffer.fill(call.device._empty(*(known or arithmetic.uneven_result(call))))
+        communicator, stream = self._communicators[group._id], stream_marker and stream_marker.value
+        arrays = source and source.array, target and target.array
+        try:
+            if call.is_uneven:
+                sent, received = arithmetic.sent_span, arithmetic.received_span
+                spans = [
+                    (sent(call, call.position, p), received(call, p)) for p in range(group.size)
+                ]
+                communicator.exchange(*arrays, spans, stream)
+            else:
+                communicator.run(
+                    call.name, *arrays, reduction=call.reduction, root=call.root, stream=stream
+                )
+        except RuntimeError:
+            if not call.ended:  # or else this comes of the abort, and the call has the real cause
+                raise
 
 
 def _call_id(call: Call) -> CallId:
