@@ -321,3 +321,16 @@ def test_a_forked_child_leaves_its_parents_streams_alone():
     lines = done.stdout.split()
     assert (lines[:3], sorted(lines[3:])) == (["refused", "refused", "child"], ["closed", "parent"])
     assert done.stderr == ""
+
+
+async def test_on_leave_can_fail_a_request_after_its_values():
+    @af.streaming(on_leave=lambda request: request.fail(KeyError("late")))
+    def once(active):
+        for request in active:
+            request.emit(request.item)
+            request.finish()
+
+    stream = once(7)
+    assert await anext(stream) == 7
+    with pytest.raises(KeyError, match="late"):
+        await anext(stream)

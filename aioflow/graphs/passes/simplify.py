@@ -45,7 +45,8 @@ def eliminate_common_subexpressions(
             node.set_operands([renamed(each) for each in node.operands])
         if node.cse_key is not None and (slot := node.targets[0].slot) in written_once:
             same = _source_of_copy(node, writes_left) if slot not in returned else None
-            key = node.cse_key, *[_value_key(each, writes_left) for each in node.operands]
+            values = [_value_key(each, writes_left) for each in node.operands]
+            key = node.cse_key, frozenset((node.errstate or {}).items()), *values
             same = same or _first_with_key(seen, key, slot)
             if same is not slot and not (slot in returned and same in returned):
                 merged[slot] = same

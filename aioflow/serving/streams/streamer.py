@@ -356,6 +356,9 @@ class StepDispatcher(Dispatcher[StreamCall]):
         for call in over:
             if self.active.pop(call, True) is None:
                 call.values.extend(call.output.values)  # emitted by `on_leave`
+                error = call.output.error
+                if error is not None and call.error is None and not call.has_left:  # likewise
+                    fail([call], wrap_control_flow(call.name, error))
                 del call.request
                 task.finished.append(call)
         self._too_costly = None

@@ -114,3 +114,19 @@ async def test_a_cancelled_first_call_does_not_harm_later_ones(gate):
     with pytest.raises(af.InstructionCancelled):
         await first
     assert_close(await graph(x), [2.0, 3.0])
+
+
+@pytest.mark.parametrize("modes", [("ignore", "raise"), ("raise", "ignore")])
+def test_a_repeated_op_keeps_its_own_errstate(modes):
+    @af.graph
+    def step(x):
+        results = {}
+        for mode in modes:
+            with np.errstate(divide=mode):
+                results[mode] = (1 / x).sum()
+        return results
+
+    results = step(af.zeros(2))
+    with pytest.raises(FloatingPointError):
+        results["raise"].item()
+    assert results["ignore"].item() == np.inf
