@@ -7,6 +7,9 @@ Run as a script, on the standard library alone: `reaper.py MODE COMMAND...`. It 
 - The inner process, in a session of its own, starts the rank. It is a subreaper, so Linux hands it
   every orphan below it. When the rank ends or the pipe closes, it kills them all.
 
+In the mode `LOCAL` it first stands in for mpiexec, and forks a reaper for each of WORLD_SIZE ranks.
+`reaper.py signal NUMBER PID,PID,...` only sends a signal, to the pid that PMI_RANK picks.
+
 Messages go to stdout as lines, `MARK rank kind base64`, short enough for a pipe to keep whole.
 """
 
@@ -24,11 +27,11 @@ from collections.abc import Iterable
 MARK = b"@aioflow "
 STARTED, STDOUT, STDERR, REPORT, ENDED = b"s", b"o", b"e", b"r", b"x"
 REPORT_VARIABLE = "_AIOFLOW_REPORT_FD"
-DIRECT, THROUGH_MPIEXEC = "direct", "mpiexec"
+DIRECT, THROUGH_MPIEXEC, LOCAL, SEND_SIGNAL = "direct", "mpiexec", "local", "signal"
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 KILL = signal.SIGQUIT  # stands for SIGKILL, which mpiexec cannot pass on
-USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)  # sent straight to the rank
 
 _HANDLED = {*STOP_SIGNALS, KILL, *USER_SIGNALS, signal.SIGCHLD}
 _CHUNK_BYTES = 3000  # in base64 and with its header, still under PIPE_BUF
@@ -47,6 +50,8 @@ def main(mode: str, command: list[str]) -> None:
     die_with_parent(os.getppid())
     signal.pthread_sigmask(signal.SIG_SETMASK, _HANDLED)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if mode == LOCAL and not _fork_reapers(int(os.environ["WORLD_SIZE"])):
+        return
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     if mode == THROUGH_MPIEXEC:  # mpiexec gives most ranks a stdin that never reaches EOF
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -62,11 +67,28 @@ def main(mode: str, command: list[str]) -> None:
             if ended:
                 break
         # mpiexec sends SIGUSR1 when another rank has died, which must not kill this one.
-        elif mode == DIRECT or number not in USER_SIGNALS:
+        elif number not in USER_SIGNALS:
             os.write(signals_out, bytes([number]))
     if status:
         _send(ENDED, b"%d" % os.waitstatus_to_exitcode(status))
         _end_descendants(0)
+
+
+def _fork_reapers(count: int) -> bool:
+    """True in each child. The parent relays signals to them, and returns when all have ended."""
+    parent, children = os.getpid(), set()
+    for rank in range(count):
+        if (child := os.fork()) == 0:
+            die_with_parent(parent)
+            os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
+            return True
+        children.add(child)
+    while children:
+        if (number := signal.sigwait(_HANDLED)) == signal.SIGCHLD:
+            children = {child for child in children if not os.waitpid(child, os.WNOHANG)[0]}
+        else:
+            send_signal(children, number)
+    return False
 
 
 def _run_rank(command: list[str], signals_in: int) -> None:
@@ -129,7 +151,8 @@ def _forward(sources: dict[bytes, int]) -> None:
 
 
 def _send(kind: bytes, data: bytes) -> None:
-    header = b"%s%s %s " % (MARK, os.environb.get(b"PMI_RANK", b"0"), kind)
+    rank = os.environb.get(b"PMI_RANK") or os.environb.get(b"RANK", b"")
+    header = b"%s%s %s " % (MARK, rank if rank.isdigit() else b"0", kind)
     with contextlib.suppress(OSError):  # the reader has gone, so we are about to be ended
         for start in range(0, len(data), _CHUNK_BYTES):
             os.write(1, header + binascii.b2a_base64(data[start : start + _CHUNK_BYTES]))
@@ -139,13 +162,11 @@ def _deliver_signals(signals_in: int, rank: int) -> None:
     stopping = False
     while received := os.read(signals_in, 1):
         if received[0] == KILL:
-            _signal([-rank, rank], signal.SIGKILL)
-        elif received[0] in USER_SIGNALS:
-            _signal([rank], received[0])
+            send_signal([-rank, rank], signal.SIGKILL)
         elif not stopping:
             stopping = True
-            _signal([rank], received[0])
-    _signal([-rank, rank], signal.SIGKILL)  # the pipe has closed: the outer process is dead
+            send_signal([rank], received[0])
+    send_signal([-rank, rank], signal.SIGKILL)  # the pipe has closed: the outer process is dead
     _end_descendants(0)
     time.sleep(_LEFTOVER_SECONDS)  # for the last messages, should anyone still read them
     os._exit(0)
@@ -156,7 +177,7 @@ def _wait_for_rank(rank: int, status_out: int) -> None:
         while (ended := os.wait())[0] != rank:
             pass
         os.write(status_out, b"%d" % os.waitstatus_to_exitcode(ended[1]))
-    _signal({-rank, *_children()}, signal.SIGTERM)
+    send_signal({-rank, *_children()}, signal.SIGTERM)
     _end_descendants(_LEFTOVER_SECONDS)
     os.close(status_out)
 
@@ -168,7 +189,7 @@ def _end_descendants(grace: float) -> None:
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:
                 if time.monotonic() >= deadline:
-                    _signal(_children(), signal.SIGKILL)
+                    send_signal(_children(), signal.SIGKILL)
                 time.sleep(0.01)
 
 
@@ -182,7 +203,7 @@ def _children() -> list[int]:
     return children
 
 
-def _signal(processes: Iterable[int], number: int) -> None:
+def send_signal(processes: Iterable[int], number: int) -> None:
     for process in processes:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(process, number)
@@ -194,5 +215,8 @@ def _prctl(option: int, value: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2:])
+    if sys.argv[1] != SEND_SIGNAL:
+        main(sys.argv[1], sys.argv[2:])
+    elif pid := int(sys.argv[3].split(",")[int(os.environ["PMI_RANK"])]):  # 0: it has ended
+        send_signal([pid], int(sys.argv[2]))
     os._exit(0)

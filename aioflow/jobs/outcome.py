@@ -30,7 +30,7 @@ EXIT_TIMEOUT = 124
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """The fields are those of the JSON object, all of them always present."""
+    """The fields are those of the JSON object, always present but for `restarts`."""
 
     status: Status
     result: Json = None
@@ -43,12 +43,15 @@ class Outcome:
     device_fallback: str | None = None  # why "auto" chose the CPU
     peak_host_memory: int = field(default_factory=peak_host_memory)  # bytes
     peak_gpu_memory: int | None = None  # bytes; None if no GPU was used
+    restarts: int | None = None  # None, and left out, unless the job has `max_restarts`
 
     def to_json_line(self) -> str:
         """One line of strict JSON in ASCII, so that no locale or terminal can garble it."""
         record = self.to_record()
         if self.error is not None:
             del record["error"]["blames"]
+        if self.restarts is None:
+            del record["restarts"]
         return json.dumps(record, allow_nan=False)
 
     def to_record(self) -> dict[str, Any]:

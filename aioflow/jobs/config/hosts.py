@@ -1,7 +1,7 @@
 """The machines of a job, from `hosts` or a hostfile, and how many ranks each gets."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from aioflow.jobs.config.files import read_text
 from aioflow.jobs.config.nodes import Node
 from aioflow.jobs.text import shorten
 
-__all__ = ["Host", "assign", "for_mpiexec", "from_file", "from_node"]
+__all__ = ["Host", "assign", "from_file", "from_node"]
 
 # MPICH's `name:4`, Open MPI's and DeepSpeed's `name slots=4`, and a batch system's `name 4`.
 _ENTRY = re.compile(
@@ -72,10 +72,6 @@ def assign(hosts: Iterable[Host], ranks: int | None, location: Location) -> dict
         counts[name] = min(slots[name], left) if limited else -(-left // (len(slots) - index))
         left -= counts[name]
     return {name: count for name, count in counts.items() if count}
-
-
-def for_mpiexec(counts: Mapping[str, int]) -> str:
-    return ",".join(f"{name}:{count}" for name, count in counts.items())
 
 
 def _from_pair(key: str, name: object, slots: Node) -> Host:

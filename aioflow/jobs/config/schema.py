@@ -7,8 +7,9 @@ Not a msgspec or pydantic model: those see values, but not their lines or their 
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,31 +21,53 @@ from aioflow.jobs.config.overrides import override
 
 __all__ = ["JobConfig", "load_config"]
 
+_COMMAND_LINE = Location("command line")
+
 
 @dataclass(frozen=True, kw_only=True)
 class JobConfig:
-    path: Path
+    path: Path | None  # None for a script or module that the command line names
     locations: Mapping[str, Location]  # where each key that was given is written
     name: str
     entry: str
     args: Mapping[str, Node] = field(default_factory=dict)
+    argv: Sequence[str] = ()
     device: str | None = None  # None keeps the library's default
     ranks: int = 1
     hosts: Mapping[str, int] = field(default_factory=dict)  # ranks on each; empty: this machine
     log_dir: Path | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     timeout: float | None = None  # seconds
+    grace: float = 30.0  # seconds for a job's own SIGTERM handler
+    max_restarts: int = 0
+    master_port: int | None = None
+
+    @property
+    def folder(self) -> Path:
+        """What `entry` is relative to."""
+        return self.path.absolute().parent if self.path else Path.cwd()
 
 
 def load_config(
-    path: Path, overrides: Iterable[str] = (), *, is_rank: bool = False, **options: int | str | None
+    path: Path | None,
+    overrides: Iterable[str] = (),
+    *,
+    entry: str | None = None,
+    argv: Sequence[str] | None = None,
+    is_rank: bool = False,
+    **options: int | str | None,
 ) -> JobConfig:
     """Read and check a config, running none of its code. Raises `ConfigError`.
 
-    `overrides` come from `--set`, and `options` from flags such as `--ranks`. A process that
-    `is_rank` has been started on its host already, so it ignores `hosts` and `hostfile`.
+    `entry` stands in for a config, `overrides` come from `--set`, and `options` from flags such as
+    `--ranks`. A process that `is_rank` has been started on its host already, so it ignores `hosts`
+    and `hostfile`.
     """
-    root = yaml_tree.parse(read_text(path), str(path))
+    if path is not None:
+        root, name = yaml_tree.parse(read_text(path), str(path)), path.stem
+    else:
+        root = Node({"entry": Node(entry, _COMMAND_LINE, entry)}, _COMMAND_LINE)
+        name = str(entry)[3:] if str(entry).startswith("-m ") else Path(str(entry)).stem
     if not isinstance(root.value, dict | None):
         cause = f"a config is a mapping, such as 'entry: job.py:main', not {root.describe()}"
         raise ConfigError(root.location, cause)
@@ -55,12 +78,13 @@ def load_config(
         if value is not None:
             nodes[key] = Node(value, Location(f"--{key.replace('_', '-')}"), str(value))
 
-    values: dict[str, Any] = {"name": path.stem}
+    values: dict[str, Any] = {"name": name}
     for key, node in nodes.items():
         if key not in _READERS:
             args = nodes.get("args", node).value
             is_arg = isinstance(args, dict) and key in args
-            hint = f"; did you mean 'args.{key}'?" if is_arg else suggest(key, _READERS)
+            fitting = [each for each in _READERS if each != "argv" or isinstance(node.value, list)]
+            hint = f"; did you mean 'args.{key}'?" if is_arg else suggest(key, fitting)
             raise ConfigError(node.location, f"unknown key {key!r}{hint}")
         if node.value is not None:
             values[key] = _READERS[key](key, node)
@@ -68,10 +92,12 @@ def load_config(
         cause = "'entry' is missing; name the code to run, such as 'entry: job.py:main'"
         raise ConfigError(nodes.get("entry", root).location, cause)
     locations = {key: node.location for key, node in nodes.items() if node.value is not None}
+    if argv is not None:
+        values["argv"], locations["argv"] = argv, _COMMAND_LINE
     if is_rank:
         values = {key: values[key] for key in values.keys() - {"hosts", "hostfile"}}
-    elif listed := _pop_hosts(values, locations, path.parent):
-        location = locations.get("ranks", Location(str(path)))
+    elif listed := _pop_hosts(values, locations, path.parent if path else Path()):
+        location = locations.get("ranks", Location(root.location.source))
         values["hosts"] = hosts.assign(listed, values.get("ranks"), location)
         values["ranks"] = sum(values["hosts"].values())
     return JobConfig(path=path, locations=locations, **values)
@@ -116,10 +142,29 @@ def _mapping(key: str, node: Node) -> dict[str, Node]:
     return {str(name): item for name, item in node.value.items()}
 
 
-def _ranks(key: str, node: Node) -> int:
-    if type(node.value) is not int or node.value < 1:
-        raise _type_error(key, "a whole number, 1 or more", node)
+def _whole_number(key: str, node: Node, *, least: int, most: float = math.inf) -> int:
+    if type(node.value) is not int or not least <= node.value <= most:
+        bounds = f"{least} or more" if most == math.inf else f"from {least} to {most}"
+        raise _type_error(key, f"a whole number, {bounds}", node)
     return node.value
+
+
+def _argv(key: str, node: Node) -> list[str]:
+    if not isinstance(node.value, list):
+        raise _type_error(key, "a list, such as [--lr, 0.1]", node)
+    for item in node.value:
+        if item.text is None:
+            raise _type_error(f"each item of {key}", "text", item)
+        if not _fits_c_string(item.text):
+            raise ConfigError(item.location, f"a command line cannot hold {item.text!r}")
+    return [str(item.text) for item in node.value]
+
+
+def _fits_c_string(text: str) -> bool:
+    try:
+        return b"\0" not in os.fsencode(text)
+    except UnicodeError:
+        return False
 
 
 def _path(key: str, node: Node) -> Path:
@@ -133,11 +178,7 @@ def _env(key: str, node: Node) -> dict[str, str]:
     variables = {}
     for name, item in _mapping(key, node).items():
         value = _as_written(f"env.{name}", item)
-        try:
-            valid = name and "=" not in name and b"\0" not in os.fsencode(name + value)
-        except UnicodeError:
-            valid = False
-        if not valid:
+        if not name or "=" in name or not _fits_c_string(name + value):
             raise ConfigError(item.location, f"the environment cannot hold {name!r}: {value!r}")
         variables[name] = value
     return variables
@@ -148,14 +189,14 @@ _AMOUNT = r"[0-9]+(?:\.[0-9]*)?|\.[0-9]+"
 _DURATION_PART = rf"({_AMOUNT}) *({'|'.join(_SECONDS_IN)}) *"
 
 
-def _duration(key: str, node: Node) -> float:
+def _duration(key: str, node: Node, *, allow_zero: bool = False) -> float:
     seconds = math.nan
     if isinstance(node.value, str) and re.fullmatch(f"(?:{_DURATION_PART})+", node.value):
         parts = re.findall(_DURATION_PART, node.value)
         seconds = sum(float(amount) * _SECONDS_IN[unit] for amount, unit in parts)
     elif isinstance(node.value, float) or re.fullmatch(_AMOUNT, str(node.value)):
         seconds = float(str(node.value))
-    if not 0 < seconds < math.inf:
+    if not (0 < seconds < math.inf or (allow_zero and seconds == 0)):
         raise _type_error(key, "a positive duration, such as 90, 30s, 10m or 1h30m", node)
     return seconds
 
@@ -164,11 +205,15 @@ _READERS: dict[str, Callable[[str, Node], object]] = {
     "name": _as_written,
     "entry": _text,
     "args": _mapping,
+    "argv": _argv,
     "device": _text,
-    "ranks": _ranks,
+    "ranks": partial(_whole_number, least=1),
     "hosts": hosts.from_node,
     "hostfile": _path,
     "log_dir": _path,
     "env": _env,
     "timeout": _duration,
+    "grace": partial(_duration, allow_zero=True),
+    "max_restarts": partial(_whole_number, least=0),
+    "master_port": partial(_whole_number, least=0, most=65535),
 }

@@ -23,8 +23,9 @@ _MPIEXEC_NOISE = re.compile(rb"Ctrl-C")  # what mpiexec prints when it forwards 
 class Event(NamedTuple):
     """For the supervisor. The kinds, and their content:
 
-    - `started`: a rank's process exists.
+    - `started`: a rank's process exists. Its pid, on its own host.
     - `begun`: it is about to import the job. Its `shutdown_timeout`.
+    - `handles_sigterm`: whether the job now has a handler of its own.
     - `outcome`: its job is over. The `Outcome`.
     - `ended`: its process has exited. The exit status.
     - `signal`: the supervisor has received one. Its number.
@@ -82,7 +83,7 @@ class Listener:
             self._logs.write(number, data)
             rank.streams[kind].feed(data)
         elif kind == reaper.STARTED:
-            self._post(Event("started", number))
+            self._post(Event("started", number, int(data)))
         elif kind == reaper.ENDED:
             self._post(Event("ended", number, int(data)))
             rank.flush()

@@ -51,13 +51,16 @@ class LineBuffer:
 class Logs:
     """Each rank's bytes as they came. Raises `OSError` if a file cannot be made."""
 
-    def __init__(self, folder: Path | None, ranks: Iterable[int]) -> None:
+    def __init__(self, folder: Path | None, ranks: Iterable[int], restarts: int = 0) -> None:
         self.problem: str | None = None
-        self._paths = {rank: folder / f"rank-{rank}.log" for rank in ranks} if folder else {}
+        suffix = f".restart-{restarts}.log" if restarts else ".log"
+        self._paths = {rank: folder / f"rank-{rank}{suffix}" for rank in ranks} if folder else {}
         for path in self._paths.values():
             with contextlib.suppress(FileExistsError):  # the next line has the better message
                 path.parent.mkdir(parents=True)
             path.write_bytes(b"")
+            for stale in path.parent.glob(f"{path.stem}.restart-*.log"):  # an earlier run's
+                stale.unlink(missing_ok=True)
 
     def write(self, rank: int, data: bytes) -> None:
         """Opened for each write, as there may be more ranks than a process may have open files."""

@@ -7,16 +7,16 @@ import json
 import os
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from aioflow._platform import c_stdio, reaper
 from aioflow.dist.engine import lifecycle
-from aioflow.dist.transports import connecting
 from aioflow.jobs.failure import Failure
 from aioflow.jobs.outcome import EXIT_FAILED, Outcome
 from aioflow.jobs.progress import set_display
-from aioflow.jobs.ranks import traces
+from aioflow.jobs.ranks import rendezvous, traces
 from aioflow.jobs.ranks.progress_relay import BarSender
 from aioflow.jobs.request import Request
 from aioflow.jobs.runner.run import JobRun, Rank
@@ -77,13 +77,26 @@ def _main(settings: dict[str, Any]) -> int:
         set_display(BarSender(lambda bars: reporter.send("bars", bars)))
     placement, trace = find_placement(), settings["trace"]
     request = Request(
-        path=Path(settings["path"]),
+        path=settings["path"] and Path(_native(settings["path"])),
+        entry=settings["entry"] and _native(settings["entry"]),
+        argv=settings["argv"] and [_native(each) for each in settings["argv"]],
         overrides=settings["overrides"],
         trace=trace and traces.part(Path(trace), placement.rank),
     )
-    rank = Rank(placement, settings["launched_at"], connecting.connect, reporter.begin)
+    rank = Rank(
+        placement,
+        settings["launched_at"],
+        partial(rendezvous.join, placement, settings["ranks_on_hosts"]),
+        reporter.begin,
+        partial(reporter.send, "handles_sigterm"),
+    )
     return JobRun(request, reporter.report, rank=rank).execute()
 
 
+def _native(text: str) -> str:
+    """From a character for each byte, as the supervisor sends it."""
+    return os.fsdecode(text.encode("latin-1"))
+
+
 if __name__ == "__main__":
-    sys.exit(_main(json.loads(sys.argv[1])))
+    sys.exit(_main(json.loads("".join(sys.argv[1:]))))

@@ -1,5 +1,6 @@
 """From a config's `entry` to something to call: a function with its arguments, or a script."""
 
+import contextlib
 import functools
 import importlib
 import importlib.machinery
@@ -7,18 +8,20 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
+from typing import Any, cast
 
 from aioflow.jobs.config.arguments import bind_arguments
 from aioflow.jobs.config.errors import ConfigError, Location, suggest
 from aioflow.jobs.config.schema import JobConfig
 from aioflow.runtime import type_name
 
-__all__ = ["import_in_child", "load_entry"]
+__all__ = ["check_script", "import_in_child", "load_entry"]
 
-_FORMS = "file.py:function, package.module:function or script.py"
+_FORMS = "file.py:function, package.module:function, script.py or -m module"
 _FALLBACK_MODULE = "aioflow.jobs.job_file"  # for a file whose own name cannot be imported
 _FILE_VARIABLE = "_AIOFLOW_JOB_FILE"  # tells child processes which file that module is
 
@@ -29,14 +32,13 @@ def load_entry(config: JobConfig) -> Callable[[], object]:
     A wrong entry raises `ConfigError`. What the module itself raises passes through.
     """
     location = config.locations["entry"]
-    folder = config.path.absolute().parent
+    folder = config.folder
     target, colon, attribute = (part.strip() for part in config.entry.rpartition(":"))
-    if not colon or attribute.endswith(".py"):
-        script = _find_file(folder, config.entry, location)
-        if config.args:
-            cause = f"a script takes no args; name a function, as in {config.entry}:main"
-            raise ConfigError(config.locations["args"], cause)
-        return functools.partial(_run_script, script)
+    if config.path is None or not colon or attribute.endswith(".py"):
+        return _load_script(config)
+    if config.argv:
+        cause = f"only a script takes argv; give {attribute}() its arguments under 'args'"
+        raise ConfigError(config.locations["argv"], cause)
 
     is_file = target.endswith(".py") or "/" in target or "\\" in target
     if not _is_dotted_name(attribute) or not (is_file or _is_dotted_name(target)):
@@ -52,6 +54,12 @@ def load_entry(config: JobConfig) -> Callable[[], object]:
     return functools.partial(function, **keywords)
 
 
+def check_script(config: JobConfig) -> None:
+    """Raise `ConfigError` now, not in every rank, if the command line names no readable script."""
+    if config.path is None and not config.entry.startswith("-m "):
+        _find_script(config)
+
+
 def import_in_child() -> None:
     """Load the file that the parent process loaded as `_FALLBACK_MODULE`, if there is one."""
     if path := os.environ.get(_FILE_VARIABLE):
@@ -60,6 +68,57 @@ def import_in_child() -> None:
 
 def _is_dotted_name(text: str) -> bool:
     return all(part.isidentifier() for part in text.split("."))
+
+
+def _load_script(config: JobConfig) -> Callable[[], object]:
+    is_module = config.entry.startswith("-m ")
+    name = config.entry.removeprefix("-m ").strip()
+    path = None if is_module else _find_script(config)
+    if config.args:
+        cause = f"a script takes no args; list them under 'argv', or name a function: {name}:main"
+        raise ConfigError(config.locations["args"], cause)
+    if path is not None:
+        sys.argv = [str(path) if config.path else config.entry, *config.argv]
+        return functools.partial(_run_script, path)
+    sys.argv = ["-m", *config.argv]  # as Python has it while the packages are imported
+    return functools.partial(
+        _run_module, _find_main(config.folder, name, config.locations["entry"])
+    )
+
+
+def _find_script(config: JobConfig) -> Path:
+    location = config.locations["entry"]
+    if config.path is not None:
+        return _find_file(config.folder, config.entry, location)
+    path = config.folder / config.entry
+    try:
+        path.open("rb").close()
+    except FileNotFoundError:
+        raise ConfigError(location, f"no such file: {config.entry}{_similar_files(path)}") from None
+    except OSError as error:
+        raise ConfigError(location, f"cannot read {config.entry}: {error.strerror}") from None
+    return path
+
+
+def _find_main(folder: Path, name: str, location: Location) -> ModuleSpec:
+    """The module that `python -m name` would run."""
+    if name.endswith(".py") or not all(name.split(".")) or "/" in name:
+        raise ConfigError(location, f"-m takes a module's name, such as pkg.train, not {name!r}")
+    sys.path.insert(0, str(folder))
+    with _missing_module_is_config_error(folder, name, location):
+        spec = importlib.util.find_spec(name)
+        if spec is None:
+            raise ModuleNotFoundError(name=name)
+    if spec.submodule_search_locations is not None:
+        spec = importlib.util.find_spec(f"{name}.__main__")
+    if spec is None or not hasattr(spec.loader, "get_code"):
+        raise ConfigError(location, f"{name} cannot be run: it is a package with no __main__.py")
+    return spec
+
+
+def _similar_files(path: Path) -> str:
+    siblings = sorted(path.parent.glob("*.py")) if os.path.isdir(path.parent) else []
+    return suggest(path.name, [sibling.name for sibling in siblings])
 
 
 def _find_file(folder: Path, name: str, location: Location) -> Path:
@@ -71,8 +130,7 @@ def _find_file(folder: Path, name: str, location: Location) -> Path:
     elif os.path.isfile(name):
         hint = "; entry is relative to the config, not to the working folder"
     else:
-        siblings = sorted(path.parent.glob("*.py")) if os.path.isdir(path.parent) else []
-        hint = suggest(path.name, [sibling.name for sibling in siblings])
+        hint = _similar_files(path)
     raise ConfigError(location, f"no such file: {path}{hint}")
 
 
@@ -91,10 +149,17 @@ def _execute(path: Path, name: str, *, importable: bool, alias: str | None = Non
 
 
 def _run_script(path: Path) -> None:
-    sys.argv = [str(path)]
     _add_folder(path)
     # multiprocessing's spawned children call the main script `__mp_main__` in their pickles.
     _execute(path, "__main__", importable=False, alias="__mp_main__")
+
+
+def _run_module(spec: ModuleSpec) -> None:
+    """Not `runpy`, which puts `__main__` back before the job's threads and exit handlers end."""
+    module = importlib.util.module_from_spec(spec)
+    module.__name__, sys.argv[0] = "__main__", str(spec.origin)
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = module
+    exec(cast(Any, spec.loader).get_code(spec.name), vars(module))
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -127,8 +192,14 @@ def _add_folder(path: Path) -> None:
 
 def _import_module(folder: Path, name: str, location: Location) -> ModuleType:
     sys.path.insert(0, str(folder))
-    try:
+    with _missing_module_is_config_error(folder, name, location):
         return importlib.import_module(name)
+
+
+@contextlib.contextmanager
+def _missing_module_is_config_error(folder: Path, name: str, location: Location) -> Iterator[None]:
+    try:
+        yield
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # the module is there, and one of its own imports is not

@@ -41,8 +41,7 @@ def apply_env(config: JobConfig, placement: Placement | None) -> None:
     already_restarted = os.environ.pop(_RESTARTED, None) is not None
     env = dict(config.env)
     if placement is not None:
-        names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
-        env |= dict(zip(names, map(str, placement), strict=True))
+        env.pop("MASTER_PORT", None)  # the supervisor has set it, perhaps from --master-port
         if placement.world_size > 1:
             env |= thread_variables({**os.environ, **env}, placement.local_size)
     too_late = any(
@@ -50,7 +49,8 @@ def apply_env(config: JobConfig, placement: Placement | None) -> None:
         for name, value in env.items()
     )
     os.environ.update(env)
-    if too_late and not already_restarted and config.path.is_file():  # a pipe reads only once
+    can_read_again = config.path is None or config.path.is_file()  # a pipe reads only once
+    if too_late and not already_restarted and can_read_again:
         command = [sys.executable, *sys.orig_argv[1:]]
         os.execve(sys.executable, command, {**os.environ, _RESTARTED: "1"})
     if "TZ" in config.env:

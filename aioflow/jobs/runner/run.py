@@ -20,8 +20,9 @@ from aioflow.jobs.config.schema import JobConfig, load_config
 from aioflow.jobs.failure import Failure, user_stack
 from aioflow.jobs.outcome import EXIT_FAILED, EXIT_INVALID, Json, Outcome, StopReason, stopped
 from aioflow.jobs.request import Request
+from aioflow.jobs.runner import torchrun
 from aioflow.jobs.runner.coroutines import run_coroutine
-from aioflow.jobs.runner.entry import load_entry
+from aioflow.jobs.runner.entry import check_script, load_entry
 from aioflow.jobs.runner.environment import apply_env
 from aioflow.jobs.runner.results import to_json
 from aioflow.jobs.runner.watchdog import Watchdog, interrupt
@@ -39,8 +40,9 @@ class Rank(NamedTuple):
 
     placement: Placement
     launched_at: float  # by the wall clock, which machines share
-    connect: Callable[[], object]  # joins the MPI world; called once the session has started
+    connect: Callable[[JobConfig], None]  # joins the others; called once the session has started
     begin: Callable[[], None]  # called just before the job is imported
+    handles_sigterm: Callable[[bool], None]  # told whether the job has a handler of its own
 
 
 class JobRun:
@@ -62,7 +64,7 @@ class JobRun:
         self._trace = None if request.trace is None else af.trace_to(request.trace)
         self._report_lock = threading.RLock()  # guards _reported
         self._reported: Outcome | None = None
-        self._watchdog = Watchdog(self._give_up)
+        self._watchdog = Watchdog(self._give_up, rank.handles_sigterm if rank else None)
         self._started = time.monotonic()
         self._config: JobConfig | None = None
         self._device: str | None = None
@@ -77,8 +79,14 @@ class JobRun:
         try:
             with self._watchdog.cancelling(interrupt):
                 config = self._config = load_config(
-                    request.path, request.overrides, is_rank=self._is_rank(), **request.options
+                    request.path,
+                    request.overrides,
+                    entry=request.entry,
+                    argv=request.argv,
+                    is_rank=self._is_rank(),
+                    **request.options,
                 )
+                check_script(config)
                 if supervised := self._supervise(config):
                     return supervised.exit_code
                 self._prepare(config)
@@ -128,9 +136,11 @@ class JobRun:
             self._trace.save_or_warn()
 
     def _prepare(self, config: JobConfig) -> None:
-        # Only if the config has `ranks`: LOCAL_RANK makes other libraries expect a distributed job.
-        alone = Placement() if "ranks" in config.locations else None
-        apply_env(config, self._rank.placement if self._rank else alone)
+        apply_env(config, self._rank.placement if self._rank else None)
+        # Not for every config: LOCAL_RANK makes other libraries expect a distributed job.
+        wanted = config.path is None or config.locations.keys() & {"ranks", "master_port"}
+        if self._rank is None and wanted:
+            os.environ.update(torchrun.job_variables(config) | torchrun.rank_variables(Placement()))
         identity.set_name(config.name)
         gpu_peak.watch()
         environment = Location("environment")
@@ -143,7 +153,7 @@ class JobRun:
             ) from None
         self._watchdog.grace = lambda: session.options.shutdown_timeout
         if self._rank is not None:
-            self._rank.connect()
+            self._rank.connect(config)
         try:
             if config.device is not None:
                 af.configure(device=config.device)

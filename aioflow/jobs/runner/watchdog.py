@@ -31,6 +31,7 @@ _RETRY_INTERVAL = 0.25
 # number to the pipe, with this bit set to tell the two apart.
 _FROM_HANDLER = 0x80
 _LONGEST_WAIT = 86400.0  # poll() overflows on a timeout of weeks
+_HANDLER_INTERVAL = 1.0  # between looks at SIGTERM's handler, as nothing announces a change
 
 # Tries to cancel the job, on the main thread, and says whether that is done. Its argument is true
 # once the job has had time to notice an earlier try.
@@ -45,8 +46,14 @@ def interrupt(overdue: bool) -> NoReturn:
 class Watchdog:
     """One for the life of the process. Attributes are written by the main thread unless noted."""
 
-    def __init__(self, give_up: Callable[[str], None]) -> None:
-        """`give_up(why)` is called on the watchdog's thread, and must end the process."""
+    def __init__(
+        self, give_up: Callable[[str], None], handles_sigterm: Callable[[bool], None] | None = None
+    ) -> None:
+        """Both are called on the watchdog's thread. `give_up(why)` must end the process.
+
+        `handles_sigterm` is told soon after the job installs or removes its own handler.
+        """
+        self._handles_sigterm = handles_sigterm
         self.grace: Callable[[], float] = lambda: 5.0  # seconds from the stop to giving up
         self._give_up = give_up
         self._deadline = math.inf
@@ -131,8 +138,14 @@ class Watchdog:
         received: Counter[int] = Counter()
         poller = select.poll()
         poller.register(self._read_end, select.POLLIN)
+        reported = False
         while True:
             wait = self._deadline - time.monotonic()
+            if self._handles_sigterm is not None:
+                wait = min(wait, _HANDLER_INTERVAL)
+                if reported != (signal.getsignal(signal.SIGTERM) != self._on_signal):
+                    reported = not reported
+                    self._handles_sigterm(reported)
             if self._stops:
                 wait = min(self._give_up_at - time.monotonic(), _RETRY_INTERVAL)
             if poller.poll(1000 * min(max(wait, 0), _LONGEST_WAIT)):

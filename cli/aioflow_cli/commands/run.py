@@ -6,12 +6,21 @@ from typer.core import TyperCommand
 
 __all__ = ["RunCommand", "run"]
 
+_ARGV = "aioflow.argv"  # the key of the script's arguments in the context
+
 
 def run(
+    ctx: typer.Context,
     file: Annotated[
-        # The runner reports an unreadable file, in JSON if that is wanted.
-        Path, typer.Argument(metavar="FILE", readable=False, help="The job's YAML config.")
+        str,
+        typer.Argument(
+            metavar="FILE",
+            help="A Python script, a YAML config, or a module for -m.",
+        ),
     ],
+    is_module: Annotated[
+        bool, typer.Option("-m", "--module", help="FILE is a module, as for `python -m`.")
+    ] = False,
     overrides: Annotated[
         list[str] | None,
         typer.Option(
@@ -31,6 +40,17 @@ def run(
     log_dir: Annotated[
         str | None, typer.Option(metavar="DIR", help="Also write each rank's output to a file.")
     ] = None,
+    max_restarts: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Start all ranks again after N failures at most."),
+    ] = None,
+    grace: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="How long the job's SIGTERM handler may take (30s)."),
+    ] = None,
+    master_port: Annotated[
+        int | None, typer.Option(metavar="N", help="MASTER_PORT, in place of a free one.")
+    ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="End stdout with one JSON object, not the summary.")
     ] = False,
@@ -39,23 +59,42 @@ def run(
         typer.Option(metavar="FILE", readable=False, help="Write a trace for Perfetto or Chrome."),
     ] = None,
 ) -> None:
-    """Run the job that a config describes.
+    """Run a script as torchrun would, or the job that a config describes.
+
+    All that follows a script or a module is its own. After a config come more options, and then
+    `--` and the arguments of the config's script.
 
     Exits 0, 1 (the job failed), 2 (bad config or usage), 124 (timeout) or 128 + signal.
     """
     from aioflow.jobs.launch import launch
-    from aioflow.jobs.request import Request
+    from aioflow.jobs.request import Request, is_script
     from aioflow_cli.views.run import RunView
 
-    options = {"ranks": ranks, "hosts": hosts, "hostfile": hostfile, "log_dir": log_dir}
-    request = Request(path=file, overrides=overrides or (), options=options, trace=trace)
+    has_config = not (is_module or is_script(file))
+    request = Request(
+        path=Path(file) if has_config else None,
+        entry=None if has_config else f"-m {file}" if is_module else file,
+        argv=ctx.meta.get(_ARGV),
+        overrides=overrides or (),
+        options={
+            "ranks": ranks,
+            "hosts": hosts,
+            "hostfile": hostfile,
+            "log_dir": log_dir,
+            "max_restarts": max_restarts,
+            "grace": grace,
+            "master_port": master_port,
+        },
+        trace=trace,
+    )
     raise typer.Exit(launch(request, RunView(as_json=as_json)))
 
 
 class RunCommand(TyperCommand):
-    """With --json, prints the JSON object even if the other options cannot be parsed."""
+    """Keeps the script's arguments from the parser, and prints --json's object if that fails."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        args, ctx.meta[_ARGV] = self._split(args)
         wants_json = "--json" in args
         try:
             return super().parse_args(ctx, args)
@@ -70,3 +109,25 @@ class RunCommand(TyperCommand):
                     Outcome(status="invalid", exit_code=EXIT_INVALID, error=failure).to_json_line()
                 )
             raise
+
+    def _split(self, args: list[str]) -> tuple[list[str], list[str] | None]:
+        """Our arguments, and the script's if there is a place for them."""
+        from aioflow.jobs.request import is_script
+
+        options = [each for each in self.params if not getattr(each, "is_flag", True)]
+        take_values = {name for option in options for name in option.opts}
+        is_module = has_config = only_positional = False
+        remaining = iter(enumerate(args, 1))
+        for end, argument in remaining:
+            if argument == "--" and has_config:
+                return args[: end - 1], args[end:]
+            if only_positional or argument == "-" or not argument.startswith("-"):
+                if not has_config and (is_module or is_script(argument)):
+                    return args[:end], args[end:]
+                has_config = True
+            elif argument in take_values:
+                next(remaining, None)
+            else:
+                is_module |= argument in ("-m", "--module")
+                only_positional = argument == "--"
+        return args, None

@@ -28,7 +28,7 @@ class RunView:
         self._stdout = _duplicate(STDOUT)
         self._stderr = _duplicate(STDERR)
         self._lock = threading.RLock()  # one writer at a time, as the two may be one pipe
-        self._error_shown = False
+        self._shown: Failure | None = None
         self._bars: Bars | None = None
         atexit.register(_flush_job_output)  # Python flushes only the stream now in sys.stdout
         console = literal_console(self._stderr)
@@ -54,8 +54,8 @@ class RunView:
         with self._lock, contextlib.suppress(OSError):
             if self._bars is not None:
                 self._bars.stop()
-            if outcome.error is not None and not self._error_shown:
-                self._error_shown = True
+            if outcome.error is not None and outcome.error is not self._shown:
+                self._shown = outcome.error
                 self._print_error(outcome, outcome.error)
 
     def finish(self, outcome: Outcome) -> None:

@@ -26,6 +26,7 @@ def summary(outcome: Outcome) -> Text:
         "job": outcome.name,
         "status": outcome.status,
         "ranks": _ranks(outcome) if outcome.ranks > 1 else None,
+        "restarts": str(outcome.restarts) if outcome.restarts else None,
         "time": _duration(outcome.seconds),
         "device": device,
         "result": None if outcome.result is None else _result(outcome.result),
@@ -35,7 +36,7 @@ def summary(outcome: Outcome) -> Text:
     for label, value in rows.items():
         if value is not None:
             style = _STATUS_STYLES.get(value, "bold yellow") if label == "status" else ""
-            text.append(f"\n{label:<8}", style="dim")
+            text.append(f"\n{label:<7} ", style="dim")
             text.append(printable(value, one_line=True), style=style)
     return text
 

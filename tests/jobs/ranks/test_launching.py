@@ -191,6 +191,10 @@ def test_an_outer_launcher_of_one_process_is_forgotten(environment, load):
 
 def test_without_the_mpi_extra(load, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
+    assert plan(load("ranks: 2")).launcher == []  # torch can carry the collectives
+    with pytest.raises(ConfigError, match="2 ranks need mpi4py"):
+        plan(load("hosts: [a, b]"))
+    monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ConfigError, match=r"c.yaml:2: 2 ranks need mpi4py; .* `mpi` extra"):
         plan(load("ranks: 2"))
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
