@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
+import importlib.util
 import os
 import reprlib
 import stat
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import IO, Any, overload
+from typing import IO, Any, Literal, NamedTuple, overload
+
+import numpy as np
 
 from aioflow import devices
-from aioflow.checkpoints import safetensors, shards
+from aioflow.checkpoints import nested, safetensors, shards
 from aioflow.checkpoints.atomic_write import AtomicWrite
 from aioflow.devices import CPU, Device
 from aioflow.runtime import (
@@ -40,32 +44,41 @@ _records_lock = threading.RLock()
 hold_while_forking(_records_lock)
 
 
-class Checkpoint(dict[str, Tensor]):
-    """What `af.load` gives: the tensors by name, and the file's `metadata`."""
+class Checkpoint(dict[Any, Any]):
+    """What `af.load` gives: what was saved, by name, and the file's `metadata`."""
 
     metadata: dict[str, str]
 
 
+class _Wanted(NamedTuple):
+    device: Device
+    device_was_given: bool
+    widen: bool
+    output: str | None
+
+
 @overload
 def save(
-    path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str] | None = None
+    path: Path, tensors: Mapping[Any, Any], metadata: Mapping[str, str] | None = None
 ) -> Instruction[None]: ...
 @overload
 def save(
-    path: Mapping[str, Any], tensors: Path, /, metadata: Mapping[str, str] | None = None
+    path: Mapping[Any, Any], tensors: Path, /, metadata: Mapping[str, str] | None = None
 ) -> Instruction[None]: ...
 def save(path: Any, tensors: Any, metadata: Mapping[str, str] | None = None) -> Instruction[None]:
     """Write `tensors`, by name, to a safetensors file; returns at once.
 
     The path and the tensors may come in either order. The file gets the values that they have at
     this point of the program. It is replaced whole or, after a failure, a cancellation or a kill,
-    not at all.
+    not at all. `tensors` may be nested, as an optimizer's `state_dict` is.
     """
     if _is_path(tensors) and not _is_path(path):
         path, tensors = tensors, path
     get_options()
     shown, target = _resolve("save", path)
     notes = _checked_metadata(metadata)
+    if isinstance(tensors, Mapping) and nested.is_nested(tensors):
+        tensors, notes[nested.STRUCTURE] = nested.flatten(tensors)
     named = {name: each.to_device(CPU) for name, each in _checked_tensors(tensors).items()}
     sources = {name: each._view or each._buffer for name, each in named.items()}
     buffers = tuple({each._buffer: None for each in named.values()})
@@ -81,7 +94,11 @@ def save(path: Any, tensors: Any, metadata: Mapping[str, str] | None = None) -> 
 
 
 def load(
-    path: Path, device: Device | str | None = None, *, widen: bool = True
+    path: Path,
+    device: Device | str | None = None,
+    *,
+    widen: bool = True,
+    output: Literal["aioflow", "torch"] | None = None,
 ) -> Instruction[Checkpoint]:
     """Read a checkpoint, after the saves of it issued so far; returns at once.
 
@@ -89,13 +106,23 @@ def load(
     folder with one of those in it. The result is a dict of new tensors on `device`, with the files'
     `metadata` as an attribute. bfloat16 arrives as float32, which holds it exactly, unless
     `widen=False`.
+
+    `output="torch"` gives torch's tensors, never widened, and on the CPU unless `device` is given.
+    By default those that were torch's in a nested checkpoint come back so, if torch is installed.
     """
+    if output not in (None, "aioflow", "torch"):
+        raise ValueError(f"load: output must be 'aioflow' or 'torch', not {output!r}")
     shown, target = _resolve("load", path)
     is_folder = os.path.isdir(target)
     folder = target if is_folder else _folder_of(shown)
     writes = (_record(folder),) if is_folder or shown.endswith(".json") else ()
     reads = () if is_folder else (_record(target),)
-    arguments = shown, target, folder, devices.find(device), widen
+    arguments = (
+        shown,
+        target,
+        folder,
+        _Wanted(devices.find(device), device is not None, widen, output),
+    )
     new = prepare(USER, "load", _read, arguments, reads, writes, _queue)
     issue(new)
     return Instruction(new)
@@ -121,7 +148,7 @@ def _commit(written: Node) -> None:
         new.commit()
 
 
-def _read(shown: str, target: str, folder: str, device: Device, widen: bool) -> Checkpoint:
+def _read(shown: str, target: str, folder: str, wanted: _Wanted) -> Checkpoint:
     entered_stream.set(None)  # the issuer's may have been closed since
     if target == folder:
         with _explaining("load", shown):
@@ -131,7 +158,7 @@ def _read(shown: str, target: str, folder: str, device: Device, widen: bool) -> 
     loaded.metadata = {}
     with _opened(shown, target) as file:
         if not shards.is_index(shown, file):
-            _read_into(loaded, file, device, widen)
+            _read_into(loaded, file, wanted)
             return loaded
         shard_of = shards.read_index(file)
     paths = {
@@ -147,16 +174,36 @@ def _read(shown: str, target: str, folder: str, device: Device, widen: bool) -> 
         shards.check_contents(shard_of, names_in)
     for path in paths.values():
         with _opened(*path) as file:
-            _read_into(loaded, file, device, widen)
+            _read_into(loaded, file, wanted)
     return loaded
 
 
-def _read_into(loaded: Checkpoint, file: IO[bytes], device: Device, widen: bool) -> None:
+def _read_into(loaded: Checkpoint, file: IO[bytes], wanted: _Wanted) -> None:
     entries, metadata = safetensors.read_header(file)
+    structure, by_name = metadata.pop(nested.STRUCTURE, None), {each.name: each for each in entries}
     loaded.metadata |= metadata
-    for entry in entries:
-        array = safetensors.read_array(file, entry, CPU._empty, widen=widen)
-        loaded[entry.name] = adopt(array).to_device(device)
+    keeps_torch = structure and wanted.output is None and importlib.util.find_spec("torch")
+
+    def read(name: str, was_torch: bool = False) -> Any:
+        if wanted.output == "torch" or (was_torch and keeps_torch):
+            return _read_for_torch(file, by_name[name], wanted)
+        array = safetensors.read_array(file, by_name[name], CPU._empty, widen=wanted.widen)
+        return adopt(array).to_device(wanted.device)
+
+    if structure is None:
+        loaded.update({name: read(name) for name in by_name})
+    else:
+        loaded.update(nested.unflatten(structure, read))
+
+
+def _read_for_torch(file: IO[bytes], entry: safetensors.Entry, wanted: _Wanted) -> Any:
+    torch = importlib.import_module("torch")
+    array = safetensors.read_array(file, entry, np.empty, widen=False)
+    if entry.code == "BF16":  # torch cannot take NumPy's
+        tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    else:
+        tensor = torch.from_numpy(array)
+    return tensor.to(str(wanted.device)) if wanted.device_was_given else tensor
 
 
 @contextlib.contextmanager
@@ -217,8 +264,6 @@ def _checked_tensors(tensors: Any) -> dict[str, Tensor]:
         _check_text("a tensor's name", name)
         if name == safetensors.METADATA:
             raise ValueError(f"save: the format reserves the name {name!r}; use metadata=")
-        if isinstance(value, Mapping):
-            raise TypeError(f"save: {name!r} is a mapping; flatten it, as in '{name}.weights'")
         if isinstance(value, (str, bytes)):
             raise TypeError(f"save: {name!r} is text, not a tensor; put it in metadata=")
         if not isinstance(value, Tensor):
@@ -247,6 +292,8 @@ def _checked_metadata(metadata: Any) -> dict[str, str]:
         raise TypeError(f"save: metadata must be a dict of strings, not {type_name(metadata)}")
     for key, value in metadata.items():
         _check_text("a key of the metadata", key)
+        if key == nested.STRUCTURE:
+            raise ValueError(f"save: the metadata's key {key!r} is reserved")
         _check_text(f"metadata[{key!r}]", value)
     return dict(metadata)
 
