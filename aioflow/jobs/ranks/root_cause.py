@@ -1,6 +1,7 @@
 """Tells which rank's failure caused the others. It does no I/O and reads no clock."""
 
 import dataclasses
+import re
 import signal
 
 from aioflow.jobs.failure import Failure
@@ -8,6 +9,9 @@ from aioflow.jobs.outcome import EXIT_FAILED, Outcome
 from aioflow.jobs.ranks.output import tagged
 
 __all__ = ["RankOutcomes", "name_ranks"]
+
+# How torch reports that another rank has gone. It may do so before that rank's end is known.
+_LOST_PEER = re.compile(r"gloo/transport/|remote process exited|Connection was likely closed")
 
 
 class RankOutcomes:
@@ -55,7 +59,10 @@ class RankOutcomes:
         failures = self.failures()
         if not failures:
             return None
-        first = next(iter(failures))
+        own = [rank for rank, error in failures.items() if not _LOST_PEER.search(error.message)]
+        if not own and not final:
+            return None
+        first = next(iter(own or failures))
         suspects, undecided = [first], False
         for rank in suspects:
             if rank not in failures:

@@ -259,6 +259,15 @@ def test_a_chain_of_blame_leads_to_its_cause_in_any_order(order):
     assert cause.error.message == "c"
 
 
+def test_a_connection_that_torch_has_lost_is_not_the_cause():
+    ranks = RankOutcomes()
+    ranks.reported(0, failed("[gloo/transport/tcp/pair.cc:553] Connection closed by peer"))
+    assert ranks.cause(final=False) is None
+    assert ranks.cause(final=True).error.rank == 0
+    ranks.ended(1, -signal.SIGKILL)
+    assert ranks.cause(final=False).error.rank == 1
+
+
 def test_blame_for_a_rank_that_has_no_failure_of_its_own():
     ranks = RankOutcomes()
     ranks.reported(0, failed("rank 1 never came", 1))
