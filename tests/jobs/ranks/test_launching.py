@@ -191,6 +191,10 @@ def test_an_outer_launcher_of_one_process_is_forgotten(environment, load):
 
 def test_without_the_mpi_extra(load, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
+    assert plan(load("ranks: 2")).launcher == []  # torch can carry the collectives
+    with pytest.raises(ConfigError, match="2 ranks need mpi4py"):
+        plan(load("hosts: [a, b]"))
+    monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ConfigError, match=r"c.yaml:2: 2 ranks need mpi4py; .* `mpi` extra"):
         plan(load("ranks: 2"))
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
@@ -253,6 +257,15 @@ def test_a_chain_of_blame_leads_to_its_cause_in_any_order(order):
         cause = ranks.cause(final=False)
         assert cause is None or cause.error.rank == 2
     assert cause.error.message == "c"
+
+
+def test_a_connection_that_torch_has_lost_is_not_the_cause():
+    ranks = RankOutcomes()
+    ranks.reported(0, failed("[gloo/transport/tcp/pair.cc:553] Connection closed by peer"))
+    assert ranks.cause(final=False) is None
+    assert ranks.cause(final=True).error.rank == 0
+    ranks.ended(1, -signal.SIGKILL)
+    assert ranks.cause(final=False).error.rank == 1
 
 
 def test_blame_for_a_rank_that_has_no_failure_of_its_own():
