@@ -15,7 +15,7 @@ Record = dict[str, Any]
 
 VERSION = 1
 MAX_REQUEST_BYTES = 1024
-TOPICS = ("threads", "streams", "instructions", "memory")
+TOPICS = ("threads", "streams", "instructions", "memory", "ranks")
 MAX_LISTED = 10_000
 MAX_SECONDS = 86_400.0  # of a reset's timeout or a trace
 TRACE_END = b"\n]}\n"  # the last bytes of a complete trace file

@@ -1,7 +1,10 @@
-"""torch modules and tensors on aioflow. Autograd and layers stay torch's."""
+"""torch modules and tensors on aioflow. Autograd and layers stay torch's.
+
+Importing it registers the `torch.distributed` back end "aioflow".
+"""
 
 try:
-    import torch as _torch  # noqa: F401
+    import torch as _torch
 except ModuleNotFoundError as _missing:
     _missing.add_note("aioflow.torch needs PyTorch; install aioflow with the `torch` extra")
     raise
@@ -23,3 +26,8 @@ __all__ = [
     "target_offsets",
     "to_torch",
 ]
+
+if _torch.distributed.is_available():
+    from aioflow.torch.backend import rendezvous as _rendezvous
+
+    _rendezvous.register()

@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree
 
-from aioflow.dist import collectives, groups
+from aioflow.dist import groups, objects
 from aioflow.dist.gradients import BUCKET_BYTES
 from aioflow.runtime import CollectiveMismatch, type_name
-from aioflow.tensor import creation
 from aioflow.torch.buckets import Bucket, fill_buckets
 from aioflow.torch.reducer import Reducer
 
@@ -30,7 +30,9 @@ class DistributedDataParallel(torch.nn.Module):
     wrap their modules in the same order; modules that differ raise `CollectiveMismatch`.
 
     - Gradients are views of buckets, which are averaged while backward runs. Copy one to keep it
-      past the next pass. Sparse gradients become dense.
+      past the next pass, whatever `gradient_as_bucket_view` says. Sparse gradients become dense.
+    - With `device_ids`, inputs are moved to that one device. As in torch, outputs stay there,
+      whatever `output_device` says.
     - A parameter that some ranks do not use counts as zero there, and one that none uses keeps
       `grad=None`. `find_unused_parameters` is accepted only so that code for torch's class runs.
     - A frozen parameter is averaged from the first forward pass after it is unfrozen, which all
@@ -45,16 +47,20 @@ class DistributedDataParallel(torch.nn.Module):
     def __init__(
         self,
         module: torch.nn.Module,
+        device_ids: Sequence[int | str | torch.device] | None = None,
+        output_device: int | str | torch.device | None = None,
         *,
         group: groups.Group | None = None,
         broadcast_buffers: bool = True,
         bucket_bytes: int = BUCKET_BYTES,
         find_unused_parameters: bool = True,
+        gradient_as_bucket_view: bool = True,
     ) -> None:
         super().__init__()
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"DistributedDataParallel wraps a module, not {type_name(module)}")
         self.module = module
+        self._device = _input_device(module, device_ids)
         self._group = groups.member_group("DistributedDataParallel", group)
         # With a key, its collectives cannot be matched with those that other threads issue.
         self._key = "DistributedDataParallel", next(_wrapped[self._group])
@@ -75,6 +81,9 @@ class DistributedDataParallel(torch.nn.Module):
     def forward(self, *args: Any, **keywords: Any) -> Any:
         """In training, it first copies the first rank's buffers. Evaluation needs no other rank."""
         reducer = self._reducer
+        if self._device is not None:
+            move = operator.methodcaller("to", self._device)
+            args, keywords = _pytree.tree_map_only(torch.Tensor, move, (args, keywords))
         if reducer is None:
             return self.module(*args, **keywords)
         if torch._C._current_graph_task_id() < 0:  # else activation checkpointing is rerunning it
@@ -131,14 +140,21 @@ class DistributedDataParallel(torch.nn.Module):
                 raise CollectiveMismatch("the ranks' modules differ:" + "".join(lines), ranks)
 
     def _gather(self, text: str) -> list[str]:
-        options: dict[str, Any] = {"key": self._key, "group": self._group}
-        raw = text.encode()
-        longest = collectives.all_reduce(
-            creation.asarray(len(raw), device="cpu"), "max", **options
-        ).item()
-        padded = creation.asarray(memoryview(raw.ljust(longest + 1)), device="cpu")
-        gathered = collectives.all_gather(padded, **options).numpy()
-        return [row.tobytes().decode().rstrip() for row in gathered]
+        return objects.all_gather_object(text, key=self._key, group=self._group).result()
+
+
+def _input_device(module: torch.nn.Module, device_ids: Sequence[Any] | None) -> torch.device | None:
+    """None for a module on the CPU, so that a script for GPUs also runs without any."""
+    if not device_ids:
+        return None
+    if len(device_ids) > 1:
+        raise ValueError(
+            f"device_ids takes one device, not {list(device_ids)}; use a rank for each"
+        )
+    own, (named,) = next(module.parameters(), torch.empty(0)).device, device_ids
+    if own.type == "cpu":
+        return None
+    return torch.device(own.type, named) if isinstance(named, int) else torch.device(named)
 
 
 def _tensors_in(output: Any) -> Iterator[torch.Tensor]:

@@ -46,7 +46,9 @@ def both(rank, ranks, dtype=torch.float32, unused=False):
     theirs = nn.parallel.DistributedDataParallel(
         copy.deepcopy(module), find_unused_parameters=unused
     )
-    return DistributedDataParallel(module, bucket_bytes=10_000), theirs
+    return DistributedDataParallel(
+        module, [rank], bucket_bytes=10_000, gradient_as_bucket_view=True
+    ), theirs
 
 
 def backward(model, x, **options):

@@ -12,7 +12,7 @@ from harness import Figure, against, describe, medians, speed_up
 import aioflow as af
 
 # Bytes, calls a turn, and how many times as fast as gloo.
-SIZES = {"4 B": (4, 400, 2), "1 MiB": (1 << 20, 100, 3), "25 MiB": (25 << 20, 8, 3)}
+SIZES = {"4 B": (4, 400, 4), "1 MiB": (1 << 20, 100, 3), "25 MiB": (25 << 20, 8, 3)}
 LATE_SECONDS, OTHERS = 0.05, 8
 
 

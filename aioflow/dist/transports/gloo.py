@@ -12,13 +12,14 @@ import marshal
 import os
 import threading
 from collections import deque
+from collections.abc import Callable
 from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as c10d
+from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, TCPStore
 
 from aioflow._platform import HelperThread, never_free
 from aioflow.devices.interface import Array
@@ -38,7 +39,7 @@ Transfer = tuple[bool, int]  # whether this rank sends it, and its tag
 def open_store(place: Placement) -> Any:
     """The store at the launcher's address, which `init_process_group` can share."""
     hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return c10d.TCPStore(
+    return TCPStore(
         *store_address(),
         is_master=place.rank == 0 and not hosted,
         timeout=timedelta(seconds=min(2 * get_options().collective_timeout + 60, 1e6)),
@@ -50,12 +51,12 @@ def open_store(place: Placement) -> Any:
 class _Request:
     """Written by one of its peer's threads, and read by the engine."""
 
-    __slots__ = ("done", "error", "work")
+    __slots__ = ("done", "is_data", "work")
 
-    def __init__(self, work: Any) -> None:
+    def __init__(self, work: Any, *, is_data: bool) -> None:
         self.work = work
+        self.is_data = is_data
         self.done = False
-        self.error: Exception | None = None
 
 
 class _Peer:
@@ -72,7 +73,7 @@ class _Peer:
 
     def send_control(self, message: torch.Tensor) -> _Request:
         """A message to a rank that has gone counts as sent: its going is reported by itself."""
-        request = _Request(None)
+        request = _Request(None, is_data=False)
         with contextlib.suppress(RuntimeError):
             request.work = self._group.send([message], self._rank, _CONTROL_TAG)
         self._due.put(request)
@@ -82,7 +83,9 @@ class _Peer:
         if not data.flags.writeable:  # torch warns of read-only memory
             data = data.copy()
         start = self._group.send if sends else self._group.recv
-        request = _Request(start([torch.from_numpy(data)], self._rank, _FIRST_DATA_TAG + tag))
+        request = _Request(
+            start([torch.from_numpy(data)], self._rank, _FIRST_DATA_TAG + tag), is_data=True
+        )
         self.send_control(_pack((_POSTED, not sends, tag)))
         with self._lock:
             if posted := self._theirs.pop((sends, tag), 0):
@@ -134,8 +137,9 @@ class _Peer:
             try:
                 if request.work is not None:
                     request.work.wait(_NO_TIMEOUT)
-            except RuntimeError as error:
-                request.error = error
+            except RuntimeError:
+                if request.is_data:  # it never completes; the peer has gone, which fails the call
+                    continue
             request.work, request.done = None, True
 
 
@@ -148,12 +152,13 @@ class GlooConnection:
     def __init__(self, place: Placement, store: Any) -> None:
         # torchrun's store may outlive a restart, with the addresses of the attempt before.
         prefix = f"aioflow/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        self._store = c10d.PrefixStore(prefix, open_store(place) if store is None else store)
+        self._store: Any = PrefixStore(prefix, open_store(place) if store is None else store)
         self._place = place
         self.local_ranks = LocalRanks(place.rank, self._all_gather)
-        self._group = c10d.ProcessGroupGloo(self._store, *place[:2], _NO_TIMEOUT)
+        self._group: Any = ProcessGroupGloo(self._store, *place[:2], _NO_TIMEOUT)
         never_free(self._group)  # its destructor joins threads, which a forked child lacks
         self.dead: set[int] = set()
+        self.all_complete: Callable[[list[Any]], bool] = _all_complete
         self._closed = False
         # The peers' threads append messages, and None once a peer has gone.
         self._inbox: deque[tuple[int, Any]] = deque()
@@ -178,11 +183,6 @@ class GlooConnection:
             self.dead.add(rank)
         return None
 
-    @staticmethod
-    def all_complete(requests: list[_Request]) -> bool:
-        """A request that failed never completes. Its peer has gone, and that fails the call."""
-        return all(each.done and each.error is None for each in requests)
-
     def finalize(self) -> None:
         with contextlib.suppress(RuntimeError):  # closing may drop what a rank has yet to read
             self._group.barrier().wait(_CLOSE_TIMEOUT)
@@ -205,6 +205,10 @@ class GlooConnection:
         keys = [f"process/{rank}" for rank in range(self._place.world_size)]
         self._store.set(keys[self._place.rank], marshal.dumps(own))
         return [marshal.loads(self._store.get(key)) for key in keys]
+
+
+def _all_complete(requests: list[_Request]) -> bool:
+    return all(each.done for each in requests)
 
 
 def _pack(message: tuple[Any, ...]) -> torch.Tensor:

@@ -22,6 +22,7 @@ _STREAM_FIELDS = (
     "ready",
     "completed",
 )
+_GROUP_FIELDS = ("line", "collective", "waiting_for", "issued")
 
 
 class Sample(NamedTuple):
@@ -64,6 +65,36 @@ def activities_of(session: Record) -> dict[str, list[Record]]:
         for kind, records in session.items()
         if kind not in _TOPICS and isinstance(records, list)
     }
+
+
+def jobs(sessions: list[Record]) -> list[Record]:
+    """Each job's ranks, grouped by where they are."""
+    by_job: dict[tuple[str, int, str], list[Record]] = {}
+    for each in sessions:
+        if place := each["ranks"]:
+            job = place["job"] if place["world_size"] > 1 else str(each["pid"])
+            by_job.setdefault((each["name"], place["world_size"], job), []).append(each)
+    return [
+        {
+            "name": name,
+            "world_size": size,
+            "groups": _groups(members),
+            "absent": sorted(set(range(size)) - {each["rank"] for each in members}),
+        }
+        for (name, size, _), members in by_job.items()
+    ]
+
+
+def _groups(members: list[Record]) -> list[Record]:
+    """The smallest first and, of equal ones, that which is in no collective."""
+    by_place: dict[tuple[object, ...], list[int]] = {}
+    for each in sorted(members, key=lambda each: each["rank"]):
+        by_place.setdefault(tuple(map(each["ranks"].get, _GROUP_FIELDS)), []).append(each["rank"])
+    groups: list[Record] = [
+        {"ranks": ranks, **dict(zip(_GROUP_FIELDS, place, strict=True))}
+        for place, ranks in by_place.items()
+    ]
+    return sorted(groups, key=lambda g: (len(g["ranks"]), bool(g["collective"]), g["issued"]))
 
 
 def with_gpus(report: Record) -> Record:
@@ -177,4 +208,5 @@ _TOPICS: dict[str, Callable[[Sample, Sample], object]] = {
     "streams": _streams,
     "instructions": _instructions,
     "memory": _memory,
+    "ranks": lambda now, _: now.answer.get("ranks"),
 }

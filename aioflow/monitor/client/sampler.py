@@ -46,6 +46,8 @@ class Sampler:
             reports.session(self._topics, samples[pid], earlier.get(pid)) for pid in samples
         ]
         report = {"sessions": sessions}
+        if "ranks" in self._topics:
+            report["jobs"] = reports.jobs(sessions)
         return reports.with_gpus(report) if "memory" in self._topics else report
 
     def _first_sample(self) -> dict[int, Sample]:

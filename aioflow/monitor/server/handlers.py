@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from aioflow.monitor import protocol
 from aioflow.monitor.protocol import Record
-from aioflow.monitor.server import activities, instructions, memory, reset, snapshots, trace
+from aioflow.monitor.server import activities, instructions, memory, ranks, reset, snapshots, trace
 from aioflow.monitor.server.peer import Peer, Refused
 
 
@@ -83,6 +83,7 @@ def _snapshot(topics: list[str], stacks: bool, limit: int) -> Record:
         "streams": snapshots.streams,
         "instructions": partial(instructions.describe, limit),
         "memory": partial(memory.describe, limit),
+        "ranks": ranks.describe,
     }
     found = {topic: read() for topic, read in readers.items() if topic in topics}
     if "streams" in topics:

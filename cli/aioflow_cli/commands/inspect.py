@@ -47,6 +47,27 @@ def sessions(pid: Pid = None, as_json: AsJson = False) -> None:
 
 
 @app.command()
+def ranks(pid: Pid = None, as_json: AsJson = False) -> None:
+    """Why a job is stuck: its ranks, grouped by the line they are on, the odd one first.
+
+    It sees the ranks on this host, also if they use only torch's gloo or NCCL.
+
+    \b
+    JSON fields of a session's ranks, beside job (an id) and world_size:
+      line         file:line of the user's own code, not of a library's
+      collective   the one that it is in or waits for, if that is known
+      waiting_for  the ranks that have yet to reach it; null for gloo and NCCL
+      issued       collectives so far; for gloo and NCCL, of the default group
+
+    \b
+    At the top level:
+      jobs    name, world_size, groups, and absent: ranks that gave no answer
+      groups  ranks, and the four fields above, which those ranks share
+    """
+    _inspect("ranks", pid, as_json)
+
+
+@app.command()
 def threads(
     pid: Pid = None,
     stacks: Annotated[bool, typer.Option("--stacks", help="Add Python stacks.")] = False,

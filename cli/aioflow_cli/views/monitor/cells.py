@@ -1,6 +1,7 @@
 """Figures, names and tables as the monitoring views show them."""
 
 import contextlib
+import linecache
 import os
 import sys
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ __all__ = [
     "output",
     "percent",
     "size",
+    "source_text",
     "state",
     "title",
 ]
@@ -92,6 +94,12 @@ class SourceLine:
         name = os.path.basename(self.text)
         fits = cell_len(self.text) <= options.max_width
         yield Text(self.text if fits else name)
+
+
+def source_text(file: str, number: int | None) -> str:
+    # A relative path is relative to the job's folder, not ours. Reading a pipe could block.
+    readable = os.path.isabs(file) and os.path.isfile(file)
+    return linecache.getline(file, number).strip() if number and readable else ""
 
 
 def state(word: str | None) -> Text:

@@ -1,15 +1,21 @@
 """What `aioflow inspect` prints."""
 
-import linecache
-import os
 from collections.abc import Callable, Iterator
 
 from rich.console import RenderableType
 from rich.text import Text
 
 from aioflow.jobs.text import printable
-from aioflow_cli.views.monitor import activities, tables
-from aioflow_cli.views.monitor.cells import Record, SourceLine, literal, output, size, title
+from aioflow_cli.views.monitor import activities, ranks, tables
+from aioflow_cli.views.monitor.cells import (
+    Record,
+    SourceLine,
+    literal,
+    output,
+    size,
+    source_text,
+    title,
+)
 from aioflow_cli.views.plain import NO_SESSION
 
 __all__ = ["show", "thread_counts"]
@@ -34,6 +40,8 @@ def _parts(topic: str, report: Record) -> Parts:
     sessions = report["sessions"]
     if not sessions:
         yield NO_SESSION
+    elif topic == "ranks":
+        yield from ranks.parts(report)
     elif topic == "sessions":
         yield tables.sessions(sessions)
         yield from (title(each) for each in sessions if each["problem"])
@@ -65,9 +73,7 @@ def _frame(frame: Record) -> Text:
     line = Text.assemble(
         "  ", SourceLine(f"{file}:{number}").text, " in ", literal(frame["function"])
     )
-    # A relative path is relative to the job's folder, not ours. Reading a pipe could block.
-    readable = number and os.path.isabs(file) and os.path.isfile(file)
-    source = linecache.getline(file, number).strip() if readable else ""
+    source = source_text(file, number)
     return line.append(f"\n    {printable(source)}", "dim") if source else line
 
 
