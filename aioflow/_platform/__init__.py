@@ -19,6 +19,7 @@ from aioflow._platform.host import (
     usable_memory,
     watch_process,
 )
+from aioflow._platform.huge_pages import move_to_huge_pages
 from aioflow._platform.interpreter import (
     before_threads_are_joined,
     end_by_sigint,
@@ -66,6 +67,7 @@ __all__ = [
     "keep_interrupts_in_finalizers",
     "lock_ownership_test",
     "make_sequence",
+    "move_to_huge_pages",
     "multiprocessing_child_failed",
     "name_this_thread",
     "never_free",

@@ -19,6 +19,29 @@ def test_on_the_cpu(count):
     play(count, values, orderings)
 
 
+def test_on_eight_ranks():
+    source = """
+        import asyncio
+        from tests.dist import orderings, values
+
+        async def main():
+            await values.odd_sizes_and_scalars(rank, 8)
+            await values.unequal_lengths(rank, 8)
+            await values.objects(rank, 8)
+            await values.messages_round_a_ring(rank, 8)
+            await values.groups(rank, 8)
+            await orderings.a_mismatch_names_every_line(rank, 8)
+            for length in (1, 20_000):
+                every = values.inputs(8, (8, length))
+                values.same(await af.dist.reduce_scatter(every[rank]), every.sum(0)[rank, None])
+                values.same(await af.dist.all_to_all(every[rank]), every[:, rank])
+                values.same(await af.dist.broadcast(every[rank], 5), every[5])
+
+        asyncio.run(main())
+    """
+    assert_all_pass(8, source)
+
+
 def test_over_gloo():
     play(3, values, orderings, transport="gloo")
 

@@ -54,6 +54,14 @@ async def reductions(rank, ranks):
     same(sparse.to_dense(), torch.ones(ranks))
 
 
+async def a_large_buffer_again_and_again(rank, ranks):
+    t = torch.ones(3 << 20)[1:]
+    for _ in range(3):
+        dist.all_reduce(t)
+    assert (t == ranks**3).all()
+    t.untyped_storage().resize_(0)  # as FSDP does
+
+
 async def every_collective(rank, ranks):
     last = ranks - 1
     for length in (1, 1500):

@@ -13,15 +13,14 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as c10d
 
-from aioflow.devices.dtypes import load_bfloat16
 from aioflow.dist import arithmetic, groups, issuing
 from aioflow.dist.call import Call
 from aioflow.runtime import CollectiveError, Node
-from aioflow.tensor import Buffer, Tensor, from_dlpack, share_host, spec_of, tensor_on
+from aioflow.tensor import Buffer, spec_of, tensor_on
+from aioflow.torch.backend.memory import is_float8, share
 from aioflow.torch.backend.work import Work
 from aioflow.torch.tensors import to_torch
 
@@ -197,7 +196,7 @@ class ProcessGroup(_TorchGroup):  # type: ignore[misc]
     def send(self, tensors: Tensors, to: int, tag: int) -> Work:
         call = issuing.message("send", groups.rank(), self._group.ranks[to], self._key(tag))
         call.timeout, flat = self._timeout, tensors[0].reshape(-1)
-        shared = _shared(flat.clone() if to == self._position else flat)
+        shared = share(flat.clone() if to == self._position else flat)
         return Work([issuing.start(call, shared)], tensors)
 
     def recv(self, tensors: Tensors, source: int, tag: int) -> Work:
@@ -209,7 +208,7 @@ class ProcessGroup(_TorchGroup):  # type: ignore[misc]
 
     def _receive(self, call: Call, tensors: Tensors) -> Work:
         (out,) = tensors
-        like = _shared(out.new_empty(0))
+        like = share(out.new_empty(0))
         call.timeout, call.expected = self._timeout, ((out.numel(),), like.dtype)
         message = tensor_on(Buffer(spec_of(*call.expected, like.device)))
         node = issuing.fill(call, None, message, is_new=True)
@@ -280,10 +279,10 @@ class ProcessGroup(_TorchGroup):  # type: ignore[misc]
         if self._group.size == 1:
             out.data.copy_(t.data.reshape(out.shape))
             return []
-        source = target = _shared(_squeezed(t))
+        source = target = share(_squeezed(t))
         if t is not out:
             shape, _ = arithmetic.result_of(call, source.shape, source.dtype) or ((), None)
-            target = _shared(out.view(shape))
+            target = share(out.view(shape))
         return [issuing.fill(call, source, target, is_new=False)]
 
 
@@ -293,7 +292,7 @@ def _check(call: Call, t: torch.Tensor, out: torch.Tensor) -> None:
         raise TypeError(f"{name}: ReduceOp.AVG needs a floating tensor, not {t.dtype}")
     if call.reduction in arithmetic.BITWISE and (t.is_floating_point() or not t.is_cpu):
         raise TypeError(f"{name}: a bitwise op needs integers on the CPU")
-    if call.reduction and _is_float8(t):
+    if call.reduction and is_float8(t):
         raise TypeError(f"{name}: {t.dtype} can be moved, but not reduced")
     if call.has_root and not 0 <= call.root < ranks:
         call.has_root = False
@@ -318,22 +317,6 @@ def _check(call: Call, t: torch.Tensor, out: torch.Tensor) -> None:
             f"{name}: over {ranks} ranks, an input of {size} elements does not make an output "
             f"of {out.numel()}"
         )
-
-
-def _shared(t: torch.Tensor) -> Tensor:
-    t = t.detach()
-    if _is_float8(t):
-        t = t.view(torch.uint8)
-    if not t.is_cpu:
-        return from_dlpack(t)
-    # Not `t.numpy()`, after which torch refuses to resize the storage, as FSDP does.
-    if t.dtype is torch.bfloat16:
-        return share_host(np.from_dlpack(t.view(torch.int16)).view(load_bfloat16()), None)
-    return share_host(np.from_dlpack(t), None)
-
-
-def _is_float8(t: torch.Tensor) -> bool:
-    return t.element_size() == 1 and t.is_floating_point()
 
 
 def _squeezed(t: torch.Tensor) -> torch.Tensor:
