@@ -21,7 +21,7 @@ except ModuleNotFoundError as _missing:
     raise
 
 from aioflow.monitor.server import memory, snapshots
-from aioflow.runtime import scheduler, state
+from aioflow.runtime import hooks, scheduler, state
 from aioflow.serving import Histogram, Stats, all_stats
 
 __all__ = ["Collector"]
@@ -62,6 +62,16 @@ _SERVING: Table = (
     ("retries_total", "retries", "Further calls on the halves of batches that failed."),
     ("values_emitted_total", "emitted", "Values that steps have streamed."),
 )
+_PIPELINES: Table = (
+    ("items_total", "items", "Results that the stage has given."),
+    ("failures_total", "failures", "Items on which it failed."),
+    ("busy_seconds_total", "busy_seconds", "Time at work, averaged over its workers."),
+    ("starved_seconds_total", "starved_seconds", "Time without input, likewise."),
+    ("blocked_seconds_total", "blocked_seconds", "Time with a full queue, likewise."),
+    ("items_queued", "queued", "Results that wait for the next stage."),
+    ("queued_bytes", "queued_bytes", "The memory that those hold."),
+    ("bottleneck", "bottleneck", "1 for the stage that holds up the others."),
+)
 _SERVING_HISTOGRAMS: Table = (
     ("wait_seconds", "wait_seconds", "Each request's time in the queue."),
     ("run_seconds", "run_seconds", "The time of each batch or step."),
@@ -70,7 +80,7 @@ _SERVING_HISTOGRAMS: Table = (
 
 
 class Collector(registry.Collector):
-    """Reports batched and streaming functions, streams, queues and memory to prometheus-client.
+    """Reports batched and streaming functions, pipelines, streams, queues and memory.
 
     It reads counters that are kept anyway, and only when scraped. A scrape waits for no work and
     starts no session. Functions or streams that share a name are added together, since Prometheus
@@ -90,6 +100,8 @@ class Collector(registry.Collector):
         series, labels = _group(map(_fields, all_stats()), "name", "kind"), ["function", "kind"]
         yield from _scalars("aioflow_serving", _SERVING, labels, series)
         yield from _histograms("aioflow_serving", _SERVING_HISTOGRAMS, labels, series)
+        series = _group(hooks.activities.get("pipelines", list)(), "pipeline", "name")
+        yield from _scalars("aioflow_pipeline", _PIPELINES, ["pipeline", "stage"], series)
 
     def describe(self) -> Iterator[Metric]:
         """Lets a registry refuse a second collector, and filter by name."""

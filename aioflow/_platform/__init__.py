@@ -11,10 +11,12 @@ from aioflow._platform.frames import (
     stack_outwards,
 )
 from aioflow._platform.host import (
+    SharedMapping,
     give_way_to_waking_threads,
     gpu_count,
     name_this_thread,
     peak_host_memory,
+    shared_mappings,
     usable_cores,
     usable_memory,
     watch_process,
@@ -48,6 +50,7 @@ __all__ = [
     "COMPILED",
     "AsyncGeneratorWatch",
     "HelperThread",
+    "SharedMapping",
     "before_threads_are_joined",
     "caller_frames",
     "clear_our_callers",
@@ -74,6 +77,7 @@ __all__ = [
     "reset_lock",
     "running_loop",
     "set_running_loop",
+    "shared_mappings",
     "stack_outwards",
     "start_daemon",
     "uninterrupted",

@@ -9,6 +9,7 @@ import struct
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
@@ -17,6 +18,29 @@ _SCHED_ATTR = struct.Struct("IIQiIQQQ")
 _LONG_SLICE_NANOSECONDS = 20_000_000
 _PIDFD_OPEN = 434  # on every current architecture
 _syscall = ctypes.CDLL(None).syscall
+
+
+class SharedMapping(NamedTuple):
+    start: int
+    end: int
+    path: str
+    offset: int
+
+
+def shared_mappings() -> list[SharedMapping]:
+    """The addresses that show a file which can still be opened. An `mmap` does not know its path.
+
+    Copy-on-write mappings are left out, since they may differ from their files.
+    """
+    found = []
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as lines:
+        for line in lines:
+            span, access, offset, _, _, *name = line.rstrip(b"\n").split(maxsplit=5)
+            # The kernel adds " (deleted)" to the name of a file that was removed or replaced.
+            if access.endswith(b"s") and name and os.path.isfile(name[0]):
+                start, end = (int(each, 16) for each in span.split(b"-"))
+                found.append(SharedMapping(start, end, os.fsdecode(name[0]), int(offset, 16)))
+    return found
 
 
 def usable_cores() -> int:

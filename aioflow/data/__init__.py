@@ -1,12 +1,13 @@
-"""Batches of tensors from a dataset.
+"""Pipelines of stages, and the loader, which is one such pipeline with epochs, ranks and a state.
 
-One batch's path: `loader` starts a `feed` for each epoch. The `order` says which samples make the
-batch, or `readers` take them from an iterable. The threads of a `crew` load them by the `recipe`,
-themselves or in `processes`, and write them into the `batch`, which is `collation`'s business.
+Both describe their stages and hand them to the `engine`. `loading` has the loader's own parts.
+`samples` and `collation` make batches; `processes`, `child` and `ipc` are worker processes.
 """
 
+from aioflow.data.engine.stats import StageStats, Stats
 from aioflow.data.errors import WorkerError
 from aioflow.data.loader import Loader
+from aioflow.data.pipeline import Pipeline
 from aioflow.data.randomness import rng
 
-__all__ = ["Loader", "WorkerError", "rng"]
+__all__ = ["Loader", "Pipeline", "StageStats", "Stats", "WorkerError", "rng"]

@@ -1,4 +1,4 @@
-"""The program of a worker process: load the dataset, then answer requests for samples."""
+"""The program of a worker process: unpickle a generator function, then call it on request."""
 
 from __future__ import annotations
 
@@ -16,12 +16,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from aioflow.data import processes, randomness, samples
-from aioflow.data.errors import Interrupted
+from aioflow.data import processes, samples
+from aioflow.data.errors import Failed, Interrupted
+from aioflow.data.ipc import ChildSide, SharedFile
 from aioflow.data.processes import Reply, Setup
-from aioflow.data.randomness import EpochKey
-from aioflow.data.recipe import Failed, Recipe
-from aioflow.data.wire import ChildSide, SharedFile
 from aioflow.runtime import add_note
 
 _HOLD_NO_ARRAY = (bool, int, float, complex, str, bytes, type(None))
@@ -39,7 +37,7 @@ def main() -> NoReturn:
         signal.signal(signal.SIGTERM, _unwind)
         _Worker(socket, SharedFile(descriptors[1])).serve(SharedFile(descriptors[2]))
     except (EOFError, ConnectionError):
-        pass  # the loader has gone
+        pass  # the parent has gone
     except Interrupted:
         _flush()
         signal.raise_signal(signal.SIGTERM)
@@ -51,7 +49,7 @@ def main() -> NoReturn:
 
 
 def _unwind(*_: object) -> NoReturn:
-    """Lets the dataset's `finally` blocks run."""
+    """Lets the user's `finally` blocks run."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     raise Interrupted
 
@@ -66,55 +64,53 @@ class _Worker:
     def __init__(self, socket: Connection[Any, Any], shared: SharedFile) -> None:
         self._socket = socket
         self._shared = shared
-        self._wire = ChildSide()
+        self._ipc = ChildSide()
 
-    def serve(self, dataset: SharedFile) -> None:
+    def serve(self, pickled: SharedFile) -> None:
         setup = self._socket.recv()
         try:
-            recipe = self._unpack(setup, dataset)
+            function = self._unpickle(setup, pickled)
         except (Exception, SystemExit) as error:
             self._socket.send([self._failure(error)])
             return
         self._socket.send([Reply(None)])
         while True:
-            key, tasks = self._wire.unpack(self._socket.recv_bytes())
+            arguments = self._ipc.unpack(self._socket.recv_bytes())
             self._shared.rewind()
-            replies = [self._load(recipe, key, *task) for task in tasks]
+            replies = [self._reply(result) for result in function(*arguments)]
             _flush()
             self._socket.send(replies)
 
-    def _unpack(self, setup: Setup, dataset: SharedFile) -> Recipe:
+    def _unpickle(self, setup: Setup, file: SharedFile) -> Any:
         sys.argv = setup.argv
         sys.meta_path.append(_ParentsModules(setup))
-        pickled, *arrays = dataset.views([setup.recipe, *setup.arrays], mmap.ACCESS_COPY)
-        processes.unpacking_dataset = True
-        recipe: Recipe = self._wire.unpack(pickled, arrays)
-        processes.unpacking_dataset = False
-        return recipe
+        pickled, *arrays = file.views([setup.function, *setup.arrays], mmap.ACCESS_COPY)
+        processes.unpickling_function = True
+        function = self._ipc.unpack(pickled, arrays)
+        processes.unpickling_function = False
+        return function
 
-    def _load(self, recipe: Recipe, key: EpochKey, index: int, item: Any) -> Reply:
-        randomness.seed_globals(key, index)
-        sample = recipe.load(key, index, item)
-        if type(sample) is Failed:
-            if isinstance(sample.error, Interrupted):
-                raise sample.error
-            return self._failure(sample.error)
-        may_borrow = recipe.flatten
-        for place, leaf in enumerate(sample.leaves if recipe.flatten else ()):
+    def _reply(self, result: Any) -> Reply:
+        if type(result) is Failed:
+            if isinstance(result.error, Interrupted):
+                raise result.error
+            return self._failure(result.error)
+        may_borrow = type(result) is samples.Flat
+        for place, leaf in enumerate(result.leaves if may_borrow else ()):
             if samples.is_numeric(leaf):  # a strided one would be copied into the pickle
-                sample.leaves[place] = np.asarray(leaf, order="C")
+                result.leaves[place] = np.asarray(leaf, order="C")
             elif type(leaf) not in _HOLD_NO_ARRAY:
                 may_borrow = False
         try:
-            return Reply(self._wire.pack(sample, self._shared), may_borrow)
+            return Reply(self._ipc.pack(result, self._shared), may_borrow)
         except Exception as error:
-            add_note(error, "The sample could not be sent back from the worker process.")
+            add_note(error, "The result could not be sent back from the worker process.")
             return self._failure(error)
 
     def _failure(self, error: BaseException) -> Reply:
         text = "".join(traceback.format_exception(error)).rstrip("\n")
         try:
-            return Reply(self._wire.pack(_Replica(error)), traceback=text)
+            return Reply(self._ipc.pack(_Replica(error)), traceback=text)
         except Exception:
             return Reply(None, traceback=text)
 

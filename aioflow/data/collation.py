@@ -7,19 +7,23 @@ error depends on which that was.
 
 from __future__ import annotations
 
+import importlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import Context
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from aioflow import devices
 from aioflow.data import samples
 from aioflow.data.samples import ARRAY, NUMBER, OBJECT, Flat, Structure
 from aioflow.devices import CPU, Device
+from aioflow.devices.dtypes import is_bfloat16
 from aioflow.devices.interface import Array, DType, Shape
-from aioflow.runtime import type_name
-from aioflow.tensor import dtypes
+from aioflow.runtime import Callsite, issue_unthrottled, prepare_background, result_of, type_name
+from aioflow.tensor import adopt, dtypes
 
 Path = tuple[str, ...]
 
@@ -27,6 +31,51 @@ Path = tuple[str, ...]
 class Collated(NamedTuple):
     arrays: list[Array]
     build: Callable[[list[Any]], Any]  # the batch, given a tensor for each array
+
+
+class Output(NamedTuple):
+    """What the arrays of a batch become."""
+
+    device: Device
+    to_torch: bool
+    callsite: Callsite
+
+    @classmethod
+    def checked(cls, what: str, output: Any, device: Any, callsite: Callsite) -> Output:
+        if output not in ("aioflow", "torch"):
+            raise ValueError(f"{what}: output is 'aioflow' or 'torch', not {output!r}")
+        if output == "torch":
+            importlib.import_module("torch")  # here, so that a worker never has to
+        return cls(devices.find(device), output == "torch", callsite)
+
+    def build(self, collated: Collated) -> Any:
+        """With finished tensors, so that nothing which is cancelled later can spoil a batch."""
+        arrays, build = collated
+        if self.device is not CPU and arrays:
+            arrays = self._upload(arrays)
+        return build([self._tensor(each) for each in arrays])
+
+    def _upload(self, hosts: list[Array]) -> Any:
+        gpu: Any = self.device
+        upload = prepare_background(
+            "upload",
+            lambda: [*map(gpu._upload, hosts)],
+            gpu._upload_queue,
+            self.callsite,
+            Context(),
+        )
+        issue_unthrottled(upload)
+        return result_of(upload)
+
+    def _tensor(self, array: Array) -> Any:
+        if not self.to_torch:
+            return adopt(array, self.device)
+        torch = importlib.import_module("torch")
+        if self.device is not CPU:
+            return torch.from_dlpack(adopt(array, self.device))
+        if is_bfloat16(array.dtype):
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
 
 
 class Rows:
@@ -48,6 +97,13 @@ class Rows:
                 column[row] = leaf
         else:
             self._misfits[row] = sample.detached()
+
+    def misfits(self, indices: dict[int, int]) -> dict[int, BaseException]:
+        """An error for each of these rows that `collate` could not stack with most of them."""
+        if not (self._misfits and indices):
+            return {}
+        rows, outlines = list(indices), [*map(_Outline, indices.values(), self._flats(indices))]
+        return {rows[place]: error for place, error in _misfits(outlines)}
 
     def collate(self, indices: dict[int, int]) -> Collated:
         """`indices` has the index of the sample in each row that was put, in order."""
@@ -80,14 +136,18 @@ class Rows:
                 ]
                 self._structure = structure
 
-    def _restack(self, indices: dict[int, int]) -> tuple[Structure, list[Any]]:
+    def _flats(self, rows: Iterable[int]) -> list[Flat]:
         assert self._structure is not None
-        flats = [
+        return [
             self._misfits.get(row) or Flat(self._structure, [each[row] for each in self._columns])
-            for row in indices
+            for row in rows
         ]
-        outlines = [_Outline(*pair) for pair in zip(indices.values(), flats, strict=True)]
-        _check_alike(outlines)
+
+    def _restack(self, indices: dict[int, int]) -> tuple[Structure, list[Any]]:
+        flats = self._flats(indices)
+        outlines = [*map(_Outline, indices.values(), flats)]
+        for _, error in _misfits(outlines):
+            raise error
         columns: list[Any] = []
         for path in outlines[0].leaves:
             values = [outline.leaves[path] for outline in outlines]
@@ -134,7 +194,7 @@ class Listed:
 
 def _allocate(shape: Shape, dtype: DType, device: Device) -> Array:
     """For a GPU it is pinned, once earlier uploads have left such memory in the cache."""
-    dtype = dtypes.supported("Loader", dtype)
+    dtype = dtypes.supported("collate", dtype)
     pinned = device._staging(shape, dtype)
     return CPU._empty(shape, dtype) if pinned is None else pinned
 
@@ -147,7 +207,7 @@ def _numbers(values: list[Any], indices: Sequence[int]) -> Array:
     if all(type(value) is int and 0 <= value < 1 << 64 for value in values):
         return np.array(values, np.uint64)
     index, _ = max(zip(indices, values, strict=True), key=lambda pair: abs(pair[1]))
-    raise OverflowError(f"Loader: sample {index} has an integer that does not fit in 64 bits")
+    raise OverflowError(f"sample {index} has an integer that does not fit in 64 bits")
 
 
 class _Outline:
@@ -177,6 +237,7 @@ class _Outline:
             self.leaves[path] = leaves.pop()
             return
         kind, keys, children = structure
+        kind = dict if issubclass(kind, Mapping) else kind
         if keys is None or kind is dict:
             steps = [f"[{key!r}]" for key in keys or range(len(children))]
         else:
@@ -186,18 +247,19 @@ class _Outline:
             self._walk(child, (*path, step), leaves)
 
 
-def _check_alike(outlines: list[_Outline]) -> None:
-    """Blames the first sample that differs from most."""
+def _misfits(outlines: list[_Outline]) -> Iterator[tuple[int, ValueError]]:
+    """The place of each sample that differs from most, and an error that says how."""
     forms = [frozenset(outline.forms.items()) for outline in outlines]
     usual = outlines[forms.index(Counter(forms).most_common(1)[0][0])]
-    for outline in outlines:
+    for place, outline in enumerate(outlines):
         for path, form in usual.forms.items():  # a container comes before what is in it
             if outline.forms[path] != form:
                 where = f" at {''.join(path)}" if path else ""
                 error = ValueError(
-                    f"Loader: sample {outline.index} has {outline.describe(path)}{where}, but "
+                    f"sample {outline.index} has {outline.describe(path)}{where}, but "
                     f"sample {usual.index} has {usual.describe(path)}; make them alike, or pass "
                     "a `collate` function"
                 )
                 vars(error)["sample_index"] = outline.index
-                raise error
+                yield place, error
+                break

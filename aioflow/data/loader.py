@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-import inspect
-import operator
+import copy
 import secrets
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
 from aioflow import devices
-from aioflow.data.batch import Plan
-from aioflow.data.crew import Crew
-from aioflow.data.datasets import Dataset
-from aioflow.data.feed import Feed
-from aioflow.data.iterators import AsyncBatches, Batches, join_if_harmless
-from aioflow.data.order import Cursor, Shuffled, Split
+from aioflow.data import arguments
+from aioflow.data.collation import Output
+from aioflow.data.engine.iterators import AsyncResults, Results, join_if_harmless
+from aioflow.data.engine.worker_pool import WorkerPool
+from aioflow.data.loading import diagnostics
+from aioflow.data.loading.batch import Plan
+from aioflow.data.loading.datasets import Dataset, has_getitems
+from aioflow.data.loading.epoch import Epoch, Settings
+from aioflow.data.loading.fetcher import AsyncFetcher, Fetcher
+from aioflow.data.loading.readers import IterableReader
+from aioflow.data.loading.sampler import Cursor, Shuffled, Split
 from aioflow.data.randomness import EpochKey
-from aioflow.data.recipe import Recipe
 from aioflow.runtime import capture_callsite, find_placement, get_options, is_closed, type_name
 
+_DEFAULT_TASKS = 32
 _MOST_DEFAULT_WORKERS = 8
 _SEED_BITS = 48  # exact in any reader of JSON
 
@@ -32,6 +37,8 @@ class Loader:
     has a process do that. They stay `prefetch` batches ahead, and end when the loop is left in any
     way. For a `seed`, the order and the numbers of `af.data.rng()` are the same for any workers.
 
+    If `__getitem__` or `transform` is async, `workers` counts tasks, and the default is 32.
+
     A sample's exception is raised with its index, unless `on_error` is "skip" or a function of the
     index and the exception. See docs/data.md for the rest.
     """
@@ -39,7 +46,7 @@ class Loader:
     def __init__(
         self,
         dataset: Any,
-        batch_size: int = 1,
+        batch_size: int | None = 1,
         *,
         shuffle: bool = False,
         seed: int | None = None,
@@ -54,52 +61,83 @@ class Loader:
         device: devices.Device | str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        even: bool = True,
+        output: Literal["aioflow", "torch"] = "aioflow",
+        batch_sampler: Iterable[Sequence[int]] | None = None,
+        shuffle_buffer: int | None = None,
     ) -> None:
-        self._kept: list[Crew] = []
-        self._dataset = Dataset(dataset)
-        self._device = devices.find(device)
-        self._origin = capture_callsite()
-        self._split = Split(
-            _integer("batch_size", batch_size, 1),
-            _flag("drop_last", drop_last),
-            *_place(rank, world_size),
-        )
+        self._kept: list[WorkerPool] = []
+        self._dataset = self._source = Dataset(dataset)  # the source says what is in each batch
+        self._output = Output.checked("Loader", output, device, capture_callsite())
         self._shuffle = _flag("shuffle", shuffle)
-        if self._shuffle and not self._dataset.indexable:
+        self._shuffle_buffer = _integer("shuffle_buffer", shuffle_buffer or 0, 0)
+        if self._shuffle_buffer and self._dataset.indexable:
+            raise ValueError(f"Loader: {self._dataset.name} has indices, so pass shuffle=True")
+        if self._shuffle and not (self._dataset.indexable or self._shuffle_buffer):
             raise ValueError(
-                f"Loader: {self._dataset.name} has no indices to shuffle; shuffle inside it with "
-                "af.data.rng(), or pass a list"
+                f"Loader: {self._dataset.name} has no indices to shuffle; give shuffle_buffer, or "
+                "pass a list"
             )
+        if batch_sampler is not None:
+            if not self._dataset.indexable or batch_size != 1 or shuffle or drop_last:
+                raise ValueError(
+                    "Loader: a batch_sampler needs a dataset with indices, and takes the place of "
+                    "batch_size, shuffle and drop_last"
+                )
+            if not (
+                isinstance(batch_sampler, Iterable)
+                or arguments.is_generator_function(batch_sampler)
+            ):
+                raise TypeError("Loader: batch_sampler must be an iterable of lists of indices")
+            self._source = Dataset(batch_sampler, as_iterable=True)
+        self._has_batch_size = batch_size is not None and batch_sampler is None
+        place = _place(rank, world_size)
         if seed is None:  # ranks must agree on the order, and cannot be asked here
-            seed = secrets.randbits(_SEED_BITS) if self._split.world_size == 1 else 0
+            seed = secrets.randbits(_SEED_BITS) if place[1] == 1 else 0
         self._seed = _integer("seed", seed, 0)
-        self._collate = _function("collate", collate)
-        indexable = dataset if self._dataset.indexable else None
-        self._recipe = Recipe(indexable, _function("transform", transform), collate is None)
+        self._split = Split(
+            1 if batch_size is None else _integer("batch_size", batch_size, 1),
+            _flag("drop_last", drop_last),
+            *((0, 1) if place[1] > 1 and self._is_split_already() else place),
+            _flag("even", even),
+        )
+        self._collate = arguments.plain_function("Loader: collate", collate)
+        if batch_size is None:
+            self._collate = lambda one: one[0] if collate is None else collate(one[0])
         if not callable(on_error) and on_error not in ("raise", "skip"):
             raise ValueError(f"Loader: on_error is 'raise', 'skip' or a function, not {on_error!r}")
-        self._on_error = _function("on_error", on_error) if callable(on_error) else None
+        handler = on_error if callable(on_error) else None
         self._skips = on_error != "raise"
 
+        async_fetcher, self._fetcher = self._fetchers(transform)
+        usual = min(get_options().cores, _MOST_DEFAULT_WORKERS)
         if workers is None:
-            workers = min(get_options().cores, _MOST_DEFAULT_WORKERS)
-        self._workers = _integer("workers", workers, 0)
-        has_work = self._workers > 0 and (self._dataset.indexable or transform is not None)
-        self._processes = _flag("processes", processes) and has_work
-        self._keep_workers = _flag("keep_workers", keep_workers)
+            workers = usual if async_fetcher is None else _DEFAULT_TASKS
+        workers = _integer("workers", workers, 0)
+        self._threads = max(workers if async_fetcher is None else min(workers, usual), 1)
+        has_work = self._fetcher.indexable is not None or self._fetcher.transform is not None
+        self._processes = _flag("processes", processes) and workers > 0 and has_work
         if prefetch is None:
-            prefetch = 1 + -(-self._workers // self._split.batch_size)
+            prefetch = 1 + -(-workers // (1 if self._fetcher.in_bulk else self._split.batch_size))
         prefetch = _integer("prefetch", prefetch, 0)
-        self._prefetch = prefetch if self._workers else 0
+        self._settings = Settings(
+            workers,
+            prefetch if workers else 0,
+            arguments.plain_function("Loader: on_error", handler),
+            async_fetcher,
+            self._kept.append if _flag("keep_workers", keep_workers) else None,
+        )
         self._cursor = Cursor(0)
+        if self._threads > 1 and not self._processes:
+            self._warn_of_shared_file()
 
     @property
     def dataset(self) -> Any:
         return self._dataset.given
 
     @property
-    def batch_size(self) -> int:
-        return self._split.batch_size
+    def batch_size(self) -> int | None:
+        return self._split.batch_size if self._has_batch_size else None
 
     @property
     def epoch(self) -> int:
@@ -112,21 +150,17 @@ class Loader:
         return self._cursor.skipped
 
     def __len__(self) -> int:
-        """The batches in a whole epoch, which are as many on every rank."""
-        return self._split.batches(self._dataset.length())
+        """The batches in a whole epoch, which if `even` are as many on every rank."""
+        return self._split.batches(self._source.length())
 
     def __bool__(self) -> bool:
         return True  # rather than raise for an iterable
 
-    def __iter__(self) -> Batches:
-        batches = Batches(self._new_feed(in_async_for=False), self)
-        batches._feed.start()  # noqa: SLF001
-        return batches
+    def __iter__(self) -> Results:
+        return Results(self._new_epoch(in_async_for=False), self)
 
-    def __aiter__(self) -> AsyncBatches:
-        batches = AsyncBatches(self._new_feed(in_async_for=True), self)
-        batches._feed.start()  # noqa: SLF001
-        return batches
+    def __aiter__(self) -> AsyncResults:
+        return AsyncResults(self._new_epoch(in_async_for=True), self)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop. If a loaded state is in that epoch, it resumes."""
@@ -137,12 +171,14 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Where the loop stands, for JSON: batches that were only prefetched do not count."""
         cursor = Cursor(self.epoch) if self._cursor.finished else self._cursor
+        own = {"dataset": copy.deepcopy(cursor.source_state)} if cursor.source_state else {}
         return {
             "seed": self._seed,
             "epoch": cursor.epoch,
             "position": cursor.position,
             "skipped": cursor.skipped,
             **self._identity(),
+            **own,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -150,21 +186,24 @@ class Loader:
         identity, counts = self._identity(), ("seed", "epoch", "position", "skipped")
         if not isinstance(state, Mapping):
             raise TypeError(f"Loader: a state is a dict, not {type_name(state)}")
-        if missing := [name for name in (*counts, *identity) if name not in state]:
+        if missing := [name for name in (*counts, "length", "shuffle") if name not in state]:
             raise ValueError(f"Loader: this is not a loader's state: it lacks {', '.join(missing)}")
         seed, epoch, position, skipped = (
             _integer(f"the state's {name}", state[name], 0) for name in counts
         )
-        for name, ours in identity.items():
+        for name in ("length", "shuffle", "shuffle_buffer", "batch_sampler"):
             # Between epochs there is no order to keep, so the dataset may have grown.
-            if position and state[name] != ours:
+            if position and (theirs := state.get(name)) != (ours := identity.get(name)):
                 raise ValueError(
                     f"Loader: the state is from the middle of an epoch with {name}="
-                    f"{state[name]!r}, but this loader has {name}={ours!r}"
+                    f"{theirs!r}, but this loader has {name}={ours!r}"
                 )
-        if identity["length"] is not None and position > identity["length"]:
+        if self._source.indexable and position > identity["length"]:
             raise ValueError(f"Loader: the state's position {position} is beyond the dataset")
-        self._seed, self._cursor = seed, Cursor(epoch, position, skipped)
+        own = copy.deepcopy(state.get("dataset"))
+        if own is not None and not (isinstance(own, dict) and own.keys() == {"position", "state"}):
+            raise ValueError("Loader: the state's dataset is not one that a loader saved")
+        self._seed, self._cursor = seed, Cursor(epoch, position, skipped, own)
 
     def close(self) -> None:
         """End the workers that `keep_workers` has kept. The next loop starts new ones."""
@@ -182,65 +221,109 @@ class Loader:
         return f"<Loader of {self._dataset.name}, batch_size={self.batch_size}, epoch {self.epoch}>"
 
     def _identity(self) -> dict[str, Any]:
+        """What a position depends on."""
         length = self._dataset.length() if self._dataset.indexable else None
-        return {"length": length, "shuffle": self._shuffle}
+        # Only if they are used, so that other loaders' states stay as version 1 had them.
+        newer = {
+            "shuffle_buffer": self._shuffle_buffer,
+            "batch_sampler": self._source is not self._dataset,
+        }
+        return {"length": length, "shuffle": self._shuffle} | {k: v for k, v in newer.items() if v}
 
-    def _new_feed(self, *, in_async_for: bool) -> Feed:
-        dataset = self._dataset
+    def _is_split_already(self) -> bool:
+        source = self._source
+        if not source.indexable and diagnostics.is_split_by_rank(source.given):
+            return True
+        if not source.indexable and diagnostics.may_be_split_by_rank(source.given):
+            warnings.warn(
+                f"Loader: {source.name} seems to know the number of ranks. If it gives each its "
+                "own items, pass world_size=1, or the loader splits them again and most are lost",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return False
+
+    def _warn_of_shared_file(self) -> None:
+        if file := diagnostics.shared_file(self._fetcher.indexable, self._fetcher.transform):
+            warnings.warn(
+                f"Loader: {self._threads} threads share the open file {file!r}, so one may seek "
+                "while another reads, which gives wrong samples. Open it for each sample or "
+                "thread, guard it with a lock, or pass workers=1",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+    def _fetchers(self, transform: Any) -> tuple[AsyncFetcher | None, Fetcher]:
+        """The steps that need an event loop, if any do, and those that follow on threads."""
+        if transform is not None and not callable(transform):
+            raise TypeError(
+                f"Loader: transform must be a plain function or an async one, not {transform!r}"
+            )
+        dataset = self._dataset.given if self._dataset.indexable else None
+        fetcher = Fetcher(dataset, transform, self._collate is None, self._output.to_torch)
+        awaited = transform if arguments.is_async(transform) else None
+        if self._dataset.has_async_getitem:
+            first = AsyncFetcher(None, dataset, awaited)
+        elif awaited is not None:
+            first = AsyncFetcher(dataset, None, awaited)
+        else:
+            return None, fetcher._replace(in_bulk=has_getitems(dataset))
+        return first, fetcher._replace(indexable=None, transform=None if awaited else transform)
+
+    def _new_epoch(self, *, in_async_for: bool) -> Epoch:
+        dataset, source = self._dataset, self._source
         length = dataset.length() if dataset.indexable else None
-        dataset.claim()
+        source.claim()
         if self._cursor.begun:
             self._cursor = Cursor(self._cursor.epoch + 1)
         self._cursor.begun = True
         key = EpochKey(self._seed, self._cursor.epoch)
         plan = Plan(
             name=dataset.name,
-            origin=self._origin,
             key=key,
             split=self._split,
             length=length,
             index_at=Shuffled(key, length) if self._shuffle and length else int,
+            fetcher=self._fetcher,
             collate=self._collate,
-            device=self._device,
+            output=self._output,
             skips=self._skips,
         )
-        return Feed(
+        new_reader = partial(
+            IterableReader,
+            name=source.name,
+            begin=source.iterable,
+            stateful=source.given if source.has_state else None,
+            shuffle_buffer=self._shuffle_buffer,
+            gives_indices=source is not dataset,
+        )
+        return Epoch(
             plan,
+            self._settings,
             self._cursor,
-            self._crew(),
-            partial(dataset.new_reader, in_async_for=in_async_for),
-            prefetch=self._prefetch,
-            inline=not (self._workers or in_async_for or dataset.reads_async(in_async_for=False)),
-            on_error=self._on_error,
-            keep_crew=self._kept.append if self._keep_workers else None,
+            self._pool(),
+            None if source.indexable else new_reader,
+            reads_async=source.reads_async(in_async_for=in_async_for),
+            in_async_for=in_async_for,
         )
 
-    def _crew(self) -> Crew:
+    def _pool(self) -> WorkerPool:
         while self._kept:
             if not (kept := self._kept.pop()).closed:
                 return kept
-        size = max(self._workers, 1)
-        return Crew(self._dataset.name, self._origin, self._recipe, size, processes=self._processes)
+        name = self._dataset.name
+        pool = WorkerPool(f"load-{name}", self._output.callsite, "loader", self._threads)
+        if self._processes:
+            pool.use_processes("Loader", name, self._fetcher.load_each)
+        return pool
 
 
 def _integer(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(type(value), "__index__"):
-        raise TypeError(f"Loader: {name} must be an integer, not {value!r}")
-    if (number := operator.index(value)) < least:
-        raise ValueError(f"Loader: {name} must be at least {least}, not {number}")
-    return number
+    return arguments.integer(f"Loader: {name}", value, least)
 
 
 def _flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise TypeError(f"Loader: {name} must be True or False, not {value!r}")
-    return bool(value)
-
-
-def _function(name: str, value: Any) -> Any:
-    if value is not None and (not callable(value) or inspect.iscoroutinefunction(value)):
-        raise TypeError(f"Loader: {name} must be a plain function, not {value!r}")
-    return value
+    return arguments.flag(f"Loader: {name}", value)
 
 
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:

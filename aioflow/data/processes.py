@@ -1,4 +1,4 @@
-"""Worker processes, from the loader's side; `child.py` is theirs.
+"""Worker processes, from their parent's side; `child.py` is theirs.
 
 Each is a new interpreter, since a fork would inherit the locks of running threads and an unusable
 CUDA. Unlike with `multiprocessing`, the user's script does not run again there.
@@ -15,22 +15,23 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
-from aioflow.data.errors import Interrupted, WorkerError
-from aioflow.data.randomness import EpochKey
-from aioflow.data.recipe import Failed, Recipe, Stop, Task
-from aioflow.data.wire import Parcel, ParentSide, SharedFile, Span
+from aioflow.data.errors import Failed, Interrupted, WorkerError
+from aioflow.data.ipc import Message, ParentSide, SharedFile, Span
 from aioflow.runtime import add_note
 
-_LOOK_PERIOD_MS = 50
+Stop = Callable[[], bool]
+
+_POLL_PERIOD_MS = 50
 _GRACE = 0.25  # seconds between SIGTERM and SIGKILL
 _PROGRAM = "import sys; sys.path[:] = sys.argv[4:]; from aioflow.data.child import main; main()"
 # The workers are the parallelism: a pool of threads in each would only fight for the cores.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
-unpacking_dataset = False  # true in a worker process, while it imports the dataset's modules
+unpickling_function = False  # true in a worker process, while it imports the function's modules
 
 
 class Setup(NamedTuple):
@@ -38,64 +39,64 @@ class Setup(NamedTuple):
 
     argv: list[str]
     module_files: dict[str, tuple[str | None, list[str] | None]]  # file and package path, by name
-    recipe: Span
+    function: Span
     arrays: list[Span]
 
 
 class Reply(NamedTuple):
-    """For one sample, or for the set-up."""
+    """For one result, or for the set-up."""
 
-    parcel: Parcel | None  # None for an exception that cannot be pickled
+    message: Message | None  # None for an exception that cannot be pickled
     may_borrow: bool = False  # whether its arrays are copied into the batch anyway
     traceback: str | None = None
 
 
-class Nursery:
-    """Pickles the dataset once for all workers, which share the pages of its NumPy arrays."""
+class ProcessFactory:
+    """Pickles the function once for all workers, which share the pages of its NumPy arrays."""
 
-    def __init__(self, name: str, recipe: Recipe, size: int) -> None:
-        self.name = name
-        self.size = size
-        self.wire = ParentSide()
-        self._recipe = recipe
-        self._packing = threading.Lock()
-        self._packed: tuple[SharedFile, Setup] | None = None
+    def __init__(self, owner: str, name: str, function: Callable[..., Iterable[Any]]) -> None:
+        self.owner, self.name = owner, name
+        self.ipc = ParentSide()
+        self._function = function
+        self._pickling = threading.Lock()
+        self._pickled: tuple[SharedFile, Setup] | None = None
 
-    def new_child(self) -> Child:
-        if unpacking_dataset:
+    def new_process(self) -> WorkerProcess:
+        if unpickling_function:
             raise WorkerError(
-                f"Loader: importing the module of {self.name} starts worker processes, which "
-                "would do so again; move the loop into a function"
+                f"{self.owner}: importing the module of {self.name} starts worker processes, "
+                "which would do so again; move the loop into a function"
             )
-        return Child(self)
+        return WorkerProcess(self)
 
-    def packed_dataset(self) -> tuple[SharedFile, Setup]:
-        with self._packing:
-            packed = self._packed = self._packed or self._pack()
-        return packed
+    def pickled(self) -> tuple[SharedFile, Setup]:
+        with self._pickling:
+            pickled = self._pickled = self._pickled or self._pickle()
+        return pickled
 
-    def forget_dataset(self) -> None:
-        self._packed = None
+    def drop_pickle(self) -> None:
+        self._pickled = None
 
-    def _pack(self) -> tuple[SharedFile, Setup]:
+    def _pickle(self) -> tuple[SharedFile, Setup]:
         file = SharedFile()
         try:
-            pickled, arrays = self.wire.pack(self._recipe, file)
+            pickled, arrays = self.ipc.pack(self._function, file)
         except Exception as error:
             file.close()
             raise WorkerError(
-                f"Loader: {self.name} or its transform cannot be sent to worker processes "
+                f"{self.owner}: {self.name} or what it uses cannot be sent to worker processes "
                 f"({error}); open files and make locks on first use, or use threads"
             ) from error
         return file, Setup(sys.argv, _module_files(), file.append(pickled), arrays)
 
 
-class Child:
+class WorkerProcess:
     """Used by one thread, except that any may `dismiss` it."""
 
-    def __init__(self, nursery: Nursery) -> None:
+    def __init__(self, factory: ProcessFactory) -> None:
         self.dismissed = False
-        self._nursery = nursery
+        self._factory = factory
+        self._owner = factory.owner
         self._process: subprocess.Popen[bytes] | None = None
         self._owned: list[Connection[Any, Any] | SharedFile] = []
         self._listening = False
@@ -106,38 +107,35 @@ class Child:
         return None if process is None or process.returncode is not None else process.pid
 
     def start(self, stop: Stop) -> None:
-        """Returns once it has the dataset."""
+        """Returns once it has the function."""
         if self._listening:
             return
-        dataset, setup = self._nursery.packed_dataset()
+        function, setup = self._factory.pickled()
         try:
             if stop() or self.dismissed:
-                self._nursery.forget_dataset()
+                self._factory.drop_pickle()
                 raise Interrupted
-            self._spawn(dataset)
+            self._spawn(function)
         finally:
-            del dataset  # or a traceback would keep that memory
+            del function  # or a traceback would keep that memory
         (reply,) = self._ask(setup, stop, "as it started")
         if reply.traceback is not None:
             self.end()
             raise WorkerError(
-                f"Loader: a worker process could not load {self._nursery.name}:\n{reply.traceback}"
+                f"{self._owner}: a worker process could not load {self._factory.name}:\n"
+                f"{reply.traceback}"
             )
         self._listening = True
 
-    def portion(self, count: int) -> int:
-        return -(-count // self._nursery.size)
-
-    def load_all(self, key: EpochKey, tasks: list[Task], stop: Stop) -> list[Any]:
+    def call(self, arguments: tuple[Any, ...], stop: Stop, doing: str) -> list[Any]:
+        """All that the function yields. Arrays in a `Flat` are valid only until the next call."""
         try:
-            request = self._nursery.wire.pack((key, tasks)).pickled
+            request = self._factory.ipc.pack(arguments).pickled
         except Exception as error:
             raise WorkerError(
-                f"Loader: an item of {self._nursery.name} cannot be sent to a worker process "
-                f"({error}); use threads"
+                f"{self._owner}: an item of {self._factory.name} cannot be sent to a worker "
+                f"process ({error}); use threads"
             ) from error
-        indices = ", ".join(str(index) for index, _ in tasks)
-        doing = f"while loading sample{'s' * (len(tasks) > 1)} {indices} of {self._nursery.name}"
         return [self._outcome(reply) for reply in self._ask(request, stop, doing)]
 
     def dismiss(self) -> None:
@@ -167,14 +165,14 @@ class Child:
         while self._owned:
             self._owned.pop().close()
 
-    def _spawn(self, dataset: SharedFile) -> None:
+    def _spawn(self, function: SharedFile) -> None:
         try:
             self._socket, socket = Pipe()
             lifeline, held_end = Pipe(duplex=False)
-            self._samples = SharedFile()
-            self._owned += [self._socket, held_end, self._samples]
+            self._results = SharedFile()
+            self._owned += [self._socket, held_end, self._results]
             with socket, lifeline:
-                passed = [socket.fileno(), self._samples.descriptor, dataset.descriptor]
+                passed = [socket.fileno(), self._results.descriptor, function.descriptor]
                 self._process = subprocess.Popen(
                     [sys.executable, "-c", _PROGRAM, *map(str, passed), *map(str, sys.path)],
                     stdin=subprocess.DEVNULL,
@@ -184,7 +182,8 @@ class Child:
                 )
                 _kill_when_cut(lifeline.fileno(), self._process.pid)
         except OSError as error:
-            raise WorkerError(f"Loader: a worker process could not start: {error}") from error
+            message = f"{self._owner}: a worker process could not start: {error}"
+            raise WorkerError(message) from error
 
     def _ask(self, message: Setup | bytes, stop: Stop, doing: str) -> list[Reply]:
         assert self._process is not None
@@ -194,7 +193,7 @@ class Child:
             self._socket.send_bytes(message if type(message) is bytes else pickle.dumps(message))
             # Another process may hold its end of the socket, so silence proves nothing.
             while not (stop() or self.dismissed) and self._process.poll() is None:
-                if poll.poll(_LOOK_PERIOD_MS):
+                if poll.poll(_POLL_PERIOD_MS):
                     replies: list[Reply] = self._socket.recv()
                     return replies
         told_to = stop() or self.dismissed
@@ -204,7 +203,7 @@ class Child:
         self.end()
         if told_to:
             raise Interrupted
-        raise WorkerError(f"Loader: worker process {self._process.pid} {self._fate(doing)}")
+        raise WorkerError(f"{self._owner}: worker process {self._process.pid} {self._fate(doing)}")
 
     def _fate(self, doing: str) -> str:
         assert self._process is not None
@@ -217,19 +216,19 @@ class Child:
 
     def _outcome(self, reply: Reply) -> Any:
         value: Any = None
-        if reply.parcel is not None:
-            buffers: list[Any] = self._samples.views(reply.parcel.spans)
+        if reply.message is not None:
+            buffers: list[Any] = self._results.views(reply.message.spans)
             if not reply.may_borrow:
                 buffers = [bytearray(each) for each in buffers]
             try:
-                value = self._nursery.wire.unpack(reply.parcel.pickled, buffers)
+                value = self._factory.ipc.unpack(reply.message.pickled, buffers)
             except Exception as error:
                 if reply.traceback is None:
                     return Failed(error)
         if reply.traceback is None:
             return value
         if not isinstance(value, BaseException):
-            value = WorkerError("Loader: a worker raised an exception that cannot be pickled")
+            value = WorkerError(f"{self._owner}: a worker's exception cannot be pickled")
         add_note(value, f"In worker process {self.pid}:\n{reply.traceback}")
         return Failed(value)
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import random
 import sys
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from aioflow.tensor import random as tensor_random
 
 # What the numbers are for, so that no two uses share any.
 ORDER, READ, SAMPLE, BATCH, GLOBALS = range(5)
+
+
+T = TypeVar("T")
 
 
 class EpochKey(NamedTuple):
@@ -45,12 +49,35 @@ def rng() -> np.random.Generator:
     return source
 
 
-def seed_globals(key: EpochKey, index: int) -> None:
+def seed_globals(key: EpochKey, index: int, purpose: int = SAMPLE) -> None:
     """For a worker process, where one sample at a time has the global generators to itself."""
-    words = key.sequence(GLOBALS, index).generate_state(8)
+    sequence = key.sequence(GLOBALS, index)
+    words = (sequence if purpose == SAMPLE else sequence.spawn(1)[0]).generate_state(8)
     python, _, own, for_torch = words.view(np.uint64).tolist()
     random.seed(python)
     np.random.seed(words[2:4])
     tensor_random.seed(own)
     if (torch := sys.modules.get("torch")) is not None:
         torch.default_generator.manual_seed(for_torch)
+
+
+class ShuffleBuffer(Generic[T]):
+    """Once it is full, each new item pushes out one chosen at random."""
+
+    def __init__(self, size: int, seed: np.random.SeedSequence) -> None:
+        self._size = size
+        self._items: list[T] = []
+        self._random = random.Random(seed.generate_state(4).tobytes())  # quicker for single draws
+
+    def push(self, item: T) -> list[T]:
+        self._items.append(item)
+        return [self._pop()] if len(self._items) >= self._size else []
+
+    def flush(self) -> Iterator[T]:
+        while self._items:
+            yield self._pop()
+
+    def _pop(self) -> T:
+        items, at = self._items, int(self._random.random() * len(self._items))
+        items[at], items[-1] = items[-1], items[at]
+        return items.pop()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from aioflow.devices.dtypes import is_bfloat16, load_bfloat16
 from aioflow.tensor import Tensor
 
 # (ARRAY, shape, dtype), NUMBER, OBJECT, or a container's (type, keys or None, structures).
@@ -33,18 +35,21 @@ class Flat(NamedTuple):
 
 
 def is_numeric(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in _NUMERIC_KINDS
+    return isinstance(value, np.ndarray) and (
+        value.dtype.kind in _NUMERIC_KINDS or is_bfloat16(value.dtype)
+    )
 
 
 def is_leaf(structure: Structure) -> bool:
     return type(structure[0]) is str
 
 
-def flatten(sample: Any) -> Flat:
+def flatten(sample: Any, keep_bfloat16: bool = False) -> Flat:
+    """Unless it is to be kept, torch's bfloat16 becomes float32."""
     if sample is None:
-        raise TypeError("Loader: the sample is None; is a `return` missing?")
+        raise TypeError("the sample is None; is a `return` missing?")
     leaves: list[Any] = []
-    return Flat(_flatten(sample, leaves), leaves)
+    return Flat(_flatten(sample, leaves, keep_bfloat16), leaves)
 
 
 def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
@@ -72,28 +77,28 @@ def map_arrays(value: Any, function: Callable[[Any], Any]) -> Any:
     return value if unchanged else _put_together(kind, keys, mapped)
 
 
-def _flatten(value: Any, leaves: list[Any]) -> Structure:
+def _flatten(value: Any, leaves: list[Any], keep_bfloat16: bool) -> Structure:
     kind = type(value)
     if kind in _NUMBERS:
         leaves.append(value)
         return NUMBER
     if kind is tuple:
-        return tuple, None, tuple([_flatten(item, leaves) for item in value])
-    array = value if kind is np.ndarray else _as_array(value)
-    if array is not None and array.dtype.kind in _NUMERIC_KINDS:
+        return tuple, None, tuple([_flatten(item, leaves, keep_bfloat16) for item in value])
+    array = value if kind is np.ndarray else _as_array(value, keep_bfloat16)
+    if is_numeric(array):
         leaves.append(array)
         return ARRAY, array.shape, array.dtype
     for number in _NUMBERS:  # an IntEnum, say
         if isinstance(value, number):
-            return _flatten(number(value), leaves)
+            return _flatten(number(value), leaves, keep_bfloat16)
     is_text = isinstance(value, list) and all(isinstance(item, (str, bytes)) for item in value)
     if is_text or (parts := _take_apart(value)) is None:
         leaves.append(value)
         return OBJECT
-    return parts[0], parts[1], tuple([_flatten(item, leaves) for item in parts[2]])
+    return parts[0], parts[1], tuple([_flatten(item, leaves, keep_bfloat16) for item in parts[2]])
 
 
-def _as_array(value: Any) -> Any:
+def _as_array(value: Any, keep_bfloat16: bool) -> Any:
     """`value` as a NumPy array if it stands for one, else None."""
     if isinstance(value, list):
         return np.array(value) if value and _holds_numbers(value) else None
@@ -102,8 +107,10 @@ def _as_array(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.numpy()
     if isinstance(value, np.ma.MaskedArray):
-        raise TypeError("Loader: tensors have no mask; give the array's filled() values")
+        raise TypeError("tensors have no mask; give the array's filled() values")
     if (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor):
+        if keep_bfloat16 and value.dtype == torch.bfloat16:
+            return value.detach().view(torch.int16).numpy(force=True).view(load_bfloat16())
         lacking = value.is_floating_point() and value.itemsize < 4 and value.dtype != torch.float16
         return (value.float() if lacking else value).numpy(force=True)
     kind = type(value)
@@ -122,7 +129,7 @@ def _holds_numbers(items: list[Any]) -> bool:
 
 def _take_apart(value: Any) -> tuple[type, tuple[Any, ...] | None, Sequence[Any]] | None:
     if isinstance(value, Mapping):
-        return dict, tuple(value), list(value.values())
+        return type(value), tuple(value), list(value.values())
     if isinstance(value, tuple):
         fields = getattr(value, "_fields", None)
         return (tuple if fields is None else type(value)), fields, value
@@ -137,11 +144,22 @@ def _take_apart(value: Any) -> tuple[type, tuple[Any, ...] | None, Sequence[Any]
 def _put_together(kind: Any, keys: Any, items: list[Any]) -> Any:
     if keys is None:
         return kind(items)
-    if kind is dict:
-        return dict(zip(keys, items, strict=True))
+    if issubclass(kind, Mapping):
+        return _mapping(kind, dict(zip(keys, items, strict=True)))
     if issubclass(kind, tuple):
         return kind._make(items)
     record = object.__new__(kind)  # its `__post_init__` was written for one sample
     for name, item in zip(keys, items, strict=True):
         object.__setattr__(record, name, item)
     return record
+
+
+def _mapping(kind: Any, items: dict[Any, Any]) -> Any:
+    """Of that class, if its constructor takes the items as a dict or as keywords; else a dict."""
+    if kind is not dict:
+        for arguments, keywords in (((items.copy(),), {}), ((), items)):
+            with contextlib.suppress(Exception):
+                made = kind(*arguments, **keywords)
+                if len(made) == len(items) and all(made[key] is items[key] for key in items):
+                    return made
+    return items

@@ -75,7 +75,7 @@ from aioflow.runtime.execution.worker import (
     new_queue,
     threads_of,
 )
-from aioflow.runtime.indirect_waits import IndirectWait
+from aioflow.runtime.indirect_waits import IndirectWait, awaited_nodes
 from aioflow.runtime.instruction import Instruction, Resource
 from aioflow.runtime.issuing import detach, issue, issue_unthrottled, new_failure, prepare, queue_of
 from aioflow.runtime.lifecycle.fork import hold_while_forking, install_fork_hooks
@@ -223,6 +223,7 @@ __all__ = [
     "add_note",
     "after",
     "after_unlock",
+    "awaited_nodes",
     "block",
     "block_for_all",
     "blocking_section",

@@ -15,7 +15,7 @@ from aioflow.runtime.context import current_node
 from aioflow.runtime.core import deadlock
 from aioflow.runtime.core.node import Node
 from aioflow.runtime.errors import DeadlockError
-from aioflow.runtime.execution.wakeups import ThreadWakeup
+from aioflow.runtime.execution.wakeups import TaskWakeup, ThreadWakeup
 from aioflow.runtime.lifecycle.hooks import hooks
 from aioflow.runtime.session_state import locked, scheduler
 
@@ -67,6 +67,16 @@ class IndirectWait:
             assert self._waiter is not None
             _look(self._waiter)
             period = min(2 * period, _LONGEST_PERIOD)
+
+
+def awaited_nodes(task: asyncio.Task[object]) -> list[Node]:
+    """Under the lock: what a task that is no instruction awaits, itself or through other tasks."""
+    return [
+        node
+        for node in scheduler.pending
+        for waiter in list(node.waiters or ())
+        if isinstance(waiter, TaskWakeup) and is_awaited_by(waiter.task(), task)
+    ]
 
 
 def watch_asyncio_wait(target: Node, callback: object) -> None:

@@ -66,7 +66,8 @@ def lists(batches):
 
 def loader_threads():
     names = [thread.name for thread in threading.enumerate()]
-    return [name for name in names if name.startswith(("aioflow-load-", "aioflow-read-"))]
+    ours = "aioflow-load-", "aioflow-read-", "aioflow-stage-"
+    return [name for name in names if name.startswith(ours)]
 
 
 def worker_processes():

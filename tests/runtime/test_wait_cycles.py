@@ -142,6 +142,27 @@ def test_a_writer_that_waits_for_a_loader_which_reads_the_same(blocking, iterabl
         af.submit((lambda: list(loader)) if blocking else train, writes=[weights]).result(LIMIT)
 
 
+@pytest.mark.parametrize("blocking", [False, True])
+@pytest.mark.parametrize("kind", ["iterable", "child task", "pipeline"])
+def test_a_writer_that_waits_for_async_loading_which_reads_the_same(blocking, kind):
+    weights = af.ones(1)
+
+    async def read(_):
+        return await weights
+
+    async def samples():
+        yield await (asyncio.gather(read(0)) if kind == "child task" else weights)
+
+    source = af.data.Pipeline([0]).map(read).batch(1)
+    source = source if kind == "pipeline" else af.data.Loader(samples)
+
+    async def train():
+        return [batch async for batch in source]
+
+    with pytest.raises(af.DeadlockError, match="waits for itself"):
+        af.submit((lambda: list(source)) if blocking else train, writes=[weights]).result(LIMIT)
+
+
 def test_only_the_next_batch_counts(gate):
     weights = af.ones(1)
     loader = af.data.Loader(Reading(weights, 1, lambda: gate(5)), batch_size=1, workers=2)

@@ -18,7 +18,7 @@ from aioflow.monitor import identity
 from aioflow.monitor.protocol import TRACE_END
 from aioflow.monitor.trace.columns import Column, Integers, beside, digits, lines
 from aioflow.monitor.trace.recorder import COROUTINE_ROW, DEVICE_ROW, Kind, Recording
-from aioflow.runtime import RunQueue, locate
+from aioflow.runtime import RunQueue, hooks, locate
 
 _BATCH = 8192
 _GAP = 2  # nanoseconds between spans, so that an arrow's end lies in only one
@@ -27,7 +27,10 @@ _GAP = 2  # nanoseconds between spans, so that an arrow's end lies in only one
 def write(recording: Recording, out: Callable[[bytes], object]) -> None:
     """Pass the file's bytes to `out`, in pieces. Each event has a line of its own."""
     process = _metadata("process_name", 0, name=identity.name())
-    other = json.dumps({"rank": identity.rank(), "truncated": recording.truncated})
+    facts: dict[str, Any] = {"rank": identity.rank(), "truncated": recording.truncated}
+    if stages := hooks.activities.get("pipelines", list)():
+        facts["pipelines"] = stages
+    other = json.dumps(facts)
     out(f'{{"displayTimeUnit":"ms","otherData":{other},"traceEvents":[\n{process}'.encode())
     try:
         for batch in events(recording):

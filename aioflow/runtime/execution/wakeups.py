@@ -82,6 +82,10 @@ class TaskWakeup:
         except (IndexError, RuntimeError):  # already resumed, or its loop has closed
             pass
 
+    def task(self) -> Any:
+        """The task that it suspends."""
+        return getattr(self._resume[0], "__self__", None)
+
     def get_loop(self) -> asyncio.AbstractEventLoop:
         return self._loop
 

@@ -23,18 +23,25 @@ class Split(NamedTuple):
     drop_last: bool
     rank: int
     world_size: int
+    even: bool = True
 
     @property
     def round_size(self) -> int:
         return self.batch_size * self.world_size
 
+    @property
+    def pads(self) -> bool:
+        """Whether samples are repeated so that no rank is a batch short."""
+        return self.even and self.world_size > 1
+
     def batches(self, samples: int) -> int:
         whole, rest = divmod(samples, self.round_size)
-        return whole + bool(rest and not self.drop_last)
+        return whole + bool(self.share(range(rest)) and not self.drop_last)
 
     def share(self, positions: range) -> range:
-        """This rank's part of a round. If that has fewer samples than ranks, some are repeated."""
-        return positions[self.rank % len(positions) :: self.world_size]
+        """This rank's part of a round. If `even`, a round that is too short has repeats."""
+        first = self.rank % len(positions) if self.even and positions else self.rank
+        return positions[first :: self.world_size]
 
 
 class Shuffled:
@@ -63,5 +70,6 @@ class Cursor:
     epoch: int
     position: int = 0
     skipped: int = 0
+    source_state: dict[str, Any] | None = None  # an iterable's own, and the position it is from
     begun: bool = False  # a loop has taken it, so the next loop is the next epoch
     finished: bool = False

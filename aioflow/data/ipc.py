@@ -1,4 +1,4 @@
-"""What passes between a loader and its worker processes.
+"""What passes between a process and its worker processes.
 
 Pickles go through a socket, and the arrays in them through a file in memory that has no name, so
 that it is gone with the last process however that ends.
@@ -6,6 +6,7 @@ that it is gone with the last process however that ends.
 
 from __future__ import annotations
 
+import functools
 import io
 import mmap
 import os
@@ -15,6 +16,9 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import cloudpickle  # type: ignore[import-untyped]
+import numpy as np
+
+from aioflow._platform import SharedMapping, shared_mappings
 
 _ALIGNMENT = 64
 _SHARED_BYTES = 4096  # a smaller array stays in its pickle
@@ -22,7 +26,7 @@ _SHARED_BYTES = 4096  # a smaller array stays in its pickle
 Span = tuple[int, int]  # offset and size
 
 
-class Parcel(NamedTuple):
+class Message(NamedTuple):
     pickled: bytes
     spans: list[Span]
 
@@ -85,8 +89,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
         super().__init__(self._output, protocol=5, buffer_callback=stays_inside)
 
-    def parcel(self) -> Parcel:
-        return Parcel(self._output.getvalue(), self._spans)
+    def message(self) -> Message:
+        return Message(self._output.getvalue(), self._spans)
 
 
 class ParentSide:
@@ -98,16 +102,16 @@ class ParentSide:
     def __init__(self) -> None:
         self._classes: dict[int, type] = {}
 
-    def pack(self, value: Any, shared: SharedFile | None = None) -> Parcel:
-        pickler = _Noting(shared)
+    def pack(self, value: Any, shared: SharedFile | None = None) -> Message:
+        pickler = _ParentPickler(shared)
         pickler.dump(value)
         classes = pickler.classes.copy()
         pickler.dump(classes)
         self._classes.update(classes)
-        return pickler.parcel()
+        return pickler.message()
 
     def unpack(self, pickled: bytes, buffers: Iterable[Any] = ()) -> Any:
-        unpickler = _Recalling(io.BytesIO(pickled), buffers=buffers)
+        unpickler = _ParentUnpickler(io.BytesIO(pickled), buffers=buffers)
         unpickler.classes = self._classes
         return unpickler.load()
 
@@ -116,11 +120,11 @@ class ChildSide:
     def __init__(self) -> None:
         self._numbers: dict[type, int] = {}
 
-    def pack(self, value: Any, shared: SharedFile | None = None) -> Parcel:
-        pickler = _Referring(shared)
+    def pack(self, value: Any, shared: SharedFile | None = None) -> Message:
+        pickler = _ChildPickler(shared)
         pickler.numbers = self._numbers
         pickler.dump(value)
-        return pickler.parcel()
+        return pickler.message()
 
     def unpack(self, pickled: bytes | memoryview, buffers: Iterable[Any] = ()) -> Any:
         unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=buffers)
@@ -129,19 +133,37 @@ class ChildSide:
         return value
 
 
-class _Noting(_Pickler):
+class _ParentPickler(_Pickler):
     def __init__(self, shared: SharedFile | None) -> None:
         super().__init__(shared)
         self.classes: dict[int, type] = {}
+        self._mappings = functools.cache(shared_mappings)
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) in (np.ndarray, np.memmap) and (place := self._place_in_file(value)):
+            layout = value.shape, value.dtype, value.strides, value.flags.writeable
+            return _map_array, (type(value), *place, *layout)
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, type):
             self.classes[id(value)] = value
         return reduced
 
+    def _place_in_file(self, array: Any) -> tuple[str, int] | None:
+        """The path and offset of a memory-mapped array, which the worker can map too."""
+        base = array
+        while isinstance(base, (np.ndarray, memoryview)):
+            base = base.obj if isinstance(base, memoryview) else base.base
+        if not isinstance(base, mmap.mmap) or array.nbytes < _SHARED_BYTES:
+            return None
+        address = array.__array_interface__["data"][0]
+        mappings: list[SharedMapping] = self._mappings()
+        for each in mappings:
+            if each.start <= address < each.end:
+                return each.path, each.offset + address - each.start
+        return None
 
-class _Referring(_Pickler):
+
+class _ChildPickler(_Pickler):
     numbers: dict[type, int]
 
     def reducer_override(self, value: Any) -> Any:
@@ -150,7 +172,7 @@ class _Referring(_Pickler):
         return super().reducer_override(value)
 
 
-class _Recalling(pickle.Unpickler):
+class _ParentUnpickler(pickle.Unpickler):
     classes: dict[int, type]
 
     def find_class(self, module: str, name: str) -> Any:
@@ -159,4 +181,18 @@ class _Recalling(pickle.Unpickler):
 
 
 def _parents_class(number: int) -> type:
-    raise pickle.UnpicklingError("only the loader that sent this class can look it up")
+    raise pickle.UnpicklingError("only the process that sent this class can look it up")
+
+
+def _map_array(
+    kind: Any, path: str, offset: int, shape: Any, dtype: Any, strides: Any, writeable: bool
+) -> Any:
+    return np.ndarray.__new__(kind, shape, dtype, _map_file(path, writeable), offset, strides)
+
+
+@functools.lru_cache(maxsize=64)  # a dataset may be thousands of views of one file
+def _map_file(path: str, writeable: bool) -> mmap.mmap:
+    """A worker's writes stay its own, as they would in a copy."""
+    with open(path, "rb") as file:
+        access = mmap.ACCESS_COPY if writeable else mmap.ACCESS_READ
+        return mmap.mmap(file.fileno(), 0, access=access)

@@ -9,20 +9,21 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Ma
 from functools import partial
 from typing import Any
 
-from aioflow.data.feed import Feed
-from aioflow.data.readers import AsyncReader, IterableReader, Reader
+from aioflow.data.arguments import is_generator_function
 from aioflow.runtime import type_name
 
 
 class Dataset:
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: Any, *, as_iterable: bool = False) -> None:
         _refuse_mistakes(given)
         self.given = given
         function = given.func if isinstance(given, partial) else given
-        self._is_function = inspect.isgeneratorfunction(given) or inspect.isasyncgenfunction(given)
+        self._is_function = is_generator_function(given)
         has_name = self._is_function or inspect.isgenerator(given) or inspect.isasyncgen(given)
         self.name: str = (function if has_name else type(given)).__name__
-        self.indexable = _is_indexable(given)
+        self.indexable = _is_indexable(given) and not as_iterable
+        self.has_async_getitem = self.indexable and inspect.iscoroutinefunction(given.__getitem__)
+        self.has_state = hasattr(given, "state_dict") and hasattr(given, "load_state_dict")
         self._sync = isinstance(given, Iterable) or inspect.isgeneratorfunction(given)
         self._async = isinstance(given, AsyncIterable) or inspect.isasyncgenfunction(given)
         self._used = False
@@ -49,13 +50,21 @@ class Dataset:
             )
         self._used = True
 
-    def new_reader(self, feed: Feed, *, in_async_for: bool) -> Reader:
-        if self.indexable:
-            return Reader(feed)
-        begin = self.given if self._is_function else lambda: self.given
-        if self.reads_async(in_async_for=in_async_for):
-            return AsyncReader(feed, begin, own_loop=not in_async_for)
-        return IterableReader(feed, begin)
+    def iterable(self) -> Any:
+        return self.given() if self._is_function else self.given
+
+
+def has_getitems(dataset: Any) -> bool:
+    """Whether `__getitems__` is worth calling, and gives what `__getitem__` would."""
+    for kind in type(dataset).__mro__:
+        if (method := vars(kind).get("__getitems__")) is not None:
+            # Torch's subset has one even if all that it can do is to loop.
+            if kind is getattr(sys.modules.get("torch.utils.data"), "Subset", None):
+                return has_getitems(dataset.dataset)
+            return not inspect.iscoroutinefunction(method)
+        if "__getitem__" in vars(kind):
+            break
+    return False
 
 
 def _is_indexable(given: Any) -> bool:
@@ -78,5 +87,3 @@ def _refuse_mistakes(given: Any) -> None:
             "Loader: a mapping is a dataset only if its keys are 0, 1, 2 and so on; for columns, "
             "pass range(n) with a `transform` that picks a row"
         )
-    if _is_indexable(given) and inspect.iscoroutinefunction(type(given).__getitem__):
-        raise TypeError("Loader: __getitem__ cannot be async; write __aiter__ instead")

@@ -1,0 +1,101 @@
+"""Recognises datasets that would silently lose samples or give wrong ones."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import io
+import sys
+import threading
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from aioflow.runtime import PLAIN
+
+_DEPTH = 4
+_FIRST_FEW = 8  # of a list or a dict
+_LOCKS = type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore
+_RANK_NAMES = {"world_size", "num_replicas", "get_world_size", "WORLD_SIZE"}
+
+
+def is_split_by_rank(source: Any) -> bool:
+    """Whether it is of a kind that is known to give each rank its own items."""
+    torch_data = sys.modules.get("torch.utils.data")
+    if isinstance(source, getattr(torch_data, "BatchSampler", ())):
+        source = source.sampler
+    if isinstance(source, getattr(torch_data, "DistributedSampler", ())):
+        return bool(source.num_replicas > 1)
+    packages = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
+    if "webdataset" in packages:
+        stages = getattr(source, "pipeline", ())
+        names = {getattr(each, "__name__", type(each).__name__) for each in stages}
+        return bool(names & {"split_by_node", "ResampledShards", "ResampledShardList"}) or any(
+            isinstance(getattr(each, "pipeline", None), list) and is_split_by_rank(each)
+            for each in stages
+        )
+    return "datasets" in packages and bool(getattr(source, "_distributed", None))
+
+
+def may_be_split_by_rank(source: Any) -> bool:
+    """Whether an iterable's attributes or code show that it knows how many ranks there are."""
+    names = {name.lstrip("_") for name in getattr(source, "__dict__", ())}
+    if isinstance(source, partial):
+        source = source.func
+    methods = (getattr(type(source), name, None) for name in ("__iter__", "__aiter__"))
+    for function in (source, *methods):
+        if code := getattr(function, "__code__", None) or getattr(function, "gi_code", None):
+            texts = [each for each in code.co_consts if isinstance(each, str)]
+            names.update(code.co_names, code.co_varnames, code.co_freevars, texts)
+    return not names.isdisjoint(_RANK_NAMES)
+
+
+def shared_file(*roots: Any) -> str | None:
+    """The name of an open file that they would seek in from several threads, with no lock."""
+    reached = [each for root in roots for each in _reach(root, _DEPTH, set())]
+    if any(isinstance(each, _LOCKS) for each in reached):
+        return None
+    for each in reached:
+        if isinstance(each, io.IOBase) and not isinstance(each, (io.BytesIO, io.StringIO)):
+            with contextlib.suppress(OSError, ValueError):  # it is closed
+                if each is not sys.stdin and each.readable() and each.seekable():
+                    return str(getattr(each, "name", type(each).__name__))
+    return None
+
+
+def _reach(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
+    """`value` and what it refers to. It runs none of the user's code."""
+    kind = type(value)
+    if kind in PLAIN or id(value) in seen or issubclass(kind, (type, type(sys), threading.local)):
+        return
+    seen.add(id(value))
+    yield value
+    if depth and not issubclass(kind, io.IOBase) and not _is_thread_safe(kind):
+        for child in _children(value):
+            yield from _reach(child, depth - 1, seen)
+
+
+def _is_thread_safe(kind: type) -> bool:
+    """These have files or locks of their own, which say nothing about the dataset's."""
+    package = str(kind.__module__).partition(".")[0]
+    return package in ("zipfile", "logging", "threading", "aioflow", "PIL", "numpy")
+
+
+def _children(value: Any) -> list[Any]:
+    if type(value) in (list, tuple, dict):
+        return list(islice(value.values() if type(value) is dict else value, _FIRST_FEW))
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if inspect.ismethod(value):
+        return [value.__self__, value.__func__]
+    children = []
+    with contextlib.suppress(AttributeError, ValueError):  # it has no attributes; a cell is empty
+        if inspect.isfunction(value):
+            children += map(value.__globals__.get, value.__code__.co_names)
+            children += [*(value.__defaults__ or ())]
+            children += [cell.cell_contents for cell in value.__closure__ or ()]
+        else:
+            children.append(getattr(type(value), "__getitem__", None))
+            children += object.__getattribute__(value, "__dict__").values()
+    return children

@@ -1,0 +1,90 @@
+"""Loading samples: the same code in a thread and in a worker process."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from aioflow.data import randomness, samples
+from aioflow.data.errors import Failed, failed
+from aioflow.data.randomness import READ, SAMPLE, EpochKey
+
+Task = tuple[int, Any]  # a sample's index, and the item if an iterable or an earlier stage gave it
+
+
+class Fetcher(NamedTuple):
+    indexable: Any  # None if the items are given
+    transform: Callable[[Any], Any] | None
+    flatten: bool
+    keep_bfloat16: bool = False
+    in_bulk: bool = False  # by `__getitems__`
+
+    def load(self, key: EpochKey, index: int, item: Any, *, given: bool = False) -> Any:
+        """The sample, or a `Failed`."""
+        outer = randomness.current.set((key, SAMPLE, index))
+        try:
+            if self.indexable is not None and not given:
+                item = self.indexable[index]
+            if self.transform is not None:
+                item = self.transform(item)
+            return samples.flatten(item, self.keep_bfloat16) if self.flatten else item
+        except BaseException as error:
+            return failed(error)
+        finally:
+            randomness.current.reset(outer)
+
+    def load_each(self, key: EpochKey, tasks: list[Task], in_process: bool) -> Iterator[Any]:
+        """One at a time, since the dataset may reuse its arrays."""
+        items = self._get_items(key, tasks, in_process) if self.in_bulk else None
+        for at, (index, item) in enumerate(tasks):
+            if in_process:
+                randomness.seed_globals(key, index)
+            yield self.load(key, index, items[at] if items else item, given=bool(items))
+
+    def _get_items(self, key: EpochKey, tasks: list[Task], in_process: bool) -> list[Any] | None:
+        """None if that fails: loading them one by one then finds the sample to blame."""
+        indices = [index for index, _ in tasks]
+        if in_process:
+            randomness.seed_globals(key, indices[0], READ)
+        outer = randomness.current.set((key, READ, indices[0]))
+        try:
+            with contextlib.suppress(Exception):
+                items = self.indexable.__getitems__(indices)
+                # Some return a collated batch instead, which has no samples to transform.
+                if isinstance(items, list) and len(items) == len(indices):
+                    return items
+            return None
+        finally:
+            randomness.current.reset(outer)
+
+
+class AsyncFetcher(NamedTuple):
+    """The steps before a `Fetcher`, if `__getitem__` or the transform is a coroutine function."""
+
+    blocking_dataset: Any  # each of these three may be None
+    async_dataset: Any
+    transform: Callable[[Any], Any] | None
+
+    def read(self, key: EpochKey, index: int, item: Any) -> Any:
+        if self.blocking_dataset is None:
+            return item
+        outer = randomness.current.set((key, READ, index))
+        try:
+            return self.blocking_dataset[index]
+        except BaseException as error:
+            return failed(error)
+        finally:
+            randomness.current.reset(outer)
+
+    async def load(self, key: EpochKey, index: int, item: Any) -> Any:
+        try:
+            if self.async_dataset is not None:
+                randomness.current.set((key, READ, index))
+                item = await self.async_dataset[index]
+            if self.transform is not None and type(item) is not Failed:
+                randomness.current.set((key, SAMPLE, index))
+                item = await self.transform(item)
+        except Exception as error:
+            return failed(error)
+        return item

@@ -1,0 +1,152 @@
+"""Where batches come from: the indices of a dataset, or the items of an iterable, in turn."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import operator
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+from aioflow.data import randomness
+from aioflow.data.engine.stage import NOTHING
+from aioflow.data.errors import blame, failed
+from aioflow.data.loading.batch import Batch, Plan
+from aioflow.data.loading.sampler import Cursor
+from aioflow.data.randomness import ORDER, READ, ShuffleBuffer
+
+_TIME_SLICE = 0.001  # seconds after which a reader lets its worker see whether it is to stop
+
+
+def batches_of_indices(plan: Plan, start: int) -> Iterator[Batch]:
+    length, size = plan.length, plan.split.round_size
+    assert length is not None
+    for first in range(start, length, size):
+        if first + size <= length or not plan.split.drop_last:
+            yield Batch(plan, range(first, min(first + size, length)))
+
+
+class IterableReader:
+    """Every rank reads all items. A resumed epoch reads again, and drops, those it has had, unless
+    the iterable can be given its own state. Used by one worker."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        cursor: Cursor,
+        name: str,
+        begin: Callable[[], Any],
+        *,
+        stateful: Any,
+        shuffle_buffer: int,
+        gives_indices: bool,
+    ) -> None:
+        """`stateful` is the iterable if it has a `state_dict`. A batch sampler `gives_indices`."""
+        self._plan, self._name, self._begin = plan, name, begin
+        self._gives_indices = gives_indices
+        self._buffer: ShuffleBuffer[Any] | None = None
+        if shuffle_buffer:
+            self._buffer = ShuffleBuffer(shuffle_buffer, plan.key.sequence(ORDER))
+        self._stateful = None if shuffle_buffer else stateful  # its state would omit the buffer
+        self._state = None if self._stateful is None else cursor.source_state
+        self._start = cursor.position  # of the round that is being read
+        self._read = self._position = self._state["position"] if self._state else 0
+        self._items: list[Any] = []
+        self._slice_end = 0.0
+
+    def batches(self, *_: object) -> Iterator[Any]:
+        iterator = None
+        try:
+            with self._naming_failures():
+                iterator = iter(self._open())
+                for item in iterator:
+                    if (batch := self._next(item)) is not None:
+                        yield batch
+                        self._seed_next_item()
+            yield from self._rest()
+        finally:
+            if inspect.isgenerator(iterator):
+                iterator.close()
+
+    async def abatches(self, *_: object) -> AsyncIterator[Any]:
+        iterator = None
+        try:
+            with self._naming_failures():
+                iterator = aiter(self._open())
+                async for item in iterator:
+                    if (batch := self._next(item)) is not None:
+                        yield batch
+            for batch in self._rest():
+                yield batch
+        finally:
+            if inspect.isasyncgen(iterator):
+                await iterator.aclose()
+
+    def _seed_next_item(self) -> None:
+        """Also after a `yield`, since a thread has a new context each time it wakes."""
+        randomness.current.set((self._plan.key, READ, self._read))
+
+    def _open(self) -> Any:
+        self._seed_next_item()
+        if self._state is not None:
+            self._stateful.load_state_dict(copy.deepcopy(self._state["state"]))
+        return self._begin()
+
+    @contextlib.contextmanager
+    def _naming_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            doing = f"reading item {self._read} of {self._name}"
+            blame(failed(error).error, doing, sample_index=self._read)
+            raise
+
+    def _next(self, item: Any) -> Any:
+        """The batch that `item` completes; else `NOTHING` if the worker is due a turn, or None."""
+        if self._gives_indices:
+            item = [*map(operator.index, item)]
+        self._read += 1
+        self._seed_next_item()
+        batch = None
+        for each in (item,) if self._buffer is None else self._buffer.push(item):
+            batch = self._add(each)
+        if batch is not None and self._stateful is not None:
+            state = copy.deepcopy(self._stateful.state_dict())
+            batch.source_state = self._state = {"position": self._position, "state": state}
+        if batch is None and (now := time.monotonic()) > self._slice_end:
+            batch, self._slice_end = NOTHING, now + _TIME_SLICE
+        return batch
+
+    def _add(self, item: Any) -> Batch | None:
+        self._position += 1
+        if self._position <= self._start:
+            return None
+        split, items = self._plan.split, self._items
+        own = len(items) % split.world_size == split.rank
+        # Another rank's item may have to stand in, for skipped ones or in a short last round.
+        wanted = own or self._plan.skips or len(items) < split.world_size
+        items.append(item if wanted else None)
+        return self._end_round() if len(items) == split.round_size else None
+
+    def _end_round(self) -> Batch:
+        positions, items = range(self._start, self._position), self._items
+        self._start, self._items = self._position, []
+        if not self._gives_indices:
+            return Batch(self._plan, positions, items)
+        own = self._plan.split.share(positions)
+        return Batch(self._plan, positions, None, items[own[0] - positions.start] if own else [])
+
+    def _rest(self) -> Iterator[Batch]:
+        if self._buffer is not None:
+            yield from filter(None, map(self._add, self._buffer.flush()))
+        if self._position < self._start:
+            raise ValueError(
+                f"Loader: the state resumes at item {self._start}, but {self._name} "
+                f"ended after {self._position}"
+            )
+        if self._items and not self._plan.split.drop_last:
+            batch = self._end_round()
+            batch.source_state = self._state  # an iterable that has ended may have rewound its own
+            yield batch
