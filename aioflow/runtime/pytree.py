@@ -2,7 +2,7 @@
 
 `tree_map` replaces the leaves of one value. `tree_flatten` splits a value into its leaves and a
 hashable description of the rest, from which `tree_unflatten` builds any number of like values.
-Those two also look inside dataclasses.
+Those two also look inside dataclasses and other Mapping classes.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import copy
 import dataclasses
 import numbers
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Final
 
@@ -34,7 +34,19 @@ _EXACT: Final[frozenset[type]] = frozenset({int, bool, str, type(None)})
 _DICT: Final[Any] = dict
 _DEFAULT_DICT: Final[Any] = defaultdict
 _SEQUENCES: Final[Any] = list, tuple
+_MAPPING_CLASS: Final[Any] = Mapping
 _OBJECT: Final[Any] = object
+
+
+def is_record(value: Any) -> bool:
+    """Whether it is walked by its attributes: a dataclass, or a Mapping such as `UserDict`.
+
+    A hashable Mapping may well be a constant, so it stays one.
+    """
+    kind: Any = type(value)
+    if isinstance(value, _MAPPING_CLASS) and kind.__hash__ is None and hasattr(value, "__dict__"):
+        return True
+    return dataclasses.is_dataclass(kind)
 
 
 def tree_children(container: Any) -> list[Any]:
@@ -135,7 +147,7 @@ def tree_flatten(value: Any, leaves: list[Any], leaf_types: tuple[type, ...]) ->
         form = _PARTIAL
     elif kind is float or _is_inexact(value):
         return _FLOAT, kind, _FloatKey(value), ()
-    elif dataclasses.is_dataclass(kind):
+    elif is_record(value):
         form, extra = _DATACLASS, tuple(tree_keys(value))
     else:
         return _CONSTANT, kind, value, ()

@@ -64,6 +64,18 @@ def _blocks(method: Callable[[Any], Result]) -> Callable[[Any], Result]:
     return read
 
 
+class _Size(int):
+    """Torch models call `x.size()`, which would otherwise say only that an int is not callable."""
+
+    __slots__ = ()
+
+    def __call__(self, *_: object, **__: object) -> None:
+        raise TypeError(
+            "this is an aioflow tensor, whose size is a number. For a torch model, convert it with "
+            'aioflow.torch.to_torch, or give the Loader or batch() output="torch"'
+        )
+
+
 class Methods(_Fields):
     """An array whose ops return at once. `await t` gives its value as a NumPy array.
 
@@ -91,7 +103,7 @@ class Methods(_Fields):
 
     @property
     def size(self) -> int:
-        return self._spec.size if self._spec.size >= 0 else math.prod(self.shape)
+        return _Size(self._spec.size if self._spec.size >= 0 else math.prod(self.shape))
 
     @property
     def itemsize(self) -> int:

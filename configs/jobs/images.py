@@ -1,19 +1,16 @@
 """A pipeline over a folder of pictures: decode, crop, normalise, batch, compute."""
 
 import math
-import os
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from pictures import BadPicture, Image, read_picture, sample_photograph
+from pictures import BadPicture, Image, find_files, read_rgb, sample_photograph
 
 import aioflow as af
 
-SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pgm", ".png"}
-SUFFIXES |= {".ppm", ".tif", ".tiff", ".webp"}
 MEAN = np.array([0.485, 0.456, 0.406], np.float32)  # ImageNet's, which most models expect
 STD = np.array([0.229, 0.224, 0.225], np.float32)
 SAMPLE_CROPS = 128
@@ -38,11 +35,7 @@ class Crops:
             share, (across, down) = random.uniform(LEAST_SIDE, 1), random.random(2)
             flip = random.random() < 0.5
 
-        picture = read_picture(self.paths[number], at_least=math.ceil(self.size / share))
-        image = Image.fromarray(picture.pixels)
-        if picture.alpha is not None:
-            white = Image.new("RGB", image.size, "white")
-            image = Image.composite(image, white, Image.fromarray(picture.alpha))
+        image = read_rgb(self.paths[number], at_least=math.ceil(self.size / share))
         side = min(image.size) * share
         left, top = (image.width - side) * across, (image.height - side) * down
         box = left, top, min(left + side, image.width), min(top + side, image.height)
@@ -70,7 +63,7 @@ async def main(
         sys.exit("size must be at least 2, batch_size at least 1, and no number negative")
     try:
         folder = (folder or sample_photograph().parent).expanduser()
-        paths, strays = await af.submit(find_pictures, folder)
+        paths, strays = await af.submit(find_files, folder)
     except BadPicture as error:
         sys.exit(str(error))
     corrupt: dict[Path, None] = {}
@@ -127,24 +120,3 @@ def measure(crops: af.Tensor) -> af.Tensor:
         af.mean(edges * edges, axis=(1, 2, 3))[:, None],
     ]
     return af.concat(columns, axis=1)
-
-
-def find_pictures(folder: Path) -> tuple[list[Path], int]:
-    """The pictures in and below `folder`, in order, and the number of other files."""
-
-    def refuse(error: OSError) -> None:
-        raise BadPicture(f"{error.filename}: {error.strerror}")
-
-    paths, strays = [], 0
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        for path in (Path(parent, name) for name in names):
-            # A hidden `._a.jpg` is what macOS leaves beside `a.jpg`. A dead link counts as corrupt.
-            is_picture = path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
-            if is_picture and (path.is_file() or not path.exists()):
-                paths.append(path)
-            else:
-                strays += 1
-    if not paths:
-        raise BadPicture(f"{folder}: no pictures in it ({', '.join(sorted(SUFFIXES))})")
-    return sorted(paths), strays

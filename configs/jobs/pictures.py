@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 from importlib import util
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,8 @@ try:
 except ModuleNotFoundError:
     raise SystemExit("reading pictures needs Pillow: install the `examples` extra") from None
 
+SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pgm", ".png"}
+SUFFIXES |= {".ppm", ".tif", ".tiff", ".webp"}
 LOSSLESS_FORMATS = {".png": "PNG", ".tif": "TIFF", ".tiff": "TIFF", ".webp": "WEBP"}
 OPAQUE_FORMATS = {".bmp": "BMP", ".gif": "GIF"}
 
@@ -35,7 +38,42 @@ def sample_photograph() -> Path:
     return Path(package.origin).parent / "datasets" / "images" / "china.jpg"
 
 
-def read_picture(path: Path, at_least: int | None = None) -> Picture:
+def is_picture(path: Path, suffixes: set[str] = SUFFIXES) -> bool:
+    """A hidden `._a.jpg` is what macOS leaves beside `a.jpg`."""
+    return path.suffix.lower() in suffixes and not path.name.startswith(".")
+
+
+def find_files(folder: Path, suffixes: set[str] = SUFFIXES) -> tuple[list[Path], int]:
+    """The pictures in and below `folder`, in order, and the number of other files."""
+
+    def refuse(error: OSError) -> None:
+        raise BadPicture(f"{error.filename}: {error.strerror}")
+
+    paths, strays = [], 0
+    for parent, folders, names in os.walk(folder, onerror=refuse):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for path in (Path(parent, name) for name in names):
+            # A dead link counts as corrupt.
+            if is_picture(path, suffixes) and (path.is_file() or not path.exists()):
+                paths.append(path)
+            else:
+                strays += 1
+    if not paths:
+        raise BadPicture(f"{folder}: no pictures in it ({', '.join(sorted(suffixes))})")
+    return sorted(paths), strays
+
+
+def read_rgb(path: Path | io.BytesIO, at_least: int) -> Image.Image:
+    """On white, where it is transparent."""
+    picture = read_picture(path, at_least)
+    image = Image.fromarray(picture.pixels)
+    if picture.alpha is None:
+        return image
+    white = Image.new("RGB", image.size, "white")
+    return Image.composite(image, white, Image.fromarray(picture.alpha))
+
+
+def read_picture(path: Path | io.BytesIO, at_least: int | None = None) -> Picture:
     """A JPEG is decoded at a smaller scale, which is faster, if its sides stay `at_least` long."""
     try:
         with Image.open(path) as file:

@@ -3,14 +3,13 @@ those containers, which a replay would not repeat."""
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 from aioflow.graphs.trace.recorder import TraceError
-from aioflow.runtime import CONTAINERS, TreeDef, tree_children, tree_keys, tree_unflatten
+from aioflow.runtime import CONTAINERS, TreeDef, is_record, tree_children, tree_keys, tree_unflatten
 from aioflow.tensor import Tensor
 
 
@@ -41,7 +40,7 @@ def call_with(
 
 def _snapshots(value: Any, path: str) -> Iterator[tuple[str, Any, dict[Any, Any]]]:
     """Each container in `value`: the expression that leads to it, itself, and its items now."""
-    if isinstance(value, CONTAINERS) or dataclasses.is_dataclass(type(value)):
+    if isinstance(value, CONTAINERS) or is_record(value):
         items = _items(value)
         yield path, value, items
         for key, item in items.items():

@@ -1,0 +1,139 @@
+"""Async datasets, samplers, stateful streams, and datasets that would silently go wrong."""
+
+import asyncio
+import collections
+import itertools
+import json
+import tarfile
+
+import numpy as np
+import pytest
+import torch
+
+import aioflow as af
+from aioflow.data import Loader
+from tests.data.helpers import Counting, Mapped, lists, plain
+
+
+class Remote(Mapped):
+    async def __getitem__(self, index):
+        return await asyncio.sleep(0, self.load(index))
+
+
+@pytest.mark.parametrize("kind", [Remote, Mapped, Counting])
+async def test_async_samples_load_together(kind):
+    async def double(item):
+        await together.wait()
+        return 2 * item
+
+    together = asyncio.Barrier(6)
+    loader = Loader(kind(6), 3, transform=double)
+    assert [plain(batch) async for batch in loader] == [[0, 2, 4], [6, 8, 10]]
+
+
+def test_a_skipped_async_batch_is_made_up_for():
+    dataset = Remote(4, lambda index: index // (index != 2))
+    assert lists(Loader(dataset, on_error="skip", rank=0, world_size=2)) == [[0], [3]]
+
+
+def test_getitems_batch_samplers_and_single_samples():
+    class Bulk(Mapped):
+        def __getitems__(self, indices):
+            return [len(indices)] * len(indices)
+
+    assert lists(Loader(Bulk(5), 3)) == [[3, 3, 3], [2, 2]]
+    loader = Loader(range(9), batch_sampler=[[8, 1], [2], [0, 3]])
+    assert len(loader) == 3 and plain(next(iter(loader))) == [8, 1]
+    loader.load_state_dict(loader.state_dict())
+    assert lists(loader) == [[2], [0, 3]]
+    assert lists(Loader(np.eye(2), None)) == [[1, 0], [0, 1]]
+
+
+@pytest.mark.parametrize("kind", [Mapped, Counting])
+def test_uneven_ranks_get_each_sample_once(kind):
+    ranks = [lists(Loader(kind(7), 2, rank=r, world_size=3, even=False)) for r in range(3)]
+    assert ranks == [[[0, 3], [6]], [[1, 4]], [[2, 5]]]
+
+
+def test_a_shuffle_buffer_is_seeded_and_resumes():
+    whole, loader = (Loader(Counting(20), 4, shuffle_buffer=5, seed=1) for _ in range(2))
+    first = plain(next(iter(loader)))
+    loader.load_state_dict(loader.state_dict())
+    assert (batches := lists(whole)) == [first, *lists(loader)] != lists(whole)
+    assert sorted(itertools.chain(*batches)) == list(range(20))
+
+
+@pytest.mark.parametrize("taken", [1, 3])
+def test_a_stream_with_a_state_is_not_read_again(taken):
+    class Stream:
+        at = 0
+
+        def __iter__(self):
+            while self.at < 5:
+                read.append(self.at)
+                self.at += 1
+                yield self.at - 1
+            self.at = 0
+
+        def state_dict(self):
+            return {"at": self.at}
+
+        def load_state_dict(self, state):
+            self.at = state["at"]
+
+    read, loader, resumed = [], Loader(Stream(), 2), Loader(Stream(), 2)
+    seen = lists(itertools.islice(loader, taken))
+    resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    assert seen + lists(resumed) == [[0, 1], [2, 3], [4]] and read.count(0) == 1
+
+
+def test_torch_output_keeps_bfloat16_and_our_tensors_say_what_to_do():
+    (batch,) = Loader([torch.ones(2, dtype=torch.bfloat16)] * 2, 2, output="torch")
+    assert batch.dtype == torch.bfloat16 and batch.tolist() == [[1, 1]] * 2
+    with pytest.raises(TypeError, match='output="torch"'):
+        af.ones(2).size(0)
+
+
+def test_a_source_that_is_split_by_rank_is_not_split_again():
+    def own_share(world_size=2):
+        yield from range(0, 4, world_size)
+
+    sampler = torch.utils.data.DistributedSampler(range(4), 2, 1, shuffle=False)
+    assert lists(Loader(sampler, 2, rank=1, world_size=2)) == [[1, 3]]
+    with pytest.warns(RuntimeWarning, match="pass world_size=1"):
+        Loader(own_share, rank=0, world_size=2)
+
+
+def test_workers_map_a_memory_mapped_dataset(tmp_path):
+    np.save(tmp_path / "rows.npy", np.arange(8000).reshape(4, -1))
+    rows = np.load(tmp_path / "rows.npy", mmap_mode="r")[:0:-1]
+
+    def load(index):
+        with open("/proc/self/maps") as maps:
+            return int(rows[index, 1]), "rows.npy" in maps.read()
+
+    loader = Loader(range(3), 3, transform=load, workers=1, processes=True)
+    assert lists(loader) == [[[6001, 4001, 2001], [True] * 3]]
+
+
+def test_a_mapping_keeps_its_class_through_a_loader_and_a_graph():
+    (batch,) = Loader([collections.UserDict(ids=np.arange(2))] * 2, 2)
+    result = af.graph(lambda x: collections.UserDict(twice=x["ids"] * 2))(batch)
+    assert type(batch) is type(result) is collections.UserDict
+    assert plain(result["twice"]) == [[0, 2]] * 2
+
+
+def test_skipping_covers_an_odd_shape_and_names_the_item_but_not_everything_in_silence():
+    errors = {}
+    loader = Loader(iter([[1], [2, 3], [4]]), 3, on_error=errors.__setitem__)
+    assert lists(loader) == [[[1], [4]]] and errors[1].item == [2, 3]
+    with pytest.warns(RuntimeWarning, match="skipped all 3 .*AttributeError"):
+        assert lists(Loader(range(3), transform=lambda x: x.typo, on_error="skip")) == []
+
+
+def test_a_file_that_threads_share_is_a_warning(tmp_path):
+    tarfile.open(tmp_path / "a.tar", "w").close()
+    with tarfile.open(tmp_path / "a.tar") as archive:
+        Loader(Mapped(1, archive.extractfile), workers=1)
+        with pytest.warns(RuntimeWarning, match=r"share the open file .*a\.tar"):
+            Loader(Mapped(1, archive.extractfile), workers=2)
