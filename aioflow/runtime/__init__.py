@@ -79,7 +79,7 @@ from aioflow.runtime.execution.worker import (
     new_queue,
     threads_of,
 )
-from aioflow.runtime.indirect_waits import IndirectWait
+from aioflow.runtime.indirect_waits import IndirectWait, awaited_nodes
 from aioflow.runtime.instruction import Instruction, Resource
 from aioflow.runtime.issuing import detach, issue, issue_unthrottled, new_failure, prepare, queue_of
 from aioflow.runtime.lifecycle.fork import hold_while_forking, install_fork_hooks
@@ -120,6 +120,7 @@ from aioflow.runtime.pytree import (
     CONTAINERS,
     PLAIN,
     TreeDef,
+    is_record,
     is_tuple_of_leaves,
     tree_children,
     tree_constants,
@@ -227,6 +228,7 @@ __all__ = [
     "add_note",
     "after",
     "after_unlock",
+    "awaited_nodes",
     "block",
     "block_for_all",
     "blocking_section",
@@ -273,6 +275,7 @@ __all__ = [
     "install_fork_hooks",
     "is_closed",
     "is_exiting_badly",
+    "is_record",
     "is_shutting_down",
     "is_tuple_of_leaves",
     "issue",
