@@ -48,7 +48,7 @@ def discriminant_analysis(x, labels, targets):
 def transforms(x, labels, targets):
     for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft", "fftn", "rfft2", "fftshift"):
         yield getattr(scipy.fft, name)(x)
-    yield scipy.fft.irfftn(scipy.fft.rfftn(x, norm="ortho"), s=(9, 7), axes=(0, 1))
+    yield scipy.fft.irfftn(scipy.fft.rfftn(x, s=(9, 7), norm="ortho"), s=(9, 7), axes=(0, 1))
     yield scipy.fft.fft(x, n=12, axis=0, norm="forward")
 
 
