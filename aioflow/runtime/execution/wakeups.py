@@ -61,7 +61,7 @@ class TaskWakeup:
     """What an asyncio task accepts in place of a future; yield it to suspend the task.
 
     A real future needs one turn of the loop to be set and another to resume the task. This resumes
-    it in one, which saves 10 to 20 µs a round trip.
+    it in one, which saves up to a tenth of a round trip.
     """
 
     __slots__ = ("_arm", "_asyncio_future_blocking", "_cancelled", "_loop", "_resume", "_turn")
