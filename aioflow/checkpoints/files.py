@@ -8,6 +8,7 @@ import importlib.util
 import os
 import reprlib
 import stat
+import sys
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
@@ -277,12 +278,25 @@ def _checked_tensors(tensors: Any) -> dict[str, Tensor]:
 def _converted(name: str, value: Any) -> Tensor:
     entry = f"save: {name!r}"
     try:
-        return from_host(entry, value, CPU)
+        return from_host(entry, _readable(entry, value), CPU)
     except (TypeError, ValueError, RuntimeError) as error:
         if str(error).startswith(entry):
             raise
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(f"{entry}: cannot read this {type_name(value)} as an array: {error}") from error
+
+
+def _readable(entry: str, value: Any) -> Any:
+    """NumPy cannot read a torch tensor that is on a GPU, or is a lazy conjugate."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return value
+    if hasattr(value, "full_tensor"):
+        raise TypeError(
+            f"{entry} is sharded over the ranks; gather it first, with `full_state_dict=True` in "
+            "the options of torch.distributed.checkpoint.state_dict.get_state_dict"
+        )
+    return value.cpu().resolve_conj().resolve_neg()
 
 
 def _checked_metadata(metadata: Any) -> dict[str, str]:

@@ -227,7 +227,7 @@ def test_paths_that_are_no_files(tmp_path):
         (({"__metadata__": 2},), "reserves the name"),
         (({"model": {(0, 1): 1}},), "a key must be text or a number"),
         (({"name": "first"},), "put it in metadata"),
-        (({"a": {"w": object()}},), "'a.w': "),
+        (({"a": {"w": object()}},), "'a.w' is object; a checkpoint holds"),
         (({"w": 1j},), "'w' is complex128"),
         (({}, {"step": 3}), r"metadata\['step'\] must be a string, not int"),
     ],

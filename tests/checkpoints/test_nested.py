@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch.distributed import HashStore
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 import aioflow as af
 
@@ -49,3 +51,41 @@ def test_values_keep_their_types_and_paths_may_collide(tmp_path):
     plain["self"] = plain
     with pytest.raises(ValueError, match="contains itself"):
         af.save(tmp_path / "a", plain)
+
+
+def test_a_modules_versions_and_a_schedulers_milestones_are_kept(tmp_path):
+    model, optimizer = trained(1)
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 2, 5])
+    af.save(tmp_path / "a", {"model": model.state_dict(), "schedule": schedule.state_dict()})
+    loaded = af.load(tmp_path / "a").result()
+    assert loaded["model"]._metadata["1"] == {"version": 2}
+    assert list(loaded["schedule"]["milestones"].elements()) == [2, 2, 5]
+
+
+class OnAGpu(torch.Tensor):
+    def __array__(self, *arguments, **options):
+        raise TypeError("can't convert cuda:0 device type tensor to numpy")
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+
+def test_torch_tensors_that_numpy_cannot_read(tmp_path):
+    values = {
+        "followed": torch.ones(2, requires_grad=True) * 2,
+        "conjugate": torch.tensor([1j]).conj(),
+        "far": torch.arange(2.0).as_subclass(OnAGpu),
+    }
+    af.save(tmp_path / "a", {"state": values})
+    loaded = af.load(tmp_path / "a").result()["state"]
+    assert [each.tolist() for each in loaded.values()] == [[2, 2], [-1j], [0, 1]]
+
+
+def test_a_sharded_tensor_is_refused_with_the_way_to_gather_it(tmp_path):
+    torch.distributed.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+    try:
+        shard = DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (1,)), [Shard(0)])
+        with pytest.raises(TypeError, match=r"'model.w' is sharded .* `full_state_dict=True`"):
+            af.save(tmp_path / "a", {"model": {"w": shard}})
+    finally:
+        torch.distributed.destroy_process_group()
