@@ -8,6 +8,8 @@ Run as a script, on the standard library alone: `reaper.py MODE COMMAND...`. It 
   every orphan below it. When the rank ends or the pipe closes, it kills them all.
 
 In the mode `LOCAL` it first stands in for mpiexec, and forks a reaper for each of WORLD_SIZE ranks.
+In the mode `ON_HOSTS` it outlives its rank, and says `IDLE`, until it gets `KILL`: mpiexec dies if
+it must pass a signal to a host whose processes have all ended.
 `reaper.py signal NUMBER PID,PID,...` only sends a signal, to the pid that PMI_RANK picks.
 
 Messages go to stdout as lines, `MARK rank kind base64`, short enough for a pipe to keep whole.
@@ -25,9 +27,10 @@ import time
 from collections.abc import Iterable
 
 MARK = b"@aioflow "
-STARTED, STDOUT, STDERR, REPORT, ENDED = b"s", b"o", b"e", b"r", b"x"
+STARTED, STDOUT, STDERR, REPORT, ENDED, IDLE = b"s", b"o", b"e", b"r", b"x", b"i"
 REPORT_VARIABLE = "_AIOFLOW_REPORT_FD"
-DIRECT, THROUGH_MPIEXEC, LOCAL, SEND_SIGNAL = "direct", "mpiexec", "local", "signal"
+DIRECT, LOCAL, THROUGH_MPIEXEC, ON_HOSTS = "direct", "local", "mpiexec", "hosts"
+SEND_SIGNAL = "signal"
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 KILL = signal.SIGQUIT  # stands for SIGKILL, which mpiexec cannot pass on
@@ -53,15 +56,17 @@ def main(mode: str, command: list[str]) -> None:
     if mode == LOCAL and not _fork_reapers(int(os.environ["WORLD_SIZE"])):
         return
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    if mode == THROUGH_MPIEXEC:  # mpiexec gives most ranks a stdin that never reaches EOF
+    if mode in (THROUGH_MPIEXEC, ON_HOSTS):  # most ranks get a stdin that never reaches EOF
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     signals_in, signals_out = os.pipe()
     if (inner := os.fork()) == 0:
         os.close(signals_out)
         _run_rank(command, signals_in)
         return
+    killed = False
     while True:
         number = signal.sigwait(_HANDLED)
+        killed |= number == KILL
         if number == signal.SIGCHLD:
             ended, status = os.waitpid(inner, os.WNOHANG)
             if ended:
@@ -72,6 +77,9 @@ def main(mode: str, command: list[str]) -> None:
     if status:
         _send(ENDED, b"%d" % os.waitstatus_to_exitcode(status))
         _end_descendants(0)
+    if mode == ON_HOSTS and not killed:
+        _send(IDLE, b"1")
+        signal.sigwait({KILL})
 
 
 def _fork_reapers(count: int) -> bool:

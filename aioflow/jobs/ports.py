@@ -8,8 +8,6 @@ import sys
 
 __all__ = ["reserve"]
 
-_reserved: list[socket.socket] = []  # open until the process exits
-
 
 def reserve(port: int) -> int:
     """Returns `port`, or a free one for 0. Raises `OSError` if it is taken.
@@ -18,13 +16,14 @@ def reserve(port: int) -> int:
     is still importing torch, and the store, which sets SO_REUSEADDR too, can listen on it.
     """
     family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
-    holder = socket.socket(family)
-    _reserved.append(holder)
-    if family == socket.AF_INET6:
-        holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("", port))
-    return int(holder.getsockname()[1])
+    with socket.socket(family) as holder:
+        if family == socket.AF_INET6:
+            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", port))
+        port = int(holder.getsockname()[1])
+        holder.detach()  # open until the process exits
+    return port
 
 
 if __name__ == "__main__":

@@ -15,6 +15,15 @@ from tests.monitor.fixtures import *  # noqa: F403
 LIMIT = 60
 
 
+def inherited():
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("AIOFLOW_", "PYTHON", "FORCE_COLOR", "TTY_"))
+        or name == "AIOFLOW_RUNTIME_DIR"
+    }
+
+
 def refuse_constant(name):
     raise AssertionError(f"{name} is not JSON")
 
@@ -68,16 +77,10 @@ class CommandLine:
         return "project/job.yaml"
 
     def start(self, *arguments, env=None, **streams):
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(("AIOFLOW_", "PYTHON", "FORCE_COLOR", "TTY_"))
-            or name == "AIOFLOW_RUNTIME_DIR"
-        }
         process = subprocess.Popen(
             [sys.executable, "-m", "aioflow_cli", *map(str, arguments)],
             cwd=self.folder,
-            env=inherited | (env or {}),
+            env=inherited() | (env or {}),
             bufsize=0,
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams},
         )

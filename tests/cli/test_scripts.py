@@ -2,15 +2,18 @@
 
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import textwrap
+import time
+from pathlib import Path
 
 import pytest
 
-from tests.cli.conftest import LIMIT
+from tests.cli.conftest import LIMIT, Finished, inherited
 
 AWKWARD = [
     b"\xff\xfe",
@@ -24,6 +27,8 @@ AWKWARD = [
     b"x" * 90_000,
 ]
 ECHO = "import os, sys; print([os.fsencode(each) for each in sys.argv[1:]])"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+TORCHRUN += ["--local-addr=127.0.0.1"]
 
 
 def script(cli, source, name="train.py"):
@@ -67,6 +72,8 @@ def test_arguments_variables_and_signals_reach_every_rank(cli, two_ranks):
         print(*map(os.environ.get, names))
         for number in signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP:
             signal.signal(number, lambda number, _: os.write(1, b"got %d\\n" % number))
+        if "PMI_RANK" in os.environ:
+            import mpi4py.MPI  # which must not have replaced those handlers
         print("ready")
         while not os.path.exists("finish"):
             time.sleep(0.02)
@@ -77,7 +84,9 @@ def test_arguments_variables_and_signals_reach_every_rank(cli, two_ranks):
         running = cli.start("run", *options, script(cli, source), *arguments, env=env, stdout=out)
 
     def wait_for_both(line):
+        deadline = time.monotonic() + LIMIT
         while (cli.folder / "out").read_text().count(f"] {line}\n") < 2:
+            assert time.monotonic() < deadline, line
             with pytest.raises(subprocess.TimeoutExpired):
                 running.process.wait(0.02)
 
@@ -92,6 +101,100 @@ def test_arguments_variables_and_signals_reach_every_rank(cli, two_ranks):
     for rank in range(2):
         place = f"{rank} 2 127.0.0.2" if "--hosts" in options else "0 1 127.0.0.1"
         assert printed(done, rank)[:2] == [repr(AWKWARD * 2), f"{rank} {place} {int(port)}"]
+
+
+def test_a_script_may_succeed_without_returning(cli, two_ranks):
+    source = """
+        import os, sys
+        if os.environ["RANK"] == "0":
+            os._exit(0)
+        os.execv(sys.executable, [sys.executable, "-c", "print('replaced')"])
+    """
+    options, env = two_ranks
+    done = cli("run", *options, "--max-restarts", 1, script(cli, source), env=env)
+    assert (printed(done, 1), done.err) == (["replaced"], "")
+
+
+def test_a_survivor_saves_after_a_failure_and_open_files_are_flushed(cli, two_ranks):
+    source = """
+        import os, signal, sys, time
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(log.write("saved")))
+        log = open(f"log{os.environ['RANK']}", "w")
+        while not os.path.exists("log1") or os.environ["RANK"] == "1":
+            time.sleep(0.02)
+        log.write("failed")
+        raise OSError("no disk")
+    """
+    options, env = two_ranks
+    done = cli("run", *options, script(cli, source), env=env)
+    assert done.code == 1
+    assert done.err.startswith("error: rank 0 failed: OSError: no disk")
+    assert "[mpiexec]" not in done.err
+    assert [(cli.folder / f"log{rank}").read_text() for rank in range(2)] == ["failed", "saved"]
+
+
+def test_two_hosts_in_network_namespaces(cli):
+    probe = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "true"]
+    if not (shutil.which("ip") and shutil.which("unshare")) or subprocess.call(probe):
+        pytest.skip("this machine gives no namespaces")
+    source = f"""
+        {ECHO}
+        import socket, torch, torch.distributed as dist, aioflow as af, aioflow.torch
+        dist.init_process_group("gloo")
+        for backend in "gloo", "aioflow":
+            values = torch.full([1 << 18], dist.get_rank() + 1)
+            dist.all_reduce(values, group=dist.new_group(backend=backend))
+            print(values.unique().tolist())
+        print(af.dist.all_gather_object(socket.gethostname()).result())
+        if dist.get_rank() == 0:
+            os._exit(0)  # which the other host cannot see
+    """
+    tool = Path(__file__).parents[2] / "tools/two-hosts"
+    path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    done = subprocess.run(
+        [tool, script(cli, source), *AWKWARD],
+        cwd=cli.folder,
+        env=os.environ | {"SLOTS": "1", "PATH": path},
+        capture_output=True,
+        text=True,
+        timeout=LIMIT,
+    )
+    for rank in range(2):
+        lines = printed(Finished(done.returncode, done.stdout, done.stderr), rank)
+        assert lines == [repr(AWKWARD), "[3]", "[3]", "['af2', 'af3']"]
+
+
+def test_the_script_finds_what_it_would_under_torchrun_and_srun(cli):
+    source = """
+        import os, sys
+        facts = *os.environ, sys.path[0], *sys.argv, __file__, type(__builtins__).__name__
+        with open(f"facts{os.environ['RANK']}", "w") as file:
+            file.write("\\n".join(facts))
+    """
+    (cli.folder / "link.py").symlink_to(script(cli, source, "real/train.py"))
+
+    def facts():
+        found = set((cli.folder / "facts1").read_text().splitlines())
+        (cli.folder / "facts1").unlink()
+        return found
+
+    subprocess.run([*TORCHRUN, "link.py"], cwd=cli.folder, env=inherited(), check=True)
+    theirs = facts()
+    assert {"GROUP_RANK", str(cli.folder / "real")} <= theirs
+    srun = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "localhost"}
+    for options, env in (["--ranks", 2], {}), ([], srun):
+        assert cli("run", *options, "link.py", env=env).code == 0
+        assert theirs - facts() == set()
+
+
+def test_torchrun_keeps_its_count_of_restarts_and_its_port(cli):
+    name = script(cli, "import os; print(os.environ['TORCHELASTIC_RESTART_COUNT'])")
+    env = {"TORCHELASTIC_RUN_ID": "theirs", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    env |= {"TORCHELASTIC_RESTART_COUNT": "3", "RANK": "0", "MASTER_PORT": "29500"}
+    assert cli("run", name, env=env | {"WORLD_SIZE": "1"}).out.startswith("3\n")
+    assert printed(cli("run", name, env=env | {"WORLD_SIZE": "2"}), 0) == ["3"]
+    done = cli("run", "--master-port", 29501, name, env=env | {"WORLD_SIZE": "2"})
+    assert (done.code, "torchrun listens on port 29500" in done.err) == (2, True)
 
 
 def test_a_module_and_a_configs_arguments(cli):
@@ -120,6 +223,19 @@ def test_bad_input_exits_before_any_work(cli, arguments, cause):
         done = cli("run", *arguments.format(port=port).split())
     assert (done.code, done.out, len(done.err.splitlines())) == (2, "", 1)
     assert cause.format(port=port) in done.err
+
+
+def test_a_taken_port_under_another_launcher(cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        env = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_PORT": str(taken.getsockname()[1])}
+        done = cli("run", script(cli, "print('ran')"), env=env)
+    assert (done.code, done.out, "cannot use port" in done.err) == (2, "", True)
+
+
+def test_torchruns_options_are_answered_with_ours(cli):
+    done = cli("run", "--json", "--nproc_per_node=2", script(cli, "print('ran')"))
+    message = "--nproc_per_node is an option of torchrun's; use --ranks"
+    assert (done.code, done.json["error"]["message"]) == (2, message)
 
 
 TRAINING = """
@@ -153,15 +269,7 @@ dist.destroy_process_group()
 
 def test_a_restarted_run_has_the_losses_and_weights_of_torchruns_unbroken_one(cli):
     name = script(cli, TRAINING)
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--local-addr=127.0.0.1",
-        "--standalone",
-    ]
-    theirs = subprocess.check_output([*torchrun, name], cwd=cli.folder, text=True, timeout=LIMIT)
+    theirs = subprocess.check_output([*TORCHRUN, name], cwd=cli.folder, text=True, timeout=LIMIT)
     (cli.folder / "checkpoint").unlink()
     options = "--ranks", 2, "--max-restarts", 1, "--log-dir", "logs", "--json"
     done = cli("run", *options, name, "--die-at", 4, env={"OMP_NUM_THREADS": "1"})
@@ -213,10 +321,11 @@ def test_restarts_run_out_and_never_follow_a_timeout_or_ctrl_c(cli):
         assert number.name in done.err
 
 
-def test_a_sigterm_handler_gets_the_grace_period_and_no_more(cli):
-    source = """
-        import signal, time
-        signal.signal(signal.SIGTERM, lambda *_: None)
+@pytest.mark.parametrize("handler", ["None", "sys.exit(atexit.register(time.sleep, 100) and 0)"])
+def test_a_sigterm_handler_gets_the_grace_period_and_no_more(cli, handler):
+    source = f"""
+        import atexit, signal, sys, time
+        signal.signal(signal.SIGTERM, lambda *_: {handler})
         print("ready")
         time.sleep(100)
     """

@@ -47,6 +47,11 @@ class JobConfig:
         """What `entry` is relative to."""
         return self.path.absolute().parent if self.path else Path.cwd()
 
+    @property
+    def is_script(self) -> bool:
+        """Whether `entry` runs as `__main__`, and names no function."""
+        return self.path is None or ":" not in self.entry or self.entry.endswith(".py")
+
 
 def load_config(
     path: Path | None,

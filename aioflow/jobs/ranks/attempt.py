@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from aioflow._platform import reaper
 from aioflow.jobs.config.errors import ConfigError, Location
@@ -20,6 +19,7 @@ from aioflow.jobs.config.schema import JobConfig
 from aioflow.jobs.failure import Failure
 from aioflow.jobs.outcome import EXIT_FAILED, Outcome, StopReason, stopped
 from aioflow.jobs.ranks import mpiexec, traces
+from aioflow.jobs.ranks.deadline import TEARDOWN_TIMEOUT, KillDeadline
 from aioflow.jobs.ranks.listener import Event, Listener
 from aioflow.jobs.ranks.output import Logs
 from aioflow.jobs.ranks.plan import Plan
@@ -36,12 +36,6 @@ _REPORT_MARGIN = 2.5  # added to shutdown_timeout, for a rank to say where it is
 _START_MARGIN = 30.0  # added to the job's timeout until a rank has begun
 PRINT_TIMEOUT = 1.0
 _LONGEST_WAIT = 0.25  # a signal that another thread receives does not end a wait
-
-
-class _Stop(NamedTuple):
-    signal: int
-    sent_at: float
-    timeout: float  # until SIGKILL, for ranks that get no grace period
 
 
 def _prepare_child(parent: int) -> None:
@@ -79,14 +73,16 @@ class Attempt:
         self.began = began  # when the first rank began to import the job
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._timers: dict[Callable[[], None], float] = {}
-        self._outcomes = RankOutcomes()
+        self._outcomes = RankOutcomes(of_script=config.is_script)
         self._pids: dict[int, int] = {}  # of the ranks that have started, each on its own host
         self._running: set[int] = set()
+        self._exiting: set[int] = set()  # those that run no more of the job's code
+        self._idle: set[int] = set()  # those whose reapers only wait to be ended
         self._handle_sigterm: set[int] = set()  # the ranks whose job has a handler of its own
         self._shutdown_timeout = 0.0  # the ranks', once one has begun
         self._cause: Outcome | None = None  # the failure that has been announced
         self._reason: StopReason | None = None
-        self._stop_sent: _Stop | None = None  # None again once the ranks have been killed
+        self._deadline: KillDeadline | None = None  # None again once the ranks have been killed
         self._killed = ""  # which ranks had to be killed, and after how long
         self._user_signals: list[int] = []  # all that have been received
         self._signals_sent = 0  # how many of those have been passed on
@@ -155,12 +151,19 @@ class Attempt:
         wait = min(self._timers.values(), default=math.inf) - time.monotonic()
         with contextlib.suppress(queue.Empty):
             self._handle(self._events.get(timeout=min(max(wait, 0), _LONGEST_WAIT)))
-        if not self._outcomes.stopping and self._outcomes.failures():
+        if not self._outcomes.stopping:
+            self._schedule_stop()
+        self._pass_on_signals()
+        self._kill_if_overdue()
+
+    def _schedule_stop(self) -> None:
+        if self._outcomes.failures():
             self._timers.pop(self._time_out, None)
             self._call_later(self._stop_survivors, _FAILURE_GRACE)
             self._find_cause(final=False)
-        self._pass_on_signals()
-        self._kill_if_overdue()
+        elif self._config.hosts and self._outcomes.left_early and self._all_exiting():
+            # Ranks on other hosts cannot see that one has left, and would wait for it for ever.
+            self._call_later(self._stop_survivors, TEARDOWN_TIMEOUT)
 
     def _handle(self, event: Event) -> None:
         match event:
@@ -170,21 +173,25 @@ class Attempt:
                 if self._outcomes.stopping:
                     self._process.send_signal(signal.SIGTERM)  # reapers ignore all but the first
             case ("begun", _, shutdown_timeout):
-                self.began, self._shutdown_timeout = (
-                    self.began or time.monotonic(),
-                    shutdown_timeout,
-                )
+                self.began = self.began or time.monotonic()
+                self._shutdown_timeout = shutdown_timeout
                 if self._time_out in self._timers:  # `_call_later` never postpones
                     self._call_later(self._time_out, self._config.timeout or 0)
             case ("handles_sigterm", rank, True):
                 self._handle_sigterm.add(rank)
             case ("handles_sigterm", rank, False) if not self._outcomes.stopping:
                 self._handle_sigterm.discard(rank)
+            case ("exiting", rank, _):
+                self._exiting.add(rank)
             case ("outcome", rank, outcome):
                 self._outcomes.reported(rank, outcome)
             case ("ended", rank, code) if rank in self._running:
                 self._running.remove(rank)
                 self._outcomes.ended(rank, code)
+            case ("idle", rank, _):
+                self._idle.add(rank)
+                if len(self._idle) == len(self._plan.ranks):
+                    self._kill()
             case ("signal", _, number) if number in reaper.USER_SIGNALS:
                 self._user_signals.append(number)
             case ("signal", _, number):
@@ -237,7 +244,7 @@ class Attempt:
 
     def _stop(self, number: int, timeout: float) -> None:
         self._outcomes.stopping = True
-        self._stop_sent = _Stop(number, time.monotonic(), timeout)
+        self._deadline = KillDeadline(number, time.monotonic(), timeout, self._config.grace)
         self._timers.clear()
         if self._pids:
             self._process.send_signal(number)
@@ -245,23 +252,28 @@ class Attempt:
             self._kill_launcher()
 
     def _kill_if_overdue(self) -> None:
-        if (stop := self._stop_sent) is None:
-            return
-        waited, grace = time.monotonic() - stop.sent_at, self._config.grace
-        if stop.signal == signal.SIGTERM and self._handle_sigterm & self._unfinished():
-            if waited >= grace:
-                self._kill(f" after the grace period of {grace:g}s; `grace` or --grace sets it")
-        elif waited >= stop.timeout:
-            hint = f"only a SIGTERM handler of the job's own gets `grace` ({grace:g}s)"
-            self._kill(f" after {stop.timeout:g}s; {hint}")
+        if self._deadline is not None:
+            when = self._deadline.passed(time.monotonic(), saving=bool(self._saving()))
+            if when is not None:
+                self._kill(when)
+
+    def _silent(self) -> set[int]:
+        return set(self._plan.ranks) - self._outcomes.by_rank.keys()
 
     def _unfinished(self) -> set[int]:
-        return self._running - self._outcomes.by_rank.keys()
+        return self._running & self._silent()
+
+    def _all_exiting(self) -> bool:
+        return not self._silent() and self._running <= self._exiting
+
+    def _saving(self) -> set[int]:
+        """The ranks with a grace period. A thread or an exit handler may save after the job."""
+        return (self._running & self._handle_sigterm) - self._exiting
 
     def _kill(self, when: str = "") -> None:
-        if self._stop_sent is not None and (ranks := sorted(self._unfinished())):
+        if self._deadline is not None and (ranks := sorted(self._unfinished() or self._saving())):
             self._killed = f"{name_ranks(ranks)} had to be killed{when}"
-        self._stop_sent = None
+        self._deadline = None
         self._process.send_signal(reaper.KILL)
         self._call_later(self._kill_launcher, _KILL_TIMEOUT)
 
@@ -288,7 +300,7 @@ class Attempt:
             remark = f"; {self._killed}" if self._killed else ""
             self._announce(stopped(self._reason, self._config.timeout, remark))
         self._find_cause(final=True)
-        if self._cause is None and (silent := set(self._plan.ranks) - outcomes.by_rank.keys()):
+        if self._cause is None and (silent := self._silent()):
             how = "ended" if self._pids else "could not start the ranks: it ended"
             launcher = "mpiexec" if self._plan.launcher else "the ranks' parent process"
             message = f"{launcher} {how} with status {launcher_status}, with no word from "

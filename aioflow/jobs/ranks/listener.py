@@ -27,7 +27,9 @@ class Event(NamedTuple):
     - `begun`: it is about to import the job. Its `shutdown_timeout`.
     - `handles_sigterm`: whether the job now has a handler of its own.
     - `outcome`: its job is over. The `Outcome`.
+    - `exiting`: so are its threads and exit handlers. It may yet wait for the other ranks.
     - `ended`: its process has exited. The exit status.
+    - `idle`: on one of several hosts, its reaper has nothing left to do.
     - `signal`: the supervisor has received one. Its number.
     - `print`: a function to call after the reports that are queued for printing.
     - `closed`: there are no more messages.
@@ -87,6 +89,8 @@ class Listener:
         elif kind == reaper.ENDED:
             self._post(Event("ended", number, int(data)))
             rank.flush()
+        elif kind == reaper.IDLE:
+            self._post(Event("idle", number))
         else:
             rank.report += data
             if b"\n" in data:

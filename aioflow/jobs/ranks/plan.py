@@ -57,14 +57,17 @@ def make_plan(config: JobConfig, request: Request, *, bars: bool) -> Plan | None
         if has_mpi_world():
             _require_mpi4py(size, location)
         env |= thread_variables(env, placement.local_size)
-        if config.master_port:
-            env["MASTER_PORT"] = str(config.master_port)
+        env |= torchrun.port_variables(config, placement)
     elif size > 1 or config.hosts:
         env = {name: env[name] for name in env if not name.startswith(_LAUNCHER_PREFIXES)}
         env[GPUS_OF_ALL_RANKS] = env.get("CUDA_VISIBLE_DEVICES", "")
-        plan_ranks = _plan_on_hosts if config.hosts else _plan_here
-        launcher, variables = plan_ranks(config, env, location)
-        mode, env = reaper.THROUGH_MPIEXEC if launcher else reaper.LOCAL, env | variables
+        if config.hosts:
+            launcher, variables = _plan_on_hosts(config, env, location)
+            mode = reaper.ON_HOSTS
+        else:
+            launcher, variables = _plan_here(config, env, location)
+            mode = reaper.THROUGH_MPIEXEC if launcher else reaper.LOCAL
+        env |= variables
     elif config.log_dir is not None or config.max_restarts or "grace" in config.locations:
         env |= torchrun.job_variables(config)
     else:

@@ -56,19 +56,10 @@ class _Reporter:
             failure = Failure("CollectiveError", message, blames=tuple(lost))
             self.report(Outcome(status="failed", exit_code=EXIT_FAILED, error=failure))
 
-    def exit_if_failed(self) -> None:
-        """Skip mpi4py's MPI_Finalize, which waits for ranks that may never call it."""
-        if self._exit_code and os.getpid() == self._pid:
-            for stream in (sys.stdout, sys.stderr):
-                with contextlib.suppress(Exception):
-                    stream.flush()
-            c_stdio.flush()
-            os._exit(self._exit_code)
-
 
 def _main(settings: dict[str, Any]) -> int:
     reporter = _Reporter()
-    atexit.register(reporter.exit_if_failed)  # now, so the job's own handlers run before it
+    atexit.register(reporter.send, "exiting", None)  # now, so the job's own handlers run before it
     if settings["direct"]:
         hooks.closed.append(reporter.report_lost_ranks)
     faulthandler.enable(all_threads=False)

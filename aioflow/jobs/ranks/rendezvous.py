@@ -1,15 +1,18 @@
 """What a rank does to meet the others: it joins MPI, and completes torchrun's variables."""
 
 import bisect
+import concurrent.futures
 import contextlib
 import importlib
 import itertools
 import math
 import os
+import signal
 import socket
 from collections.abc import Sequence
 
-from aioflow import dist
+from aioflow._platform import reaper
+from aioflow.dist.transports import connecting
 from aioflow.jobs import ports
 from aioflow.jobs.config.schema import JobConfig
 from aioflow.jobs.runner import torchrun
@@ -17,28 +20,42 @@ from aioflow.runtime import AioflowError, Placement, has_mpi_world, store_addres
 
 __all__ = ["join"]
 
+_CONNECT_TIMEOUT = 10.0  # then the job starts all the same, as it may never need MPI
+
 
 def join(placement: Placement, ranks_on_hosts: Sequence[int], config: JobConfig) -> None:
     """`ranks_on_hosts` is empty on one machine, and under another launcher."""
     os.environ.update(torchrun.rank_variables(placement, *_host(placement, ranks_on_hosts)))
     if has_mpi_world():
-        dist.rank()  # connects in the background, so the others learn if this rank exits early
-    if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
-        return
-    with contextlib.suppress(AioflowError):  # srun's variables may give an address
-        _set_address(*store_address())
-        return
-    # Under the user's own mpiexec. Not for configs, whose ranks need not wait for one another.
-    if has_mpi_world() and config.path is None:
-        alone = placement.local_size == placement.world_size
-        host = "127.0.0.1" if alone else socket.gethostname()
-        address = (host, ports.reserve(0)) if placement.rank == 0 else None
-        _set_address(*importlib.import_module("mpi4py.MPI").COMM_WORLD.bcast(address))
+        _join_mpi()
+    if address := _find_store(placement, config):
+        for name, value in torchrun.store_variables(*address).items():
+            os.environ.setdefault(name, value)
 
 
-def _set_address(host: str, port: int) -> None:
-    os.environ.setdefault("MASTER_ADDR", host)
-    os.environ.setdefault("MASTER_PORT", str(port))
+def _join_mpi() -> None:
+    """Now, so that the others learn if this rank exits early.
+
+    As MPI starts, MPICH takes SIGUSR1 and its network library UCX takes SIGHUP. So this waits and
+    takes them back, before the job can install handlers for MPI to replace.
+    """
+    os.environ.setdefault("UCX_DEBUG_SIGNO", "0")  # in case the wait runs out
+    if connection := connecting.connect():
+        concurrent.futures.wait([connection], _CONNECT_TIMEOUT)
+    for number in reaper.USER_SIGNALS:
+        signal.signal(number, signal.getsignal(number))
+
+
+def _find_store(placement: Placement, config: JobConfig) -> tuple[str, int] | None:
+    with contextlib.suppress(AioflowError):
+        return store_address()
+    # Under the user's own mpiexec. A function's ranks need not wait for one another.
+    if not (has_mpi_world() and config.is_script):
+        return None
+    host = "127.0.0.1" if placement.local_size == placement.world_size else socket.gethostname()
+    own = (host, ports.reserve(0)) if placement.rank == 0 else None
+    host, port = importlib.import_module("mpi4py.MPI").COMM_WORLD.bcast(own)
+    return host, port
 
 
 def _host(placement: Placement, ranks_on_hosts: Sequence[int]) -> tuple[int, int]:

@@ -11,11 +11,18 @@ from aioflow.jobs.ranks.output import tagged
 __all__ = ["RankOutcomes", "name_ranks"]
 
 # How torch reports that another rank has gone. It may do so before that rank's end is known.
-_LOST_PEER = re.compile(r"gloo/transport/|remote process exited|Connection was likely closed")
+# The last is our back end's error, which DDP passes on only as text.
+_LOST_PEER = re.compile(
+    r"gloo/transport/|remote process exited|Connection was likely closed"
+    r"|CollectiveError: .* rank \d+ (was killed|is exiting)"
+)
 
 
 class RankOutcomes:
-    def __init__(self) -> None:
+    def __init__(self, *, of_script: bool = False) -> None:
+        """A script, unlike a function, may succeed by `os._exit(0)` or in a program it execs."""
+        self._of_script = of_script
+        self.left_early = False  # a rank has done so, unknown to the others
         self.by_rank: dict[int, Outcome] = {}  # failures are in the order of their arrival
         self.stopping = False  # the supervisor has told the ranks to stop
         self._stopped: set[int] = set()  # those that ended because of that
@@ -33,6 +40,10 @@ class RankOutcomes:
         """The rank's process has ended with `code`, which is negative for a signal."""
         known = self.by_rank.get(rank)
         if self.stopping or (known is not None and (known.error is not None or code == 0)):
+            return
+        if self._of_script and code == 0:
+            self.left_early = True
+            self.reported(rank, Outcome(status="ok", exit_code=0, peak_host_memory=0))
             return
         when = "before its job had ended" if known is None else "after its job had returned"
         if code < 0:
@@ -89,7 +100,7 @@ class RankOutcomes:
                 if outcome.status == "invalid":
                     continue
                 report = "failed in the same way", ""
-            elif error.traceback and not error.blames:
+            elif error.traceback and not (error.blames or _LOST_PEER.search(error.message)):
                 report = "also failed:", error.traceback
             else:
                 report = f"then failed: {error.headline()}", ""

@@ -1,5 +1,6 @@
 """From a config's `entry` to something to call: a function with its arguments, or a script."""
 
+import builtins
 import contextlib
 import functools
 import importlib
@@ -24,6 +25,7 @@ __all__ = ["check_script", "import_in_child", "load_entry"]
 _FORMS = "file.py:function, package.module:function, script.py or -m module"
 _FALLBACK_MODULE = "aioflow.jobs.job_file"  # for a file whose own name cannot be imported
 _FILE_VARIABLE = "_AIOFLOW_JOB_FILE"  # tells child processes which file that module is
+_OF_MAIN = {"__builtins__": builtins}  # in any other module it is a dict
 
 
 def load_entry(config: JobConfig) -> Callable[[], object]:
@@ -31,11 +33,10 @@ def load_entry(config: JobConfig) -> Callable[[], object]:
 
     A wrong entry raises `ConfigError`. What the module itself raises passes through.
     """
-    location = config.locations["entry"]
-    folder = config.folder
-    target, colon, attribute = (part.strip() for part in config.entry.rpartition(":"))
-    if config.path is None or not colon or attribute.endswith(".py"):
+    if config.is_script:
         return _load_script(config)
+    location, folder = config.locations["entry"], config.folder
+    target, _, attribute = (part.strip() for part in config.entry.rpartition(":"))
     if config.argv:
         cause = f"only a script takes argv; give {attribute}() its arguments under 'args'"
         raise ConfigError(config.locations["argv"], cause)
@@ -79,6 +80,7 @@ def _load_script(config: JobConfig) -> Callable[[], object]:
         raise ConfigError(config.locations["args"], cause)
     if path is not None:
         sys.argv = [str(path) if config.path else config.entry, *config.argv]
+        _add_folder(path if config.path else path.resolve())  # `python` follows a link too
         return functools.partial(_run_script, path)
     sys.argv = ["-m", *config.argv]  # as Python has it while the packages are imported
     return functools.partial(
@@ -140,6 +142,8 @@ def _execute(path: Path, name: str, *, importable: bool, alias: str | None = Non
     module.__file__, module.__loader__ = str(path), loader
     if importable:
         module.__spec__ = importlib.util.spec_from_file_location(name, path, loader=loader)
+    else:
+        vars(module).update(_OF_MAIN)
     sys.modules[name] = module  # pickle and dataclasses look it up
     if alias is not None:
         sys.modules[alias] = module
@@ -149,7 +153,6 @@ def _execute(path: Path, name: str, *, importable: bool, alias: str | None = Non
 
 
 def _run_script(path: Path) -> None:
-    _add_folder(path)
     # multiprocessing's spawned children call the main script `__mp_main__` in their pickles.
     _execute(path, "__main__", importable=False, alias="__mp_main__")
 
@@ -158,6 +161,7 @@ def _run_module(spec: ModuleSpec) -> None:
     """Not `runpy`, which puts `__main__` back before the job's threads and exit handlers end."""
     module = importlib.util.module_from_spec(spec)
     module.__name__, sys.argv[0] = "__main__", str(spec.origin)
+    vars(module).update(_OF_MAIN)
     sys.modules["__main__"] = sys.modules["__mp_main__"] = module
     exec(cast(Any, spec.loader).get_code(spec.name), vars(module))
 

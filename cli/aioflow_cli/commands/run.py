@@ -7,6 +7,20 @@ from typer.core import TyperCommand
 __all__ = ["RunCommand", "run"]
 
 _ARGV = "aioflow.argv"  # the key of the script's arguments in the context
+_SEVERAL_HOSTS = "one command starts every host, with --hosts node1:8,node2:8"
+# What to do in place of torchrun's options, by how they begin.
+_INSTEAD_OF_TORCHRUNS = {
+    "--nproc": "use --ranks",
+    "--standalone": "leave it out, as a free port is chosen",
+    "--nnodes": _SEVERAL_HOSTS,
+    "--node-rank": _SEVERAL_HOSTS,
+    "--rdzv-": _SEVERAL_HOSTS,
+    "--master-addr": "the address is the first host's, or MASTER_ADDR",
+    "--tee": "use --log-dir",
+    "--redirects": "use --log-dir",
+    "--shutdown-timeout": "use --grace",
+    "--signals-to-handle": "leave it out, as SIGUSR1, SIGUSR2 and SIGHUP always reach the ranks",
+}
 
 
 def run(
@@ -97,6 +111,7 @@ class RunCommand(TyperCommand):
         args, ctx.meta[_ARGV] = self._split(args)
         wants_json = "--json" in args
         try:
+            _refuse_torchruns_options(ctx, args)
             return super().parse_args(ctx, args)
         except Exception as error:
             # typer's usage errors have no public class that all supported versions share.
@@ -131,3 +146,10 @@ class RunCommand(TyperCommand):
                 is_module |= argument in ("-m", "--module")
                 only_positional = argument == "--"
         return args, None
+
+
+def _refuse_torchruns_options(ctx: Any, args: list[str]) -> None:
+    for name in (argument.partition("=")[0] for argument in args):
+        for start, advice in _INSTEAD_OF_TORCHRUNS.items():
+            if name.replace("_", "-").startswith(start):
+                ctx.fail(f"{name} is an option of torchrun's; {advice}")

@@ -14,6 +14,7 @@ from aioflow.jobs.config.errors import ConfigError
 from aioflow.jobs.config.schema import load_config
 from aioflow.jobs.failure import Failure
 from aioflow.jobs.outcome import Outcome, stopped
+from aioflow.jobs.ranks.deadline import KillDeadline
 from aioflow.jobs.ranks.output import LineBuffer
 from aioflow.jobs.ranks.plan import make_plan
 from aioflow.jobs.ranks.root_cause import RankOutcomes
@@ -245,6 +246,20 @@ def test_lines_do_not_depend_on_how_the_bytes_arrive():
         assert all(piece.startswith(b"> ") and piece[-1] in b"\r\n" for piece in written)
 
 
+def test_only_a_rank_that_saves_after_sigterm_outlasts_the_timeout():
+    def deadline(number=signal.SIGTERM):
+        return KillDeadline(number, sent_at=100, timeout=4, grace=30)
+
+    assert deadline().passed(103, saving=False) is None
+    assert "after 4s; only a SIGTERM handler" in deadline().passed(104, saving=False)
+    assert "after 4s" in deadline(signal.SIGINT).passed(104, saving=True)
+    assert "grace period of 30s" in deadline().passed(130, saving=True)
+    slow = deadline()
+    assert slow.passed(129, saving=True) is None
+    assert slow.passed(131, saving=False) is None  # it has saved, and may yet flush its files
+    assert slow.passed(133, saving=False) is not None
+
+
 def failed(message, *blames):
     return Outcome(status="failed", exit_code=1, error=Failure("E", message, "at\n", blames=blames))
 
@@ -259,13 +274,21 @@ def test_a_chain_of_blame_leads_to_its_cause_in_any_order(order):
     assert cause.error.message == "c"
 
 
-def test_a_connection_that_torch_has_lost_is_not_the_cause():
+@pytest.mark.parametrize(
+    "message",
+    [
+        "[gloo/transport/tcp/pair.cc:553] Connection closed by peer",
+        "in the callback: CollectiveError: all_reduce failed: rank 1 was killed or crashed",
+    ],
+)
+def test_a_connection_that_torch_has_lost_is_not_the_cause(message):
     ranks = RankOutcomes()
-    ranks.reported(0, failed("[gloo/transport/tcp/pair.cc:553] Connection closed by peer"))
+    ranks.reported(0, failed(message))
     assert ranks.cause(final=False) is None
     assert ranks.cause(final=True).error.rank == 0
     ranks.ended(1, -signal.SIGKILL)
     assert ranks.cause(final=False).error.rank == 1
+    assert ranks.other_failures(ranks.cause(final=False)) == f"rank 0 then failed: E: {message}\n"
 
 
 def test_blame_for_a_rank_that_has_no_failure_of_its_own():
