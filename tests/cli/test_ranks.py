@@ -296,6 +296,8 @@ def test_a_terminal_gets_every_ranks_bar(cli):
         def main():
             for _ in af.progress(range(3), label="train"):
                 say("a line")
+                everyone()
+                time.sleep(0.1)  # so that both bars are on the screen as the first one closes
     """)
     ours, theirs = pty.openpty()
     running = cli.start(

@@ -7,7 +7,7 @@ from typing import Any
 
 from aioflow.jobs.progress import Progress
 
-__all__ = ["BarMirror", "BarSender"]
+__all__ = ["BarMirror", "BarSender", "RankBar"]
 
 BarState = tuple[int, str, float | None, float, str]  # id, label, total, completed, text
 
@@ -57,8 +57,11 @@ def _state(bar: Progress[Any]) -> BarState:
     return id(bar), bar.label, total, float(bar.completed), str(bar)
 
 
-class _Copy(Progress[None]):
+class RankBar(Progress[None]):
+    """The supervisor's copy of a rank's bar."""
+
     text = ""
+    was_last = False  # it has closed, and its rank has no other open
 
     def __str__(self) -> str:
         return self.text
@@ -69,13 +72,15 @@ class BarMirror:
 
     def __init__(self, tag: str) -> None:
         self._tag = tag
-        self._copies: dict[int, _Copy] = {}
+        self._copies: dict[int, RankBar] = {}
 
     def show(self, states: list[BarState]) -> None:
         for key, label, total, completed, text in states:
             if key not in self._copies:
-                self._copies[key] = _Copy(None, total, self._tag + label)
+                self._copies[key] = RankBar(None, total, self._tag + label)
             copy = self._copies[key]
             copy.total, copy.completed, copy.text = total, completed, text
         for key in self._copies.keys() - {state[0] for state in states}:
-            self._copies.pop(key).close()
+            copy = self._copies.pop(key)
+            copy.was_last = not self._copies
+            copy.close()

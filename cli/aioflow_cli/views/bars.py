@@ -13,6 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from aioflow.jobs.progress import Progress
+from aioflow.jobs.ranks.progress_relay import RankBar
 from aioflow.jobs.text import shorten
 
 __all__ = ["Bars"]
@@ -52,6 +53,8 @@ class Bars:
             if self._open == (bar,):
                 self.stop()
             self._open = tuple(other for other in self._open if other is not bar)
+            if self._live is not None and isinstance(bar, RankBar) and bar.was_last:
+                self._console.print(self._table([bar]))  # it stays, as it would for one rank
 
     def print_above(self, lines: bytes) -> bool:
         """Print another process's output above the bars; False if there are none."""
