@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import numpy as np
-from images import Crops, find_pictures
+from images import Crops
 from numpy.typing import NDArray
-from pictures import BadPicture
+from pictures import BadPicture, find_files
 
 import aioflow as af
 
@@ -14,7 +14,7 @@ class Labelled:
     """Random crops of the pictures in a folder that holds a folder for each class."""
 
     def __init__(self, folder: Path, size: int) -> None:
-        paths = [path for path in find_pictures(folder)[0] if path.parent != folder]
+        paths = [path for path in find_files(folder)[0] if path.parent != folder]
         names = [path.relative_to(folder).parts[0] for path in paths]
         self.classes = sorted(set(names))
         if len(self.classes) < 2:
