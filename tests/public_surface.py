@@ -40,7 +40,7 @@ def _module(prefix, module):
         if inspect.isclass(value) and _is_ours(value) and name == value.__name__:
             for owner in filter(_is_ours, value.__mro__):
                 for member in vars(owner):
-                    if not member.startswith("_"):
+                    if not member.startswith("_") and hasattr(value, member):
                         yield f"{prefix}.{name}.{member}", _of_method(getattr(value, member))
 
 

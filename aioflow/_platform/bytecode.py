@@ -4,9 +4,10 @@ What it does not recognise ends a path early, which only makes the answer less p
 """
 
 import dis
+import sys
 import weakref
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 ATTRIBUTE, ITEM, ANY_ATTRIBUTE = "attribute", "item", "any attribute"
@@ -56,6 +57,16 @@ def reads_of(code: CodeType) -> Reads:
             paths += reads_of(inner).paths
             assigned |= {*reads_of(inner).assigned, *inner.co_varnames}
     return _known.setdefault(code, Reads(paths, frozenset(assigned)))
+
+
+def is_loading_method(frame: FrameType | None) -> bool:
+    """Whether the attribute that `frame` is reading is about to be called."""
+    if frame is None:
+        return False
+    operation, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    if sys.version_info >= (3, 12):
+        return dis.opname[operation] == "LOAD_ATTR" and bool(argument & 1)
+    return dis.opname[operation] == "LOAD_METHOD"
 
 
 def _operations(code: CodeType) -> Iterator[_Operation]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import sys
 import types
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 
 from aioflow import devices
 from aioflow._platform import clear_wrapper_later, drop_our_frames, make_sequence
+from aioflow._platform.bytecode import is_loading_method
 from aioflow.devices import Device
 from aioflow.devices.interface import DType, Shape
 from aioflow.runtime import Instruction, Node, Stream, result_of, type_name
@@ -26,7 +28,7 @@ from aioflow.tensor.core import fetch, updates
 from aioflow.tensor.core.dispatch import NO_PARAMS, update, upper
 from aioflow.tensor.core.shapes import ShapeLike
 from aioflow.tensor.core.tensor import Tensor
-from aioflow.tensor.interop import dlpack, transfer
+from aioflow.tensor.interop import dlpack, torch_hints, transfer
 from aioflow.tensor.interop.from_host import TensorLike, from_host
 from aioflow.tensor.ops import (
     creation,
@@ -64,18 +66,6 @@ def _blocks(method: Callable[[Any], Result]) -> Callable[[Any], Result]:
     return read
 
 
-class _Size(int):
-    """Torch models call `x.size()`, which would otherwise say only that an int is not callable."""
-
-    __slots__ = ()
-
-    def __call__(self, *_: object, **__: object) -> None:
-        raise TypeError(
-            "this is an aioflow tensor, whose size is a number. For a torch model, convert it with "
-            'aioflow.torch.to_torch, or give the Loader or batch() output="torch"'
-        )
-
-
 class Methods(_Fields):
     """An array whose ops return at once. `await t` gives its value as a NumPy array.
 
@@ -103,7 +93,10 @@ class Methods(_Fields):
 
     @property
     def size(self) -> int:
-        return _Size(self._spec.size if self._spec.size >= 0 else math.prod(self.shape))
+        # Not an int subclass that explains a call: NumPy would make `x / x.size` float64.
+        if "torch" in sys.modules and is_loading_method(sys._getframe().f_back):  # noqa: SLF001
+            raise torch_hints.size_was_called()
+        return self._spec.size if self._spec.size >= 0 else math.prod(self.shape)
 
     @property
     def itemsize(self) -> int:
@@ -325,6 +318,10 @@ def complete_tensor() -> None:
     for name, member in vars(Methods).items():
         if name == "__doc__" or callable(member) or isinstance(member, property):
             setattr(Tensor, name, member)
+    hints: dict[str, Any] = {name: torch_hints.MissingMethod(name) for name in torch_hints.METHODS}
+    hints["__torch_function__"] = classmethod(torch_hints.torch_function)
+    for name, member in hints.items():
+        setattr(Tensor, name, member)
     make_sequence(Tensor)
     pickling.keep_names_stable()
     upper.await_value, upper.contains = _await_value, _contains
