@@ -5,6 +5,9 @@
 # Each picture gets one line of JSON: its `file`, and its `labels` and `scores` or else an `error`.
 # Pictures in tar shards are named `shard.tar/member.jpg`. After Ctrl-C or a kill, run it again, on
 # any number of ranks: what is in the output is not done twice. Delete the output to start afresh.
+#
+# Returns, for the whole output, classified (a count) and corrupt (their names), and also
+# stray_files, which are neither pictures nor shards, and the stage that was the bottleneck.
 name: classify
 entry: jobs/classify.py:main
 args:

@@ -40,7 +40,7 @@ def sample_photograph() -> Path:
 
 def is_picture(path: Path, suffixes: set[str] = SUFFIXES) -> bool:
     """A hidden `._a.jpg` is what macOS leaves beside `a.jpg`."""
-    return path.suffix.lower() in suffixes and not path.name.startswith(".")
+    return path.name.lower().endswith(tuple(suffixes)) and not path.name.startswith(".")
 
 
 def find_files(folder: Path, suffixes: set[str] = SUFFIXES) -> tuple[list[Path], int]:
