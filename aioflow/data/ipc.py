@@ -11,6 +11,7 @@ import io
 import mmap
 import os
 import pickle
+import sys
 import tempfile
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -138,22 +139,46 @@ class _ParentPickler(_Pickler):
         super().__init__(shared)
         self.classes: dict[int, type] = {}
         self._mappings = functools.cache(shared_mappings)
+        self._storages: dict[tuple[int, int], Any] | None = None if shared is None else {}
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (np.ndarray, np.memmap) and (place := self._place_in_file(value)):
-            layout = value.shape, value.dtype, value.strides, value.flags.writeable
+            layout: Any = value.shape, value.dtype, value.strides, value.flags.writeable
             return _map_array, (type(value), *place, *layout)
+        if (storage := self._storage_of(value)) is not None:
+            layout = value.dtype, value.storage_offset(), tuple(value.shape), value.stride()
+            return _torch_tensor, (storage, *layout)
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, type):
             self.classes[id(value)] = value
         return reduced
+
+    def _storage_of(self, value: Any) -> Any:
+        """A plain torch tensor's storage as a NumPy array, which is then shared or mapped.
+
+        Torch's own pickle has a copy of the whole storage for each view of it.
+        """
+        torch: Any = sys.modules.get("torch")
+        if self._storages is None or type(value) is not getattr(torch, "Tensor", None):
+            return None
+        special = value.requires_grad or value.is_quantized or value.is_nested or vars(value)
+        if special or value.is_conj() or value.is_neg():
+            return None
+        if not value.is_cpu or value.layout != torch.strided:
+            return None
+        storage = value.untyped_storage()
+        if storage.nbytes() < _SHARED_BYTES:
+            return None
+        if (key := (storage.data_ptr(), storage.nbytes())) not in self._storages:
+            self._storages[key] = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+        return self._storages[key]
 
     def _place_in_file(self, array: Any) -> tuple[str, int] | None:
         """The path and offset of a memory-mapped array, which the worker can map too."""
         base = array
         while isinstance(base, (np.ndarray, memoryview)):
             base = base.obj if isinstance(base, memoryview) else base.base
-        if not isinstance(base, mmap.mmap) or array.nbytes < _SHARED_BYTES:
+        if base is None or array.nbytes < _SHARED_BYTES:  # NumPy allocated it, or it is small
             return None
         address = array.__array_interface__["data"][0]
         mappings: list[SharedMapping] = self._mappings()
@@ -182,6 +207,11 @@ class _ParentUnpickler(pickle.Unpickler):
 
 def _parents_class(number: int) -> type:
     raise pickle.UnpicklingError("only the process that sent this class can look it up")
+
+
+def _torch_tensor(storage: Any, dtype: Any, *layout: Any) -> Any:
+    torch = sys.modules["torch"]  # unpickling the dtype has imported it
+    return torch.empty(0, dtype=dtype).set_(torch.from_numpy(storage).untyped_storage(), *layout)
 
 
 def _map_array(

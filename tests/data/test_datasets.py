@@ -87,11 +87,33 @@ def test_a_stream_with_a_state_is_not_read_again(taken):
     assert seen + lists(resumed) == [[0, 1], [2, 3], [4]] and read.count(0) == 1
 
 
-def test_torch_output_keeps_bfloat16_and_our_tensors_say_what_to_do():
+def test_torch_output_keeps_bfloat16():
     (batch,) = Loader([torch.ones(2, dtype=torch.bfloat16)] * 2, 2, output="torch")
     assert batch.dtype == torch.bfloat16 and batch.tolist() == [[1, 1]] * 2
-    with pytest.raises(TypeError, match='output="torch"'):
-        af.ones(2).size(0)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x.size(0),
+        lambda x: x.to("cpu"),
+        lambda x: torch.nn.Linear(2, 2)(x),
+        lambda x: torch.nn.Conv1d(2, 2, 1)(x),
+        lambda x: torch.nn.BatchNorm1d(2)(x),
+        lambda x: torch.nn.functional.cross_entropy(torch.ones(2, 2), x),
+        lambda x: torch.cat([x, x]),
+    ],
+)
+def test_a_tensor_given_to_torch_by_mistake_says_what_to_do(model):
+    with pytest.raises((TypeError, AttributeError), match='output="torch"'):
+        model(af.ones((2, 2), dtype="float32"))
+
+
+def test_those_messages_change_nothing_that_works():
+    x = af.ones(2, dtype="float32")
+    assert type(x.size) is int and (x / x.size).dtype == np.float32 and not hasattr(x, "to")
+    assert torch.as_tensor(x).tolist() == torch.from_dlpack(x).tolist() == [1, 1]
+    assert torch.zeros(af.asarray(2)).shape == (2,)
 
 
 def test_a_source_that_is_split_by_rank_is_not_split_again():
@@ -100,20 +122,28 @@ def test_a_source_that_is_split_by_rank_is_not_split_again():
 
     sampler = torch.utils.data.DistributedSampler(range(4), 2, 1, shuffle=False)
     assert lists(Loader(sampler, 2, rank=1, world_size=2)) == [[1, 3]]
-    with pytest.warns(RuntimeWarning, match="pass world_size=1"):
-        Loader(own_share, rank=0, world_size=2)
+    theirs = torch.utils.data.DataLoader(range(4), sampler=sampler)
+    assert lists(Loader(theirs, None, transform=np.asarray, rank=1, world_size=2)) == [[1], [3]]
+
+    def wrapped():
+        yield from sampler
+
+    for source in own_share, wrapped, wrapped():
+        with pytest.warns(RuntimeWarning, match="pass world_size=1"):
+            Loader(source, rank=0, world_size=2)
 
 
-def test_workers_map_a_memory_mapped_dataset(tmp_path):
+@pytest.mark.parametrize("wrap", [lambda x: x[:0:-1], lambda x: torch.from_numpy(x)[1:]])
+def test_workers_map_a_memory_mapped_dataset(tmp_path, wrap):
     np.save(tmp_path / "rows.npy", np.arange(8000).reshape(4, -1))
-    rows = np.load(tmp_path / "rows.npy", mmap_mode="r")[:0:-1]
+    rows = wrap(np.load(tmp_path / "rows.npy", mmap_mode="r+"))
 
     def load(index):
         with open("/proc/self/maps") as maps:
             return int(rows[index, 1]), "rows.npy" in maps.read()
 
     loader = Loader(range(3), 3, transform=load, workers=1, processes=True)
-    assert lists(loader) == [[[6001, 4001, 2001], [True] * 3]]
+    assert lists(loader) == [[rows[:, 1].tolist(), [True] * 3]]
 
 
 def test_a_mapping_keeps_its_class_through_a_loader_and_a_graph():

@@ -39,13 +39,16 @@ def test_ctrl_c_ends_the_workers_and_the_state_resumes(loop, options):
     source = f"""
         from aioflow.runtime import hooks
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGUSR1, lambda *_: None)
         had_four, caught, seen = threading.Event(), threading.Event(), []
 
         def load(index):
             if index == 4 and not caught.is_set():
                 had_four.wait()
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-                caught.wait()
+                # CPython puts off a signal that comes just before a wait until the wait ends.
+                while not caught.wait(0.05):
+                    signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
             return index
 
         def note(batch):

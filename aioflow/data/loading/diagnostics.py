@@ -15,19 +15,22 @@ from typing import Any
 from aioflow.runtime import PLAIN
 
 _DEPTH = 4
+_READING_METHODS = "__getitem__", "__call__", "__iter__"
 _FIRST_FEW = 8  # of a list or a dict
 _LOCKS = type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore
-_RANK_NAMES = {"world_size", "num_replicas", "get_world_size", "WORLD_SIZE"}
+_RANK_NAMES = {"world_size", "num_replicas", "get_world_size", "WORLD_SIZE", "process_index"}
+_RANK_NAMES |= {"get_rank", "global_rank", "RANK"}
 
 
 def is_split_by_rank(source: Any) -> bool:
     """Whether it is of a kind that is known to give each rank its own items."""
-    torch_data = sys.modules.get("torch.utils.data")
-    if isinstance(source, getattr(torch_data, "BatchSampler", ())):
-        source = source.sampler
-    if isinstance(source, getattr(torch_data, "DistributedSampler", ())):
-        return bool(source.num_replicas > 1)
-    packages = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
+    packages = {str(kind.__module__).partition(".")[0] for kind in type(source).__mro__}
+    if "torch" in packages and (torch_data := sys.modules.get("torch.utils.data")):
+        if isinstance(source, torch_data.DistributedSampler):
+            return bool(source.num_replicas > 1)
+        if isinstance(source, (torch_data.BatchSampler, torch_data.DataLoader)):
+            parts = "sampler", "batch_sampler", "dataset"
+            return any(is_split_by_rank(getattr(source, name, None)) for name in parts)
     if "webdataset" in packages:
         stages = getattr(source, "pipeline", ())
         names = {getattr(each, "__name__", type(each).__name__) for each in stages}
@@ -39,8 +42,13 @@ def is_split_by_rank(source: Any) -> bool:
 
 
 def may_be_split_by_rank(source: Any) -> bool:
-    """Whether an iterable's attributes or code show that it knows how many ranks there are."""
+    """Whether an iterable's attributes or code show that it knows of ranks, or draws on one that
+    is split."""
+    if any(map(is_split_by_rank, _reach(source, _DEPTH, set()))):
+        return True
     names = {name.lstrip("_") for name in getattr(source, "__dict__", ())}
+    if "rank" in names:  # as an attribute; a variable of that name may be a matrix's
+        return True
     if isinstance(source, partial):
         source = source.func
     methods = (getattr(type(source), name, None) for name in ("__iter__", "__aiter__"))
@@ -87,15 +95,17 @@ def _children(value: Any) -> list[Any]:
         return list(islice(value.values() if type(value) is dict else value, _FIRST_FEW))
     if isinstance(value, partial):
         return [value.func, *value.args, *value.keywords.values()]
+    if inspect.isgenerator(value):
+        return list(inspect.getgeneratorlocals(value).values())
     if inspect.ismethod(value):
         return [value.__self__, value.__func__]
-    children = []
+    children: list[Any] = []
     with contextlib.suppress(AttributeError, ValueError):  # it has no attributes; a cell is empty
         if inspect.isfunction(value):
             children += map(value.__globals__.get, value.__code__.co_names)
             children += [*(value.__defaults__ or ())]
             children += [cell.cell_contents for cell in value.__closure__ or ()]
         else:
-            children.append(getattr(type(value), "__getitem__", None))
+            children += [getattr(type(value), name, None) for name in _READING_METHODS]
             children += object.__getattribute__(value, "__dict__").values()
     return children

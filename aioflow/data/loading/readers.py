@@ -49,7 +49,7 @@ class IterableReader:
         self._buffer: ShuffleBuffer[Any] | None = None
         if shuffle_buffer:
             self._buffer = ShuffleBuffer(shuffle_buffer, plan.key.sequence(ORDER))
-        self._stateful = None if shuffle_buffer else stateful  # its state would omit the buffer
+        self._stateful: Any = None if shuffle_buffer else stateful  # its state omits the buffer
         self._state = None if self._stateful is None else cursor.source_state
         self._start = cursor.position  # of the round that is being read
         self._read = self._position = self._state["position"] if self._state else 0
