@@ -2,6 +2,7 @@
 
 Both describe their stages and hand them to the `engine`. `loading` has the loader's own parts.
 `samples` and `collation` make batches; `processes`, `child` and `ipc` are worker processes.
+`reports` has what the monitor shows of pipelines.
 """
 
 from aioflow.data.engine.stats import StageStats, Stats

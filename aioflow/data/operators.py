@@ -67,7 +67,7 @@ class Source:
         def begin(*_: object) -> Any:
             return given() if arguments.is_generator_function(given) else given
 
-        options = {"expands": True, "names_failures": True}
+        options: dict[str, Any] = {"expands": True, "names_failures": True}
         is_sync = isinstance(given, Iterable) or isgeneratorfunction(given)
         is_async = isinstance(given, AsyncIterable) or isasyncgenfunction(given)
         if is_async and (in_async_for or not is_sync):
@@ -88,7 +88,7 @@ def apply(
 ) -> list[Stage]:
     """`map`, `filter` or `flat_map`."""
     expands = operator == "flat_map"
-    options = {"expands": expands, "ordered": ordered, "names_failures": True}
+    options: dict[str, Any] = {"expands": expands, "ordered": ordered, "names_failures": True}
     if arguments.is_async(function):
 
         async def keep_if_true(item: Any) -> Any:

@@ -8,7 +8,6 @@ import inspect
 import logging
 import os
 import secrets
-import weakref
 from collections import deque
 from collections.abc import AsyncIterable, Callable, Iterable
 from functools import partial
@@ -19,16 +18,16 @@ from aioflow.data import arguments, operators
 from aioflow.data.arguments import flag, integer
 from aioflow.data.collation import Output
 from aioflow.data.engine.iterators import AsyncResults, Results
-from aioflow.data.engine.run import Run, alive
+from aioflow.data.engine.run import Run
 from aioflow.data.engine.stage import Limits, Stage
-from aioflow.data.engine.stats import CONSUMER, Meter, Stats, summarize
+from aioflow.data.engine.stats import CONSUMER, Meter, Stats
 from aioflow.data.operators import Build
-from aioflow.runtime import Stream, add_note, capture_callsite, hooks, locate, type_name
+from aioflow.data.reports import Report
+from aioflow.runtime import Stream, add_note, capture_callsite, type_name
 
 _SEED_BITS = 64
 
 _log = logging.getLogger("aioflow.data")
-_started: weakref.WeakValueDictionary[int, Pipeline] = weakref.WeakValueDictionary()
 
 
 class Pipeline:
@@ -58,9 +57,11 @@ class Pipeline:
         if not (
             isinstance(source, (Iterable, AsyncIterable)) or arguments.is_generator_function(source)
         ):
+            indexed = hasattr(type(source), "__getitem__")
+            hint = ". Try Pipeline(range(len(dataset))).map(dataset.__getitem__)" * indexed
             raise TypeError(
                 "Pipeline: a source is an iterable, an async iterable or a generator function; "
-                f"got {type_name(source)}"
+                f"got {type_name(source)}{hint}"
             )
         if max_failures is not None:
             max_failures = integer("Pipeline: max_failures", max_failures, 0)
@@ -74,7 +75,7 @@ class Pipeline:
         self._name = _checked_name("Pipeline", name) or arguments.name_of(source)
         self._callsite = capture_callsite()
         self._steps: tuple[tuple[str, Callable[[Build], list[Stage]]], ...] = ()
-        self._latest: tuple[list[Meter], Meter] | None = None  # replaced whole
+        self._latest: Report | None = None
         self._loops = 0
 
     def map(
@@ -169,7 +170,7 @@ class Pipeline:
         if self._latest is None:
             meters = [Meter(name, "", 1) for name in self._names()]
             return Stats(dataclasses.replace(m.read(), starved_seconds=0.0) for m in meters)
-        return summarize(*self._latest)
+        return self._latest.stats()
 
     def __iter__(self) -> Results:
         return Results(self._new_run(in_async_for=False), self)
@@ -182,18 +183,6 @@ class Pipeline:
 
     def _names(self) -> list[str]:
         return ["source", *(name for name, _ in self._steps)]
-
-    def _records(self) -> list[dict[str, Any]]:
-        made_at = locate(self._callsite)
-        return [
-            {
-                "name": each.name,
-                "pipeline": self._name,
-                **dataclasses.asdict(each),
-                "made_at": made_at,
-            }
-            for each in self.stats()
-        ]
 
     def _apply(
         self,
@@ -246,19 +235,25 @@ class Pipeline:
         )
         run.budget, run.on_error = self._max_failures, self._on_error
         self._loops += 1
-        self._latest = [group[-1].meter for group in groups], run.consumer
-        _started[id(self)] = self
+        meters = [group[-1].meter for group in groups]
+        self._latest = run.report = Report(self._name, self._callsite, meters, run.consumer)
         return run
 
 
 class _PipelineRun(Run):
     budget: int | None
     on_error: Callable[[Any], object] | None
+    report: Report | None = None
 
     def __init__(self, *arguments: Any, in_async_for: bool) -> None:
         self._failures = 0  # guarded by the lock
         self._unreported: deque[BaseException] = deque()
         super().__init__(*arguments, in_async_for=in_async_for)
+
+    def close(self, reason: BaseException | None = None) -> None:
+        super().close(reason)
+        if self.report is not None:
+            self.report.end()
 
     def skip(self, error: BaseException) -> bool:
         self._failures += 1
@@ -283,12 +278,3 @@ def _checked_name(what: str, name: Any) -> str | None:
     if name is not None and not isinstance(name, str):
         raise TypeError(f"{what}: name must be a string, not {type_name(name)}")
     return name
-
-
-def stage_records() -> list[dict[str, Any]]:
-    """The stages of each pipeline that has run and is still referenced, for the monitor."""
-    return [record for pipeline in alive(_started) for record in pipeline._records()]  # noqa: SLF001
-
-
-hooks.activities["pipelines"] = stage_records
-hooks.forked.append(_started.clear)

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import io
 import itertools
 import json
 import os
@@ -12,11 +13,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from rich.console import Console
 
 import aioflow as af
 from aioflow.data import Pipeline, WorkerError
 from aioflow.data.engine import stats
+from aioflow.data.engine.sizes import size_of
 from aioflow.runtime import hooks
+from aioflow_cli.views.monitor.activities import activity_tables
 from tests.data.helpers import AsyncCounting, Counting, leftovers, lists, plain, until
 from tests.support import LIMIT, run_python
 
@@ -109,6 +113,11 @@ def test_queues_are_bounded_in_items_and_bytes(style, limit, held):
     af.session().reset()
     assert pipeline.stats()[1].items == held and pipeline.stats()[1].queued_bytes == 1000 * held
     results.close()
+
+
+@pytest.mark.parametrize("item", [io.BytesIO(bytes(800)), [0.5] * 100, {bytes(800)}])
+def test_other_holders_of_bytes_are_measured(item):
+    assert size_of(item, []) == 800
 
 
 async def test_endless_generators_are_read_on_demand_and_closed_when_the_loop_is_left():
@@ -227,16 +236,48 @@ def test_stats_say_where_the_time_went(gate, monkeypatch):
 def test_traces_and_metrics_show_the_stages(tmp_path):
     from aioflow.metrics import Collector
 
-    pipeline = Pipeline(range(3), name="seen").map(as_async(int), name="fetch").map(abs)
+    list(Pipeline(range(9), name="earlier"))
     with af.trace_to(tmp_path / "trace.json"):
-        list(pipeline)
+        for _ in range(2):
+            list(Pipeline(range(3), name="seen").map(as_async(int), name="fetch").map(abs))
     trace = json.loads((tmp_path / "trace.json").read_text())
     spans = collections.Counter(each["name"] for each in trace["traceEvents"] if each["ph"] == "X")
-    assert spans["fetch"] == 3 and spans["abs"]
-    assert "fetch" in [each["name"] for each in trace["otherData"]["pipelines"]]
+    assert spans["fetch"] == 6 and spans["abs"]
+    stages = trace["otherData"]["pipelines"]
+    assert [each["name"] for each in stages] == ["source", "fetch", "abs", "consumer"]
+    assert sum(each["bottleneck"] for each in stages) == 1
     samples = [each for family in Collector().collect() for each in family.samples]
     labels = {"pipeline": "seen", "stage": "abs"}
     assert ("aioflow_pipeline_items_total", labels, 3) in [each[:3] for each in samples]
+
+
+@pytest.mark.parametrize("slow", ["last", "consumer"])
+def test_top_shows_the_bottleneck_of_a_long_pipeline_in_80_columns(slow, gate, monkeypatch):
+    def shown():
+        console = Console(width=80, file=io.StringIO())
+        console.print(*activity_tables({"pipelines": hooks.activities["pipelines"]()}, 3))
+        return [line.split() for line in console.file.getvalue().splitlines()]
+
+    now = [1.0]
+    monkeypatch.setattr(stats, "monotonic", lambda: now[0])
+    pipeline = Pipeline([1], name="photos")
+    for _ in range(10):
+        pipeline = pipeline.map(abs)
+    results = iter(pipeline.map(gate if slow == "last" else abs, name="last"))
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(next, results)
+        if slow == "last":
+            gate.wait_until_reached()
+            until(lambda: results._run.waiters)
+        else:
+            reading.result()
+        now[0] += 2
+        header, *rows = shown()
+        gate.open()
+    assert {"bottleneck", "second", "busy", "starved", "blocked"} <= set(header) and len(rows) == 8
+    assert [row[1] for row in rows if "yes" in row] == [slow]
+    results.close()
+    assert not any(shown())
 
 
 @pytest.mark.parametrize("source", SOURCES)

@@ -54,7 +54,7 @@ class Run:
         self.inline = inline
         self.lock = threading.Lock()
         self.context = detached_context()
-        self.consumer = Meter(CONSUMER, "", 1)
+        self.consumer = Meter(CONSUMER, "loop", 1)
         self.closed = False
         self.paused = True
         self.pauses = 0

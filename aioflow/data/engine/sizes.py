@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +11,7 @@ from aioflow.runtime import PLAIN
 from aioflow.tensor import Tensor
 
 _DEPTH = 4  # also ends a walk through a structure that contains itself
+_FEW = 16
 _LARGEST_WALKED = 4096  # children; a larger container is judged by its first ones
 
 
@@ -24,10 +27,14 @@ def size_of(value: Any, tensors: list[Tensor], depth: int = _DEPTH) -> int:
         return 0
     if hasattr(kind, "nbytes") and isinstance(nbytes := getattr(value, "nbytes", None), int):
         return nbytes
+    if kind is io.BytesIO:
+        return 0 if value.closed else len(value.getvalue())
     if hasattr(kind, "getbands"):  # a Pillow image
         return int(value.width * value.height * len(value.getbands()))
     if isinstance(value, (list, tuple)):
         children = value
+    elif isinstance(value, (set, frozenset, deque)):
+        children = list(value)
     elif isinstance(value, dict):
         children = list(value.values())
     else:  # the attributes of another Mapping hold its values too, and reading them runs no code
@@ -37,4 +44,6 @@ def size_of(value: Any, tensors: list[Tensor], depth: int = _DEPTH) -> int:
     if not (depth and children):
         return 0
     first = children[:_LARGEST_WALKED]
+    if len(first) > _FEW and {int, float}.issuperset(map(type, first)):  # ten times as fast
+        return 8 * len(children)
     return sum([size_of(each, tensors, depth - 1) for each in first]) * len(children) // len(first)

@@ -101,6 +101,9 @@ class Stage:
     def _input_has_ended(self) -> bool:
         return not self.input and (self.upstream is None or self.upstream.ended)
 
+    def _input_error(self) -> BaseException | None:
+        return None if self.upstream is None else self.upstream.error
+
     def _emit(self, entry: Entry) -> None:
         meter = self.meter
         self.output.append(entry)
@@ -162,7 +165,7 @@ class InlineStage(Stage):
                 took = True
             elif not self._input_has_ended():
                 break
-            elif (error := self.upstream and self.upstream.error) or self._flush is None:
+            elif (error := self._input_error()) is not None or self._flush is None:
                 self._end(error)
                 gave = True
             else:
@@ -223,7 +226,7 @@ class WorkerStage(Stage):
         if self.ended:
             return
         if not self._jobs and self._input_has_ended():
-            self._end(self.upstream and self.upstream.error)
+            self._end(self._input_error())
             self._tell_downstream()
             return
         room = self._room()

@@ -231,7 +231,7 @@ class TaskStage(WorkerStage):
 
     def _trace(self, began: float) -> None:
         span = prepare_background(
-            self.meter.name, self._function, self._trace_track, self.run.callsite, Context()
+            self.meter.name, lambda: None, self._trace_track, self.run.callsite, Context()
         )
         if (tracer := hooks.tracer) is not None:
             tracer(span, None, None, began, monotonic())

@@ -8,6 +8,7 @@ from __future__ import annotations
 import heapq
 import json
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,7 +29,8 @@ def write(recording: Recording, out: Callable[[bytes], object]) -> None:
     """Pass the file's bytes to `out`, in pieces. Each event has a line of its own."""
     process = _metadata("process_name", 0, name=identity.name())
     facts: dict[str, Any] = {"rank": identity.rank(), "truncated": recording.truncated}
-    if stages := hooks.activities.get("pipelines", list)():
+    stages, age = hooks.activities.get("pipelines", list)(), time.monotonic() - recording.began
+    if stages := [each for each in stages if (each["ended_seconds"] or 0) <= age]:
         facts["pipelines"] = stages
     other = json.dumps(facts)
     out(f'{{"displayTimeUnit":"ms","otherData":{other},"traceEvents":[\n{process}'.encode())

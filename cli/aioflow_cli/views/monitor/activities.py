@@ -18,6 +18,7 @@ from aioflow_cli.views.monitor.cells import (
     percent,
     size,
 )
+from aioflow_cli.views.monitor.pipelines import stage_rows
 
 __all__ = ["ActivityTable", "activity_tables"]
 
@@ -26,11 +27,12 @@ Column = tuple[str, list[RenderableType]]  # a header and its cells
 
 def activity_tables(session: Record, max_rows: int | None = None) -> list["ActivityTable"]:
     """With `max_rows`, as for `top`, rows and columns that do not fit are left out."""
-    return [
-        ActivityTable(kind, records[:max_rows], clipped=max_rows is not None)
-        for kind, records in activities_of(session).items()
-        if records
-    ]
+    clipped, tables = max_rows is not None, []
+    for kind, records in activities_of(session).items():
+        rows = stage_rows(records, live=clipped) if kind == "pipelines" else records[:max_rows]
+        if rows:
+            tables.append(ActivityTable(kind, rows, clipped=clipped))
+    return tables
 
 
 class ActivityTable:
