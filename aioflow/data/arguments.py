@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 from functools import partial
+from types import CoroutineType
 from typing import Any
 
 
@@ -36,6 +37,17 @@ def is_async(function: Any) -> bool:
         inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)
         for each in (function, type(function).__call__)
     )
+
+
+def not_a_coroutine(owner: str, result: Any) -> Any:
+    """`result`, which a plain function returned."""
+    if type(result) is CoroutineType:
+        result.close()
+        raise TypeError(
+            f"{owner}: a plain function returned a coroutine; pass an `async def` function, or a "
+            "functools.partial of one"
+        )
+    return result
 
 
 def is_generator_function(value: Any) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from contextvars import copy_context
 from functools import partial
-from inspect import isasyncgenfunction, iscoroutine, isgeneratorfunction
+from inspect import isasyncgenfunction, isgeneratorfunction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,6 +98,10 @@ def apply(
         chosen = keep_if_true if operator == "filter" else function
         return [TaskStage(build.name, chosen, concurrency, build.limits, **options)]
 
+    torch = sys.modules.get("torch")
+    if torch is not None and not torch.is_grad_enabled():
+        mode = torch.inference_mode if torch.is_inference_mode_enabled() else torch.no_grad
+        function = partial(_each_in_mode if expands else _in_mode, mode, function)
     pool = build.pool(concurrency)
     if processes:
         pool.use_processes("Pipeline", build.name, partial(_results, function, expands))
@@ -112,18 +117,24 @@ def apply(
                 doing = f"while stage {build.name!r} worked on {short_repr(item)}"
                 results = pool.process(worker.number, worker.stop).call((item,), worker.stop, doing)
             result = results if expands else results[0]
-        if iscoroutine(result):
-            result.close()
-            raise TypeError(
-                "Pipeline: a plain function returned a coroutine; pass an `async def` function, "
-                "or a functools.partial of one"
-            )
+        arguments.not_a_coroutine("Pipeline", result)
         if operator == "filter" and type(result) is not Failed:
             return item if result else NOTHING
         return result
 
     kind = "processes" if processes else "stream" if elsewhere else "threads"
     return [ThreadStage(build.name, work, pool, build.limits, kind=kind, **options)]
+
+
+def _in_mode(mode: Callable[[], Any], function: Callable[[Any], Any], item: Any) -> Any:
+    """Torch's modes belong to a thread, so a `no_grad` around the loop would miss the stages."""
+    with mode():
+        return function(item)
+
+
+def _each_in_mode(mode: Callable[[], Any], function: Callable[[Any], Any], item: Any) -> Any:
+    with mode():  # its thread does nothing else until it ends
+        yield from function(item)
 
 
 def _results(function: Callable[[Any], Any], expands: bool, item: Any) -> Iterator[Any]:

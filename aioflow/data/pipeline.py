@@ -26,6 +26,7 @@ from aioflow.data.reports import Report
 from aioflow.runtime import Stream, add_note, capture_callsite, type_name
 
 _SEED_BITS = 64
+_MOST_UNREPORTED = 16  # skipped failures that wait for the loop; each holds its item
 
 _log = logging.getLogger("aioflow.data")
 
@@ -258,10 +259,13 @@ class _PipelineRun(Run):
     def skip(self, error: BaseException) -> bool:
         self._failures += 1
         if self.budget is not None and self._failures > self.budget:
-            if self.budget:
-                add_note(error, f"The pipeline had already skipped max_failures={self.budget}.")
+            if self.budget or self.on_error is not None:
+                add_note(
+                    error, f"It is not skipped, as the pipeline has max_failures={self.budget}."
+                )
             return False
         self._unreported.append(error)
+        self.throttled |= len(self._unreported) >= _MOST_UNREPORTED
         self.notify()
         return True
 
@@ -272,6 +276,11 @@ class _PipelineRun(Run):
                 self.on_error(error)
             else:
                 _log.warning("skipped %r. %s", error, getattr(error, "__notes__", [""])[-1])
+        if self.throttled:
+            with self.lock:
+                self.throttled = False
+                for stage in self.stages:
+                    stage.update()
 
 
 def _checked_name(what: str, name: Any) -> str | None:

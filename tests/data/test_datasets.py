@@ -109,6 +109,21 @@ def test_a_tensor_given_to_torch_by_mistake_says_what_to_do(model):
         model(af.ones((2, 2), dtype="float32"))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_stages_run_in_the_grad_mode_of_their_loop(mode):
+    def modes(*_):
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+    pipeline = af.data.Pipeline([0]).map(modes).flat_map(lambda first: [first, modes()])
+    with mode():
+        assert list(pipeline) == [modes()] * 2
+
+
+def test_a_transform_that_only_returns_a_coroutine_is_refused():
+    with pytest.raises(TypeError, match="returned a coroutine"):
+        list(Loader(range(2), transform=lambda x: asyncio.sleep(0, x), workers=1))
+
+
 def test_those_messages_change_nothing_that_works():
     x = af.ones(2, dtype="float32")
     assert type(x.size) is int and (x / x.size).dtype == np.float32 and not hasattr(x, "to")

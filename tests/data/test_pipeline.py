@@ -182,6 +182,31 @@ def test_nothing_ends_a_loop_silently_and_a_source_is_never_skipped():
         list(Pipeline([0]).map(lambda x: asyncio.sleep(x)))
 
 
+@pytest.mark.parametrize("catches", [False, True])
+def test_a_task_group_that_fails_costs_only_its_item(catches):
+    async def fetch(item):
+        try:
+            async with asyncio.TaskGroup() as group:
+                part = group.create_task(as_async(lambda x: 6 // x)(item))
+        except ExceptionGroup:
+            if catches:
+                return None
+            raise
+        return part.result()
+
+    results = list(Pipeline([1, 0, 2, 0, 3], max_failures=2).map(fetch))
+    assert results == ([6, None, 3, None, 2] if catches else [6, 3, 2]) and not leftovers()
+
+
+def test_skipped_failures_do_not_pile_up_while_the_loop_is_busy():
+    errors = []
+    pipeline = Pipeline(range(500), max_failures=None, on_error=errors.append).map(lambda x: x / 0)
+    results = iter(pipeline)
+    until(lambda: pipeline.stats()[1].blocked_seconds)
+    assert pipeline.stats()[1].failures == 16
+    assert list(results) == [] and [each.index for each in errors] == list(range(500))
+
+
 def test_processes():
     def spread(item):
         if item == 3:

@@ -58,6 +58,7 @@ class Run:
         self.closed = False
         self.paused = True
         self.pauses = 0
+        self.throttled = False  # no stage starts an item; guarded by the lock
         self.ending: list[Joinable] = []  # the threads that `close` has told to end
         self.waiters: list[Callable[[], object]] = []  # each is called once, at the next change
         self.never_woken: deque[tuple[WorkerStage, int]] = deque()

@@ -296,7 +296,11 @@ class WorkerStage(Stage):
 
     def _room(self) -> Any:
         """For how many more jobs. Finished ones that wait for an earlier one take up room too."""
-        if self.held_bytes >= self.max_bytes or self.meter.items >= self.quota:
+        if (
+            self.held_bytes >= self.max_bytes
+            or self.meter.items >= self.quota
+            or self.run.throttled
+        ):
             return 0
         return self.max_items + self.meter.concurrency - len(self.output) - len(self._jobs)
 

@@ -45,7 +45,7 @@ class TaskLoop:
         self._thread, self._notify = thread, notify
         self._loop = None if thread is None else asyncio.new_event_loop()
         self._early: list[Callable[[], object]] = []  # from before the consumer's loop was known
-        self._tasks: list[asyncio.Task[None]] = []  # changed on the loop
+        self._tasks: list[asyncio.Task[None]] = []  # replaced whole, on the loop
         self._driven = False
 
     def resume(self) -> None:
@@ -73,7 +73,8 @@ class TaskLoop:
 
     def spawn(self, work: Coroutine[Any, Any, None], name: str, context: Context) -> Any:
         """On the loop. Not by `create_task`, whose factory might run it at once."""
-        self._tasks.append(task := asyncio.Task(work, name=name, context=context))
+        task = asyncio.Task(work, name=name, context=context)
+        self._tasks = [*(each for each in self._tasks if not each.done()), task]
         return task
 
     def block_on(self, work: Coroutine[Any, Any, Any], stop: Stop) -> Any:
@@ -138,7 +139,7 @@ class TaskLoop:
 
 
 class TaskStage(WorkerStage):
-    """Each worker is one task for the whole run, since a generator may be tied to its task."""
+    """A worker keeps its task from item to item, since a generator may be tied to its task."""
 
     def __init__(
         self,
@@ -157,7 +158,8 @@ class TaskStage(WorkerStage):
     def needs(self) -> list[Node]:
         if (number := self._next_worker()) is None:
             return super().needs()
-        return awaited_nodes(self._workers[number][0])
+        worker = self._workers.get(number)
+        return [] if worker is None else awaited_nodes(worker[0])
 
     def _wake(self, number: int) -> None:
         if not self.run.task_loop().call(partial(self._wake_on_loop, number)):
@@ -174,8 +176,9 @@ class TaskStage(WorkerStage):
             task.add_done_callback(self._task_ended)
             self._workers[number] = task, woken
 
-    def _task_ended(self, _: object = None) -> None:
-        if not self.ended:
+    def _task_ended(self, task: asyncio.Task[None] | None = None) -> None:
+        retired = task is not None and not task.cancelled() and task.exception() is None
+        if not (self.ended or retired):
             cause = "its task was cancelled, or its event loop has ended"
             self.run.notify(AioflowError(f"stage {self.meter.name!r} cannot go on: {cause}"))
 
@@ -184,7 +187,7 @@ class TaskStage(WorkerStage):
         assert task is not None
         slice_end = monotonic() + _TIME_SLICE
         try:
-            while not task.cancelling():  # even if the function swallows that
+            while not (task.cancelling() and self.run.closed):  # even if the function swallows that
                 if (job := self._exchange(number, job, True)) is None:
                     await woken.wait()
                     woken.clear()
@@ -193,6 +196,12 @@ class TaskStage(WorkerStage):
                 await self._step(job, task)
                 if hooks.tracer is not None:
                     self._trace(began)
+                # Before Python 3.13, a TaskGroup that fails leaves its task marked as cancelling.
+                # That cannot be told from a swallowed cancellation, so a new task takes over.
+                if task.cancelling() and (job.done or job.interrupted):
+                    del self._workers[number]
+                    self._exchange(number, job, False)
+                    return
                 if began > slice_end:
                     await asyncio.sleep(0)
                     slice_end = monotonic() + _TIME_SLICE
@@ -220,7 +229,7 @@ class TaskStage(WorkerStage):
                     nbytes += tensor.nbytes
                 job.result = value, nbytes
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if task.cancelling():
+            if task.cancelling() and (self.run.closed or isinstance(error, asyncio.CancelledError)):
                 raise asyncio.CancelledError from None
             # A reset that cancels also takes the tensor ops that the function was waiting for.
             reset = isinstance(error, InstructionCancelled) and self.run.was_paused_since(pauses)

@@ -34,10 +34,8 @@ def is_split_by_rank(source: Any) -> bool:
     if "webdataset" in packages:
         stages = getattr(source, "pipeline", ())
         names = {getattr(each, "__name__", type(each).__name__) for each in stages}
-        return bool(names & {"split_by_node", "ResampledShards", "ResampledShardList"}) or any(
-            isinstance(getattr(each, "pipeline", None), list) and is_split_by_rank(each)
-            for each in stages
-        )
+        splitters = {"split_by_node", "ResampledShards", "ResampledShardList"}
+        return bool(names & splitters) or any(map(is_split_by_rank, stages))
     return "datasets" in packages and bool(getattr(source, "_distributed", None))
 
 

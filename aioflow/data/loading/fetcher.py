@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from aioflow.data import randomness, samples
+from aioflow.data.arguments import not_a_coroutine
 from aioflow.data.errors import Failed, failed
 from aioflow.data.randomness import READ, SAMPLE, EpochKey
 
@@ -27,7 +28,7 @@ class Fetcher(NamedTuple):
             if self.indexable is not None and not given:
                 item = self.indexable[index]
             if self.transform is not None:
-                item = self.transform(item)
+                item = not_a_coroutine("Loader", self.transform(item))
             return samples.flatten(item, self.keep_bfloat16) if self.flatten else item
         except BaseException as error:
             return failed(error)

@@ -1,11 +1,13 @@
 """The stages of a session's pipelines, as rows that fit 80 columns and mark the bottleneck."""
 
+from aioflow.jobs.text import shorten
 from aioflow_cli.views.monitor.cells import Record
 
 __all__ = ["stage_rows"]
 
 _TIMES = "busy", "starved", "blocked"
 _MOST_LIVE_ROWS = 8
+_LONGEST_NAME = 20
 
 
 def stage_rows(stages: list[Record], *, live: bool) -> list[Record]:
@@ -20,7 +22,7 @@ def stage_rows(stages: list[Record], *, live: bool) -> list[Record]:
 def _row(stage: Record) -> Record:
     whole = sum(stage[f"{name}_seconds"] for name in _TIMES) or 1
     return {
-        "name": f"{stage['pipeline']}: {stage['name']}",
+        "name": f"{shorten(stage['pipeline'], _LONGEST_NAME)}: {stage['name']}",
         "bottleneck": "yes" if stage["bottleneck"] else "",
         "per_second": stage["items_per_second"],
         **{f"{name}_percent": 100 * stage[f"{name}_seconds"] / whole for name in _TIMES},
