@@ -10,7 +10,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import Context
 from typing import NamedTuple
 
@@ -59,17 +59,24 @@ def pause() -> None:
         hook()
 
 
+def _expected() -> Iterator[tuple[Node, _Ending]]:
+    """Work that was running at the pause may have issued more, and then told that to end too."""
+    first = _ending.copy()
+    yield from first.items()
+    yield from (each for each in _ending.copy().items() if each[0] not in first)
+
+
 def block_for_ends() -> list[Node]:
     """Wait for the nodes given to `expect_end`; returns those that are stuck."""
     stuck = []
-    for each, (deadline, may_block) in _ending.copy().items():
+    for each, (deadline, may_block) in _expected():
         if not each.done and not waiting.block(each, deadline - time.monotonic()):
             stuck += [] if may_block else [each]
     return stuck
 
 
 async def wait_for_ends() -> None:
-    for each, (deadline, _) in _ending.copy().items():
+    for each, (deadline, _) in _expected():
         if not each.done:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(deadline - time.monotonic()):
