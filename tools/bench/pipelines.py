@@ -4,8 +4,9 @@ import asyncio
 import io
 import subprocess
 import sys
-import time
+from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ import numpy as np
 from harness import Figure, medians, speed_up
 from loading import BATCH, FILES, SIDE, _jpegs
 
-READS, DECODERS, WRITERS, PICTURES = 64, 2, 2, 768
+READS, DECODERS, WRITERS, PICTURES = 64, 2, 2, 1536
+# What its manual offers for speed: a quicker hand-over to the loop, and no statistics.
+TUNED = {"use_thread_output_queue": True, "task_hook_factory": lambda _: []}
 WEIGHTS = np.random.default_rng(0).random((3 * SIDE, 64), np.float32)
 
 
@@ -45,18 +48,19 @@ def _ours(paths: list[str]) -> float:
     return sum(batches.map(model).map(write, concurrency=WRITERS))
 
 
-def _drain(builder: Any, threads: int) -> float:
-    pipeline = builder.add_sink(16).build(num_threads=threads)
+def _drain(builder: Any, threads: int, **options: Any) -> float:
+    pipeline = builder.add_sink(16).build(num_threads=threads, **options)
     with pipeline.auto_stop():
         return sum(pipeline)
 
 
-def _spdl(paths: list[str]) -> float:
+def _spdl(paths: list[str], **options: Any) -> float:
+    """In order of completion, its default and its faster way. Ours keeps the input's order."""
     from spdl.pipeline import PipelineBuilder
 
     builder = PipelineBuilder().add_source(paths).pipe(read, concurrency=READS)
     builder = builder.pipe(decode, concurrency=DECODERS).aggregate(BATCH).pipe(np.stack)
-    return _drain(builder.pipe(model).pipe(write, concurrency=WRITERS), DECODERS + 2)
+    return _drain(builder.pipe(model).pipe(write, concurrency=WRITERS), DECODERS + 2, **options)
 
 
 def _paths(folder: str, count: int) -> list[str]:
@@ -71,14 +75,22 @@ def pipeline_inference() -> Iterator[Figure]:
 
     with _jpegs() as folder, threadpool_limits(1), ThreadPoolExecutor(DECODERS) as pool:
         paths = _paths(folder, PICTURES)
-        contenders = {"aioflow": lambda: _ours(paths), "SPDL": lambda: _spdl(paths)}
-        seconds = medians(contenders, rounds=3, warmups=1, tolerance=1e-4)
-        yield speed_up("batch inference", seconds, 1.1, unit="ms")
-        files = [Path(path).read_bytes() for path in paths]
-        began = time.perf_counter()
-        sum(1 for _ in pool.map(decode, files))
-        alone = {"aioflow": seconds["aioflow"], "decoding alone": time.perf_counter() - began}
-        yield speed_up("batch inference, against its slowest stage", alone, 0.9, unit="ms")
+        files, total = [Path(path).read_bytes() for path in paths], _ours(paths)
+
+        def decode_alone() -> float:
+            deque(pool.map(decode, files), maxlen=0)
+            return total  # it has no result of its own to compare
+
+        contenders = {
+            "aioflow": lambda: _ours(paths),
+            "SPDL": lambda: _spdl(paths),
+            "SPDL tuned": lambda: _spdl(paths, **TUNED),
+            "decoding alone": decode_alone,
+        }
+        seconds = medians(contenders, rounds=5, warmups=0, tolerance=1e-4)
+    alone = {"aioflow": seconds["aioflow"], "decoding alone": seconds.pop("decoding alone")}
+    yield speed_up("batch inference, a picture", seconds, 1.1, per=PICTURES)
+    yield speed_up("batch inference, against its slowest stage", alone, 0.9, per=PICTURES)
 
 
 def pipeline_memory() -> Iterator[Figure]:
@@ -96,15 +108,25 @@ def pipeline_overhead() -> Iterator[Figure]:
 
     import aioflow as af
 
+    async def nothing(item: int) -> int:
+        return item
+
+    def ours(stage: Any) -> float:
+        return sum(af.data.Pipeline(items).map(stage).map(stage).map(stage))
+
+    def spdl(stage: Any, **options: Any) -> float:
+        builder = PipelineBuilder().add_source(items)
+        return _drain(builder.pipe(stage).pipe(stage).pipe(stage), 3, **options)
+
     items = range(3000)
-    contenders = {
-        "aioflow": lambda: sum(af.data.Pipeline(items).map(abs).map(abs).map(abs)),
-        "SPDL": lambda: _drain(
-            PipelineBuilder().add_source(items).pipe(abs).pipe(abs).pipe(abs), 3
-        ),
-    }
-    seconds = medians(contenders, rounds=3, warmups=1)
-    yield speed_up("an empty pipeline of three stages", seconds, 2, per=len(items))
+    for kind, stage in {"plain": abs, "async": nothing}.items():
+        contenders = {
+            "aioflow": partial(ours, stage),
+            "SPDL": partial(spdl, stage),
+            "SPDL tuned": partial(spdl, stage, **TUNED),
+        }
+        seconds = medians(contenders, rounds=3, warmups=1)
+        yield speed_up(f"three empty {kind} stages, an item", seconds, 2, per=len(items))
 
 
 BENCHMARKS = [pipeline_inference, pipeline_memory, pipeline_overhead]
