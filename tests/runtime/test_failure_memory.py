@@ -63,6 +63,15 @@ async def load():
         pass
 
 
+async def fail_later(_):
+    work()
+
+
+async def skip_all():
+    list(af.data.Pipeline([0, 1], max_failures=2, on_error=id).map(work))
+    list(af.data.Loader(Dataset(), on_error=lambda *_: None))
+
+
 WAYS = {
     "await": lambda: af.submit(work),
     "wait": lambda: af.submit(work).wait(),
@@ -87,6 +96,11 @@ WAYS = {
     "halved batch": lambda: asyncio.gather(batched(1), batched(2), return_exceptions=True),
     "loader": load,
     "loader, blocking": lambda: list(af.data.Loader(Dataset())),
+    "pipeline": lambda: list(af.data.Pipeline([0]).map(work)),
+    "pipeline, async": lambda: list(af.data.Pipeline([0]).map(fail_later)),
+    "pipeline, generator": lambda: list(af.data.Pipeline([0]).flat_map(lambda x: map(work, [x]))),
+    "pipeline, stream": lambda: list(af.data.Pipeline([0]).map(work, stream=af.Stream())),
+    "pipeline, skipping": skip_all,
 }
 
 

@@ -92,6 +92,7 @@ class Batch:
                     if type(outcome) is Failed:
                         _check_not_reset(outcome.error, stop)
                     self._place(rows.pop(0), outcome, unclaimed)
+                outcome = None  # a failure's traceback leads to this frame
             except Interrupted:
                 unclaimed.extendleft(reversed(rows))
                 raise
