@@ -85,6 +85,10 @@ def _glance(batch: Any) -> np.ndarray:
     return np.column_stack([images[:, :, 100, 100].numpy(), labels.numpy()])
 
 
+def _glances(samples: list[tuple[np.ndarray, int]]) -> np.ndarray:
+    return np.array([[*planes[:, 100, 100], label] for planes, label in samples])
+
+
 def _quieten_torch() -> None:
     import warnings
 
@@ -92,7 +96,12 @@ def _quieten_torch() -> None:
 
 
 def loader_speed() -> Iterator[Figure]:
-    """Torch keeps its workers between epochs, so their start does not count."""
+    """Torch keeps its workers between epochs, so their start does not count.
+
+    Threads win what it pays to pass batches through fresh shared memory, which depends on the
+    kernel and the hypervisor. Its rate with nothing to pass shows how much that is.
+    """
+    from torch.utils.data import DataLoader
 
     def epoch(loader: Any) -> np.ndarray:
         return np.concatenate([_glance(batch) for batch in loader])
@@ -105,6 +114,10 @@ def loader_speed() -> Iterator[Figure]:
                 name: partial(epoch, _loader(name, dataset, workers, persistent=True))
                 for name in ("aioflow", "DataLoader")
             }
+            glances = DataLoader(
+                dataset, BATCH, num_workers=workers, persistent_workers=True, collate_fn=_glances
+            )
+            contenders["DataLoader passing no pixels"] = lambda: np.concatenate([*glances])  # noqa: B023
             rates = {name: len(dataset) / s for name, s in medians(contenders, rounds=5).items()}
             detail = ", ".join(f"{name} {rate:.0f}/s" for name, rate in rates.items())
             ratio = rates["aioflow"] / rates["DataLoader"]

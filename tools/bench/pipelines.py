@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,11 +41,11 @@ async def write(scores: np.ndarray) -> float:
     return await asyncio.sleep(0.02, float(scores.sum()))
 
 
-def _ours(paths: list[str]) -> float:
+def _ours(paths: list[str], decoders: int = DECODERS) -> float:
     import aioflow as af
 
     pictures = af.data.Pipeline(paths).map(read, concurrency=READS)
-    batches = pictures.map(decode, concurrency=DECODERS).batch(BATCH)
+    batches = pictures.map(decode, concurrency=decoders).batch(BATCH)
     return sum(batches.map(model).map(write, concurrency=WRITERS))
 
 
@@ -68,29 +69,42 @@ def _paths(folder: str, count: int) -> list[str]:
 
 
 def pipeline_inference() -> Iterator[Figure]:
-    """Decoding is the slowest stage. BLAS has one thread in both, as SPDL's stages expect."""
-    from concurrent.futures import ThreadPoolExecutor
-
     from threadpoolctl import threadpool_limits
 
-    with _jpegs() as folder, threadpool_limits(1), ThreadPoolExecutor(DECODERS) as pool:
+    with _jpegs() as folder, threadpool_limits(1):  # the stages are the parallelism
         paths = _paths(folder, PICTURES)
-        files, total = [Path(path).read_bytes() for path in paths], _ours(paths)
-
-        def decode_alone() -> float:
-            deque(pool.map(decode, files), maxlen=0)
-            return total  # it has no result of its own to compare
-
         contenders = {
-            "aioflow": lambda: _ours(paths),
-            "SPDL": lambda: _spdl(paths),
-            "SPDL tuned": lambda: _spdl(paths, **TUNED),
-            "decoding alone": decode_alone,
+            "aioflow": partial(_ours, paths),
+            "SPDL": partial(_spdl, paths),
+            "SPDL tuned": partial(_spdl, paths, **TUNED),
         }
-        seconds = medians(contenders, rounds=5, warmups=0, tolerance=1e-4)
-    alone = {"aioflow": seconds["aioflow"], "decoding alone": seconds.pop("decoding alone")}
+        seconds = medians(contenders, rounds=5, warmups=1, tolerance=1e-4)
     yield speed_up("batch inference, a picture", seconds, 1.1, per=PICTURES)
-    yield speed_up("batch inference, against its slowest stage", alone, 0.9, per=PICTURES)
+
+
+def pipeline_slowest_stage() -> Iterator[Figure]:
+    """Which is decoding. If its threads take every core, the other stages' CPU time comes out of
+    its own, so one thread is shown too."""
+    from threadpoolctl import threadpool_limits
+
+    def alone(threads: int) -> float:
+        with ThreadPoolExecutor(threads) as pool:
+            deque(pool.map(decode, files), maxlen=0)
+        return expected
+
+    with _jpegs() as folder, threadpool_limits(1):
+        paths = _paths(folder, PICTURES)
+        files = [Path(path).read_bytes() for path in paths]
+        batches = (files[at : at + BATCH] for at in range(0, PICTURES, BATCH))
+        expected = sum(model([*map(decode, batch)]).sum() for batch in batches)
+        for threads in (1, DECODERS):
+            contenders = {
+                "aioflow": partial(_ours, paths, threads),
+                "alone": partial(alone, threads),
+            }
+            seconds = medians(contenders, rounds=3, warmups=0, tolerance=1e-4)
+            work = f"batch inference against decoding alone on {threads} thread(s), a picture"
+            yield speed_up(work, seconds, 0.9, per=PICTURES)
 
 
 def pipeline_memory() -> Iterator[Figure]:
@@ -129,7 +143,7 @@ def pipeline_overhead() -> Iterator[Figure]:
         yield speed_up(f"three empty {kind} stages, an item", seconds, 2, per=len(items))
 
 
-BENCHMARKS = [pipeline_inference, pipeline_memory, pipeline_overhead]
+BENCHMARKS = [pipeline_inference, pipeline_slowest_stage, pipeline_memory, pipeline_overhead]
 
 if __name__ == "__main__":
     _ours(_paths(sys.argv[1], int(sys.argv[2])))
