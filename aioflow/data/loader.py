@@ -129,7 +129,9 @@ class Loader:
         )
         self._cursor = Cursor(0)
         if self._threads > 1 and not self._processes:
-            self._warn_of_shared_file()
+            on_threads = self._dataset.indexable and not self._dataset.has_async_getitem
+            shared = dataset if on_threads else None, self._fetcher.transform
+            diagnostics.warn_of_shared_file("Loader", "workers", *shared, stacklevel=3)
 
     @property
     def dataset(self) -> Any:
@@ -242,16 +244,6 @@ class Loader:
                 stacklevel=3,
             )
         return False
-
-    def _warn_of_shared_file(self) -> None:
-        if file := diagnostics.shared_file(self._fetcher.indexable, self._fetcher.transform):
-            warnings.warn(
-                f"Loader: {self._threads} threads share the open file {file!r}, so one may seek "
-                "while another reads, which gives wrong samples. Open it for each sample or "
-                "thread, guard it with a lock, or pass workers=1",
-                RuntimeWarning,
-                stacklevel=3,
-            )
 
     def _fetchers(self, transform: Any) -> tuple[AsyncFetcher | None, Fetcher]:
         """The steps that need an event loop, if any do, and those that follow on threads."""

@@ -21,6 +21,7 @@ from aioflow.data.engine.iterators import AsyncResults, Results
 from aioflow.data.engine.run import Run
 from aioflow.data.engine.stage import Limits, Stage
 from aioflow.data.engine.stats import CONSUMER, Meter, Stats
+from aioflow.data.loading.diagnostics import warn_of_shared_file
 from aioflow.data.operators import Build
 from aioflow.data.reports import Report
 from aioflow.runtime import Stream, add_note, capture_callsite, type_name
@@ -215,6 +216,8 @@ class Pipeline:
             processes=processes,
             stream=stream,
         )
+        if concurrency > 1 and stream is None and not (processes or arguments.is_async(function)):
+            warn_of_shared_file(what, "concurrency", function, stacklevel=4)
         default = arguments.name_of(function).replace("<lambda>", operator)
         return self._with(_checked_name(what, name) or default, build)
 

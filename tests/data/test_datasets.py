@@ -182,3 +182,6 @@ def test_a_file_that_threads_share_is_a_warning(tmp_path):
         Loader(Mapped(1, archive.extractfile), workers=1)
         with pytest.warns(RuntimeWarning, match=r"share the open file .*a\.tar"):
             Loader(Mapped(1, archive.extractfile), workers=2)
+        with pytest.warns(RuntimeWarning, match="pass concurrency=1") as caught:
+            af.data.Pipeline([]).map(lambda name: archive.extractfile(name).read(), concurrency=2)
+        assert caught[0].filename == __file__

@@ -7,6 +7,7 @@ import inspect
 import io
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -57,7 +58,18 @@ def may_be_split_by_rank(source: Any) -> bool:
     return not names.isdisjoint(_RANK_NAMES)
 
 
-def shared_file(*roots: Any) -> str | None:
+def warn_of_shared_file(owner: str, option: str, *roots: Any, stacklevel: int) -> None:
+    if file := _shared_file(*roots):
+        warnings.warn(
+            f"{owner}: its threads share the open file {file!r}, so one may seek while another "
+            "reads, which gives wrong samples. Open it for each sample or thread, guard it with a "
+            f"lock, or pass {option}=1",
+            RuntimeWarning,
+            stacklevel=stacklevel,
+        )
+
+
+def _shared_file(*roots: Any) -> str | None:
     """The name of an open file that they would seek in from several threads, with no lock."""
     reached = [each for root in roots for each in _reach(root, _DEPTH, set())]
     if any(isinstance(each, _LOCKS) for each in reached):
