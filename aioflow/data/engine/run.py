@@ -54,10 +54,11 @@ class Run:
         self.inline = inline
         self.lock = threading.Lock()
         self.context = detached_context()
-        self.consumer = Meter(CONSUMER, "", 1)
+        self.consumer = Meter(CONSUMER, "loop", 1)
         self.closed = False
         self.paused = True
         self.pauses = 0
+        self.throttled = False  # no stage starts an item; guarded by the lock
         self.ending: list[Joinable] = []  # the threads that `close` has told to end
         self.waiters: list[Callable[[], object]] = []  # each is called once, at the next change
         self.never_woken: deque[tuple[WorkerStage, int]] = deque()

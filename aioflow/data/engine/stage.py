@@ -101,6 +101,9 @@ class Stage:
     def _input_has_ended(self) -> bool:
         return not self.input and (self.upstream is None or self.upstream.ended)
 
+    def _input_error(self) -> BaseException | None:
+        return None if self.upstream is None else self.upstream.error
+
     def _emit(self, entry: Entry) -> None:
         meter = self.meter
         self.output.append(entry)
@@ -162,7 +165,7 @@ class InlineStage(Stage):
                 took = True
             elif not self._input_has_ended():
                 break
-            elif (error := self.upstream and self.upstream.error) or self._flush is None:
+            elif (error := self._input_error()) is not None or self._flush is None:
                 self._end(error)
                 gave = True
             else:
@@ -223,7 +226,7 @@ class WorkerStage(Stage):
         if self.ended:
             return
         if not self._jobs and self._input_has_ended():
-            self._end(self.upstream and self.upstream.error)
+            self._end(self._input_error())
             self._tell_downstream()
             return
         room = self._room()
@@ -293,7 +296,11 @@ class WorkerStage(Stage):
 
     def _room(self) -> Any:
         """For how many more jobs. Finished ones that wait for an earlier one take up room too."""
-        if self.held_bytes >= self.max_bytes or self.meter.items >= self.quota:
+        if (
+            self.held_bytes >= self.max_bytes
+            or self.meter.items >= self.quota
+            or self.run.throttled
+        ):
             return 0
         return self.max_items + self.meter.concurrency - len(self.output) - len(self._jobs)
 
