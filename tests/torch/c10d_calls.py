@@ -2,14 +2,19 @@
 
 import copy
 import inspect
+import os
+import warnings
+import weakref
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed import ReduceOp
+from torch.distributed import ReduceOp, checkpoint
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.nn.parallel import DistributedDataParallel
 
 import aioflow as af
@@ -90,6 +95,15 @@ async def every_collective(rank, ranks):
         same(functional.all_reduce(own, "sum", dist.group.WORLD) + 0, total)
 
 
+async def empty_tensors(rank, ranks):
+    t = torch.empty(0, 3)
+    dist.all_reduce(t), dist.broadcast(t, 0), dist.all_gather([t.clone() for _ in range(ranks)], t)
+    dist.all_gather_single(t.clone(), t), dist.reduce_scatter_single(t.clone(), t)
+    dist.all_to_all_single(t.clone(), t, [0] * ranks, [0] * ranks)
+    dist.all_reduce(still_matched := torch.ones(1))
+    assert still_matched == ranks
+
+
 async def unequal_sizes(rank, ranks):
     parts = [torch.full((r * 900,), float(r)) for r in range(ranks)]
     dist.all_gather(out := [torch.empty_like(each) for each in parts], parts[rank])
@@ -164,6 +178,33 @@ async def ddp_with_a_hook_and_sparse_gradients(rank, ranks):
         model(torch.tensor([rank])).mean().backward()
         plain(torch.arange(ranks)).mean().backward()
         same(model.module[0].weight.grad.to_dense(), plain[0].weight.grad.to_dense())
+
+
+async def torchs_checkpoints(rank, ranks):
+    folder = os.path.join(os.environ["TMPDIR"], "checkpoint")
+    saved, loaded = {f"of {rank}": torch.tensor(rank)}, {f"of {ranks - 1}": torch.tensor(-1)}
+    with warnings.catch_warnings(action="ignore"):
+        checkpoint.async_save(saved, checkpoint_id=folder).result()
+        checkpoint.load(loaded, checkpoint_id=folder)
+    assert list(loaded.values()) == [ranks - 1]
+    model = torch.nn.Linear(1, 1, bias=False)
+    from_first = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, {} if rank else {"weight": torch.ones(1, 1)}, options=from_first)
+    assert model.weight == 1
+
+
+async def a_group_keeps_no_tensor_alive(rank, ranks):
+    dist.all_reduce(t := torch.ones(1))
+    watched = weakref.ref(t)
+    del t
+    assert watched() is None
+
+
+async def torchs_default_timeout_holds_unless_ours_is_set(rank, ranks):
+    assert dist.new_group()._timeout is None
+    with mock.patch.dict(os.environ):
+        del os.environ["AIOFLOW_COLLECTIVE_TIMEOUT"]
+        assert dist.new_group()._timeout == 1800
 
 
 async def errors_name_each_ranks_own_line(rank, ranks):

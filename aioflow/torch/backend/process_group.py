@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections import deque
+import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from itertools import islice
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ _TorchGroup: Any = c10d.ProcessGroup  # its stubs lack overloads that C++ calls,
 
 
 class ProcessGroup(_TorchGroup):  # type: ignore[misc]
-    """Like torch's own, a group takes its calls from one thread at a time."""
+    """Any thread may call it, as DDP's hooks do. The nth call meets each other rank's nth."""
 
     supports_splitting = supports_coalescing = False
 
@@ -45,7 +46,8 @@ class ProcessGroup(_TorchGroup):  # type: ignore[misc]
         self._store = store
         self._group, self._position = group, group.rank
         self._name, self._description = name, ""
-        self._unfinished: deque[Work] = deque()  # collectives, oldest first
+        # Collectives that nobody has waited for, oldest first. Each use is one atomic operation.
+        self._unfinished: dict[Work, None] = {}
         self.set_timeout(timeout)
 
     # torch keeps the following on a group's C++ back ends, and a Python group has none.
@@ -73,10 +75,15 @@ class ProcessGroup(_TorchGroup):  # type: ignore[misc]
     def _get_backend(self, device: torch.device) -> Any:
         return self
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), *[torch.device("cuda")] * torch.cuda.is_available()]
+
     def set_timeout(self, timeout: timedelta | None) -> None:
-        """torch's default, which it passes if the user gives none, leaves ours in force."""
-        chosen = timeout and timeout != c10d.constants.default_pg_timeout
-        self._timeout = timeout.total_seconds() if timeout and chosen else None
+        """AIOFLOW_COLLECTIVE_TIMEOUT replaces torch's default, but no other timeout."""
+        is_default = timeout == c10d.constants.default_pg_timeout
+        replaced = is_default and "AIOFLOW_COLLECTIVE_TIMEOUT" in os.environ
+        self._timeout = timeout.total_seconds() if timeout and not replaced else None
 
     def shutdown(self) -> None:
         self._unfinished.clear()
@@ -87,7 +94,6 @@ class ProcessGroup(_TorchGroup):  # type: ignore[misc]
         """As in gloo, it also waits for the group's earlier collectives."""
         earlier = list(self._unfinished)
         nodes = [issuing.start(self._call("barrier"), None)] if self._group.size > 1 else []
-        self._unfinished.clear()
 
         def finish() -> None:
             for each in earlier:
@@ -269,10 +275,11 @@ class ProcessGroup(_TorchGroup):  # type: ignore[misc]
         except (TypeError, ValueError, BufferError) as error:
             issuing.refuse(call, error)
             raise
+        for oldest in list(islice(self._unfinished, 2)):  # their handles may have been dropped
+            if oldest.is_completed():
+                self._unfinished.pop(oldest, None)
         work = Work(nodes, outputs, finish)
-        while self._unfinished and self._unfinished[0].is_completed():
-            self._unfinished.popleft()
-        self._unfinished.append(work)
+        work.listed_in, self._unfinished[work] = self._unfinished, None
         return work
 
     def _start(self, call: Call, t: torch.Tensor, out: torch.Tensor) -> list[Node]:

@@ -39,6 +39,7 @@ class Work(c10d.Work):
         super().__init__()
         self.nodes = nodes
         self.receiver: tuple[Call, Sequence[int]] | None = None  # a recv, and its group's ranks
+        self.listed_in: dict[Work, None] = {}  # its group's unfinished work, until it is waited for
         self.outputs = outputs
         self._lock = threading.Lock()  # guards the next two
         self._finish = finish
@@ -60,6 +61,7 @@ class Work(c10d.Work):
                 with torch.inference_mode():
                     self._finish()
                 self._finish = None
+        self.listed_in.pop(self, None)  # or the group would keep its tensors alive
         return True
 
     def synchronize(self) -> None:
