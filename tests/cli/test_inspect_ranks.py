@@ -16,7 +16,7 @@ import threading, torch, torch.distributed as dist, aioflow.torch
 dist.init_process_group("gloo")
 if dist.get_rank() == 1:
     threading.Event().wait()
-dist.all_reduce(torch.ones(1))
+dist.all_reduce(torch.ones(1), async_op=True).wait()
 """
 AWAITING = """\
 import asyncio, aioflow as af

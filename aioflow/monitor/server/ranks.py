@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 import os
 import sys
 import threading
@@ -31,7 +32,7 @@ def describe() -> Record:
         "job": os.environ.get("MASTER_PORT") or str(os.getppid()),
         "world_size": placement_or_alone().world_size,
         "line": line or ours.get("issued_at"),
-        "collective": ours.get("next") or _torch_collective(frame),
+        "collective": ours.get("next") or _torch_collective(frame) or _recorded_by_torch(),
         "waiting_for": ours.get("waiting_for"),
         "issued": ours.get("issued", 0) + _issued_through_torch(),
     }
@@ -70,6 +71,17 @@ def _torch_collective(innermost: FrameType | None) -> str | None:
     codes = [frame.f_code for frame in _outwards(innermost)]
     names = [code.co_name for code in codes if code.co_filename.endswith(_TORCH_COLLECTIVES)]
     return names[-1] if names else None
+
+
+def _recorded_by_torch() -> str | None:
+    """The oldest unfinished call in torch's flight recorder, which also has those of DDP's C++."""
+    c10d = getattr(getattr(sys.modules.get("torch"), "_C", None), "_distributed_c10d", None)
+    for dump in ("_dump_nccl_trace_json", "_dump_fr_trace_json"):
+        with contextlib.suppress(AttributeError, KeyError, RuntimeError, ValueError):
+            for entry in json.loads(getattr(c10d, dump)(onlyActive=True))["entries"]:
+                if not entry["retired"]:
+                    return str(entry["profiling_name"]).rpartition(":")[2]
+    return None
 
 
 def _issued_through_torch() -> int:
