@@ -19,15 +19,19 @@ def reports(count, source, **options):
     return done, sorted(line for line in done.stdout.splitlines() if line[:1].isdigit())
 
 
-def test_a_rank_that_exits_is_named_and_the_rest_go_on():
+@pytest.mark.parametrize("transport", ["mpi", "gloo"])
+def test_a_rank_that_exits_is_named_and_the_rest_go_on(transport):
     done, lines = reports(
         3,
-        """
+        f"""
+        if {transport == "gloo"}:  # there only the first call connects
+            af.dist.barrier().result()
         if af.dist.rank() != 1:
             report(lambda: af.dist.all_reduce(af.ones(5000)))
             report(lambda: af.dist.recv(1))
             assert af.dist.all_reduce(1, group=af.dist.new_group([0, 2])).item() == 2
         """,
+        transport=transport,
     )
     assert (done.returncode, done.stderr) == (0, "")
     assert lines == [
@@ -44,7 +48,8 @@ def test_a_rank_that_exits_is_named_and_the_rest_go_on():
         ("af.dist.barrier(key='never met'); 1 / 0", "is exiting after a failure"),
     ],
 )
-def test_a_rank_that_dies_is_named(end, how):
+@pytest.mark.parametrize("transport", ["mpi", "gloo"])
+def test_a_rank_that_dies_is_named(end, how, transport):
     done, lines = reports(
         3,
         f"""
@@ -57,13 +62,16 @@ def test_a_rank_that_dies_is_named(end, how):
         report(lambda: af.dist.all_reduce(af.ones(5000)))
         """,
         survivors=True,
+        transport=transport,
     )
     assert done.returncode != 0 and "stuck" not in done.stderr
     assert lines == [f"{rank} (2,) all_reduce failed: rank 2 {how}" for rank in (0, 1)]
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_a_late_rank_is_named_and_fails_too(device):
+@pytest.mark.parametrize(
+    ("device", "transport"), [("cpu", "mpi"), ("cuda", "mpi"), ("cpu", "gloo")]
+)
+def test_a_late_rank_is_named_and_fails_too(device, transport):
     if REAL_GPU and device == "cuda":
         pytest.skip("counts on three GPUs")
     done, lines = reports(
@@ -81,6 +89,7 @@ def test_a_late_rank_is_named_and_fails_too(device):
             af.dist.barrier(group=others).result()
         assert af.dist.all_reduce(t, group=others).numpy()[0] == 3
         """,
+        transport=transport,
     )
     assert (done.returncode, done.stderr) == (0, "")
     assert len(lines) == 3
