@@ -86,7 +86,7 @@ def combine(call: Call, inputs: Sequence[Array], out: Array) -> None:
         inputs = [each.reshape(call.group.size, -1)[call.position] for each in inputs]
     if call.reduction:
         reduce(call, inputs, out)
-    elif call.name == "broadcast":
+    elif call.root is not None:  # a broadcast
         out[...] = inputs[call.root]
     else:
         np.concatenate(inputs, out=out)

@@ -47,52 +47,66 @@ class Header(NamedTuple):
     rows: Rows | None  # of a call whose parts may differ in length
 
 
-class Call:
-    """Filled in by its issuer. From `ProgressEngine.begin` on, the engine's mutex guards it."""
+class Route(NamedTuple):
+    """Where a call waits its turn, and which calls of the other ranks it meets."""
 
-    name: str
-    alias: str  # what its issuer calls it; torch's gather is an all_to_all, for example
-    group: Group
-    traffic: int
-    label: str | None = None  # its key, as text
+    traffic: int  # ORDERED, KEYED or POINT_TO_POINT
     order: str  # calls with the same order are announced in issue order
     channel: str  # the nth call on a channel is matched with each other rank's nth
+    key: str | None = None  # as text
+
+
+class Arguments:
+    """What a call's issuer asks for. It sets these before the call is issued."""
+
+    name: str  # of the collective that the transports run
+    alias: str  # what its issuer calls it; torch's gather is an all_to_all, for example
+    group: Group
+    route: Route
+    timeout: float | None = None  # seconds, in place of the option `collective_timeout`
+    rejection: str | None = None  # why its arguments were refused, for the other ranks to hear
+
+    # Its tensors. A barrier has none, and a recv no source.
     device: Device = CPU
     source: Source | None = None
     buffer: Buffer | None = None  # of the result
     target: Source | None = None  # the part of `buffer` that it fills
+
+    # Arguments that only some calls take.
     reduction = ""
-    root = 0  # a position in the group
-    has_root = False
-    # Rows for and from each position. The first makes an all_to_all uneven, as all_concat is.
-    sent_rows: tuple[int, ...] | None = None
-    expected_rows: tuple[int, ...] | None = None
-    timeout: float | None = None  # seconds, in place of the option `collective_timeout`
+    root: int | None = None  # a position in the group
+    sent_rows: tuple[int, ...] | None = None  # to each position, if an all_to_all is uneven
+    expected_rows: tuple[int, ...] | None = None  # from each position, if the issuer knows
     expected: tuple[Shape, DType] | None = None  # of a message that is received into a tensor
-    stream_marker: Node | None = None  # with overlap=False, its place on the current stream
-    rejection: str | None = None  # why it was rejected at issue
+
+    # Its place in the runtime.
     instruction: Node | None = None
+    stream_marker: Node | None = None  # with overlap=False, its place on the current stream
 
+
+class Call(Arguments):
+    """A call's progress, in four stages. Once it is ready, the engine's mutex guards it."""
+
+    # 1. Its input is ready, or has failed.
     ready = False
-    ended = False
-    failure: Failure | None = None
     since = 0.0  # when it last made progress; timeouts count from here
+    failure: Failure | None = None
+    # 2. It is announced.
     header: Header
-    headers: list[Header]  # by position in the group
-    input: Array = None
+    input: Array = None  # on the CPU, `source` and `target` as flat arrays
     output: Array = None
+    # 3. Every rank's header has come, and it is in flight.
+    headers: list[Header]  # by position in the group
     steps: Steps | None = None
-    requests: list[Any]
-    launch: Node | None = None  # the instruction that calls NCCL
-    receiver: Call | None = None  # of an incoming message: the `recv` matched with it
-    error: BaseException | None = None  # of an incoming message
+    requests: list[Any]  # the transport's sends and receives that it waits for
+    launch: Node | None = None  # on a GPU, the instruction that calls NCCL
+    # 4. It has completed or failed.
+    ended = False
 
-    def __init__(self, name: str, group: Group, traffic: int, order: str, channel: str) -> None:
+    def __init__(self, name: str, group: Group, route: Route) -> None:
         self.name = self.alias = name
         self.group = group
-        self.traffic = traffic
-        self.order = order
-        self.channel = channel
+        self.route = route
         self.requests = []
 
     @property
@@ -102,7 +116,8 @@ class Call:
 
     @property
     def title(self) -> str:
-        return self.alias if self.label is None else f"{self.alias} with key {self.label}"
+        key = self.route.key
+        return self.alias if key is None else f"{self.alias} with key {key}"
 
     @property
     def is_uneven(self) -> bool:
@@ -123,5 +138,12 @@ class Call:
 
     def release(self) -> None:
         """Drop its arrays, since it may stay on its channel until the other ranks' headers come."""
-        self.source = self.buffer = self.target = self.input = self.output = self.receiver = None
+        self.source = self.buffer = self.target = self.input = self.output = None
         self.instruction = self.stream_marker = self.launch = self.steps = self.failure = None
+
+
+class IncomingMessage(Call):
+    """Fetches another rank's `send` into a new buffer, perhaps before its `recv` is issued."""
+
+    receiver: Call | None = None  # that `recv`, once they are matched
+    error: BaseException | None = None  # for the `recv` to raise

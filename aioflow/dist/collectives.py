@@ -183,7 +183,7 @@ def new_call(name: str, group: Group | None, key: Key | None, alias: str = "") -
 def set_root(call: Call, root: int) -> None:
     if groups.checked_rank(call.alias, root) not in call.group.ranks:
         raise ValueError(f"{call.alias}: the root, rank {root}, is not in {call.group}")
-    call.root, call.has_root = call.group.ranks.index(root), True
+    call.root = call.group.ranks.index(root)
 
 
 def _reduction(call: Call, op: str) -> str:

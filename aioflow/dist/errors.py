@@ -31,7 +31,8 @@ def peer_error(call: Call, headers: Mapping[int, Header]) -> CollectiveError | N
 
 
 def mismatch(call: Call, headers: Mapping[int, Header]) -> CollectiveMismatch:
-    place = "at the same place in the order" if call.label is None else f"for key {call.label}"
+    key = call.route.key
+    place = "at the same place in the order" if key is None else f"for key {key}"
     lines = [
         f"  rank {rank}: {describe(each.signature)}, issued at {each.line}"
         for rank, each in headers.items()

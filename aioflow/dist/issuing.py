@@ -11,7 +11,7 @@ from typing import Any
 from aioflow._platform import frames_of_threads, users_frame
 from aioflow.devices import CPU
 from aioflow.dist import arithmetic, groups
-from aioflow.dist.call import Call
+from aioflow.dist.call import Call, Route
 from aioflow.dist.engine import lifecycle
 from aioflow.dist.ordering.issue_order import UNKEYED_ORDER
 from aioflow.dist.ordering.mailbox import ANY_SENDER
@@ -37,21 +37,22 @@ _MAX_LABEL = 120
 
 def collective(name: str, group: groups.Group, key: Key | None) -> Call:
     if key is None:
-        return Call(name, group, ORDERED, UNKEYED_ORDER, group._id)
-    return _keyed(name, group, KEYED, key)
+        return Call(name, group, Route(ORDERED, UNKEYED_ORDER, group._id))
+    channel, label = _channel(name, group._id, key)
+    return Call(name, group, Route(KEYED, channel, channel, label))
 
 
 def message(name: str, sender: int, receiver: int, key: Key | None) -> Call:
-    call = _keyed(name, groups.pair(sender, receiver), POINT_TO_POINT, key)
-    call.order += name  # a rank's sends to itself must not queue behind its own recv
-    return call
+    pair = groups.pair(sender, receiver)
+    channel, label = _channel(name, pair._id, key)
+    order = channel + name  # a rank's sends to itself must not queue behind its own recv
+    return Call(name, pair, Route(POINT_TO_POINT, order, channel, label))
 
 
 def message_from_any(group: groups.Group, key: Key) -> Call:
     """A `recv` for a key that only the ranks of `group` send with."""
-    call = _keyed("recv", group, POINT_TO_POINT, key)
-    call.order = call.channel = f"{ANY_SENDER}/{call.label}"
-    return call
+    channel, label = _channel("recv", ANY_SENDER, key)
+    return Call("recv", group, Route(POINT_TO_POINT, channel, channel, label))
 
 
 def result_spec(call: Call, t: Tensor, out: Tensor | None) -> Spec:
@@ -144,7 +145,11 @@ def _outside_torch() -> Callsite:
 
 def _is_small(call: Call, t: Tensor | None) -> bool:
     """Whether its input fits in its header. Such a call is usually awaited at once."""
-    if call.device is not CPU or call.traffic == POINT_TO_POINT or call.stream_marker is not None:
+    if (
+        call.device is not CPU
+        or call.route.traffic == POINT_TO_POINT
+        or call.stream_marker is not None
+    ):
         return False
     return t is None or 0 <= t._spec.nbytes <= cpu.INLINE_BYTES
 
@@ -158,14 +163,12 @@ def _mark_stream(call: Call) -> Any:
     return nccl.running_stream()
 
 
-def _keyed(name: str, group: groups.Group, traffic: int, key: Key | None) -> Call:
-    label = None if key is None else _label(name, key)
+def _channel(caller: str, between: str, key: Key | None) -> tuple[str, str | None]:
+    """The channel for `key` between some ranks, and the key as text."""
+    label = None if key is None else _label(caller, key)
     if label is not None and len(label) > _MAX_LABEL:
         label = f"{label[:_MAX_LABEL]}... ({groups.digest(label)})"
-    channel = f"{group._id}/{label or ''}"
-    call = Call(name, group, traffic, channel, channel)
-    call.label = label
-    return call
+    return f"{between}/{label or ''}", label
 
 
 def _label(caller: str, key: Any) -> str:

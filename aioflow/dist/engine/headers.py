@@ -34,7 +34,7 @@ def header_for(call: Call, serial: int, prepare_gpu: Callable[[Call], bytes | No
         try:
             source = call.source.array
             shape, detail = source.shape, call.reduction
-            if call.has_root:
+            if call.root is not None:
                 detail = f"{detail}, root={call.group.ranks[call.root]}".removeprefix(", ")
             if call.is_uneven:
                 rows = call.sent_rows or shape[:1] * call.group.size, call.expected_rows

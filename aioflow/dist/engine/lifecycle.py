@@ -73,7 +73,7 @@ def _describe() -> list[dict[str, Any]]:
     if connecting.attempt() is None:
         return []
     queued = [call for calls in list(engine.issue_order.waiting.values()) for call in list(calls)]
-    unannounced = [call for call in queued if call.traffic != POINT_TO_POINT]
+    unannounced = [call for call in queued if call.route.traffic != POINT_TO_POINT]
     waits = [(call, "its data") for call in list(engine.in_flight)]
     for channel in list(engine.channels.values()):
         waits += [
@@ -84,7 +84,7 @@ def _describe() -> list[dict[str, Any]]:
         (call, errors.format_ranks(call.group._peers or call.group.ranks)) for call in receivers
     ]
     waits += [(call, "the ranks to connect" if call.ready else "its input") for call in unannounced]
-    call, awaited = min(waits, key=lambda wait: bool(wait[0].order), default=(None, None))
+    call, awaited = min(waits, key=lambda wait: bool(wait[0].route.order), default=(None, None))
     instruction = call and call.instruction
     return [
         {

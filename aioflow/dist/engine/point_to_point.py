@@ -14,7 +14,7 @@ import numpy as np
 from aioflow.devices import CPU, Device
 from aioflow.devices.dtypes import dtype_to_text
 from aioflow.dist import errors, groups
-from aioflow.dist.call import Call, Header, Signature, Steps
+from aioflow.dist.call import Call, Header, IncomingMessage, Route, Signature, Steps
 from aioflow.dist.ordering.mailbox import Mailbox
 from aioflow.dist.transports import cpu
 from aioflow.dist.transports.interface import MESSAGE, POINT_TO_POINT, Connection
@@ -37,11 +37,13 @@ class PointToPoint:
         call.headers = [header]
         steps: Steps = iter(())
         if engine.connection is None or not peers:
-            self.on_arrival(groups.rank(), call.channel, header)
+            self.on_arrival(groups.rank(), call.route.channel, header)
         elif (error := engine.membership.error_for(call, peers)) is not None:
             call.failure = call.failure or engine.failure(call, error)
         else:
-            call.requests = engine.connection.send_control(peers, (MESSAGE, call.channel, *header))
+            call.requests = engine.connection.send_control(
+                peers, (MESSAGE, call.route.channel, *header)
+            )
             if header.problem is None and call.device is CPU:
                 steps = _send_on_cpu(call, engine.connection)
             elif header.problem is None:
@@ -53,8 +55,9 @@ class PointToPoint:
             self._claim(message, receiver)
 
     def on_arrival(self, sender: int, channel: str, header: Header) -> None:
-        """A header has come. The message gets a `Call` that fetches it into a new buffer."""
-        message = Call("recv", groups.pair(sender, groups.rank()), POINT_TO_POINT, channel, channel)
+        """The header of a `send` has come."""
+        pair = groups.pair(sender, groups.rank())
+        message = IncomingMessage("recv", pair, Route(POINT_TO_POINT, channel, channel))
         message.header, message.headers = header, [header]
         message.buffer = message.target = Buffer(spec_of(None, None, CPU))
         if (receiver := self.mailbox.add_message(message)) is not None:
@@ -64,8 +67,8 @@ class PointToPoint:
         for message in list(self.mailbox.unfetched()):
             self._fetch(message, self._engine.nccl.device)
 
-    def deliver(self, message: Call) -> None:
-        receiver = message.receiver
+    def deliver(self, message: IncomingMessage) -> None:
+        receiver, message.receiver = message.receiver, None
         assert receiver is not None
         if not receiver.ended:
             error = message.error or _mismatch(message, receiver)
@@ -74,7 +77,7 @@ class PointToPoint:
             self._engine.end(receiver, error)
         message.release()
 
-    def _claim(self, message: Call, receiver: Call) -> None:
+    def _claim(self, message: IncomingMessage, receiver: Call) -> None:
         message.receiver = receiver
         receiver.group = message.group  # which tells a `recv` from any rank its sender
         if message.ended:
@@ -82,7 +85,7 @@ class PointToPoint:
         elif message.steps is None:
             self._fetch(message, receiver.device)
 
-    def _fetch(self, message: Call, device: Device | None) -> None:
+    def _fetch(self, message: IncomingMessage, device: Device | None) -> None:
         engine, sender, header = self._engine, message.group.ranks[0], message.header
         if header.problem is not None:
             engine.end(message, errors.peer_error(message, {sender: header}))
@@ -96,7 +99,7 @@ class PointToPoint:
             engine.break_group(message, str(error), (groups.rank(),))
             engine.end(message, error)
 
-    def _fetch_on_gpu(self, message: Call) -> Steps:
+    def _fetch_on_gpu(self, message: IncomingMessage) -> Steps:
         self._engine.nccl.prepare(message)
         yield from self._engine.nccl.exchange(message)
 
@@ -106,7 +109,7 @@ def _send_on_cpu(call: Call, connection: Connection) -> Steps:
         yield cpu.Peers(call, connection).send(1, call.input)
 
 
-def _fetch_on_cpu(message: Call, connection: Connection | None) -> Steps:
+def _fetch_on_cpu(message: IncomingMessage, connection: Connection | None) -> Steps:
     assert message.buffer is not None
     shape, dtype = Signature(*message.header.signature).spec()
     payload = message.header.payload
@@ -120,7 +123,7 @@ def _fetch_on_cpu(message: Call, connection: Connection | None) -> Steps:
         yield cpu.Peers(message, connection).receive(0, message.buffer.array.reshape(-1))
 
 
-def _mismatch(message: Call, receiver: Call) -> CollectiveMismatch | None:
+def _mismatch(message: IncomingMessage, receiver: Call) -> CollectiveMismatch | None:
     """The error if `message` is not what `receiver` asked for."""
     sent = Signature(*message.header.signature)
     wanted = sent._replace(name="recv", on_gpu=receiver.device is not CPU)

@@ -23,7 +23,7 @@ import numpy as np
 
 from aioflow.devices import CPU
 from aioflow.dist import errors, groups
-from aioflow.dist.call import Call, Header, Steps
+from aioflow.dist.call import Call, Header, IncomingMessage, Steps
 from aioflow.dist.engine import headers, membership, timeouts
 from aioflow.dist.engine.exit_deadlock import ExitDeadlockDetector
 from aioflow.dist.engine.point_to_point import PointToPoint
@@ -97,7 +97,7 @@ class ProgressEngine:
         """Called by the runtime once the call's input is ready, or has failed."""
         with self.mutex:
             call.ready, call.failure, call.since = True, input_failure, monotonic()
-            self.active[call] = self._due_orders[call.order] = None
+            self.active[call] = self._due_orders[call.route.order] = None
 
     def ahead_of(self, instruction: Node) -> Iterable[Node]:
         return self.issue_order.ahead_of(instruction)
@@ -216,7 +216,7 @@ class ProgressEngine:
         serial = next(self._serials) % (self.connection.tags if self.connection else 1)
         call.header = header = headers.header_for(call, serial, self.nccl.prepare)
         call.since = monotonic()
-        self.announced += call.traffic != POINT_TO_POINT
+        self.announced += call.route.traffic != POINT_TO_POINT
         if call.name == "recv":
             self.messages.receive(call)
         elif self.departure is not None or call.group._id in self.membership.broken:
@@ -227,12 +227,12 @@ class ProgressEngine:
         else:
             assert self.connection is not None
             call.requests = self.connection.send_control(
-                call.group._peers, (ARRIVED, call.channel, *header)
+                call.group._peers, (ARRIVED, call.route.channel, *header)
             )
-            self._channel(call.channel).calls.append(call)
+            self._channel(call.route.channel).calls.append(call)
             if header.problem is not None:  # fail now; it stays on the channel to be matched
                 self.start_transfer(call, iter(()))
-            self._match(call.channel)
+            self._match(call.route.channel)
 
     def _receive_control(self) -> None:
         assert self.connection is not None
@@ -363,15 +363,16 @@ class ProgressEngine:
             self._abandoned += call.requests, call.steps, call.input, call.output, call.launch
             if call.device is not CPU:
                 self.nccl.abandon(call)
-        if call.instruction is None:  # an incoming message, which is kept for its `recv`
+        if isinstance(call, IncomingMessage):  # it is kept for its `recv`
             call.error = outcome.see() if isinstance(outcome, Failure) else outcome
             if call.receiver is not None:
                 self.messages.deliver(call)
             return
         if call.name == "recv":
             self.messages.mailbox.remove(call)
-        self.completed += call.traffic != POINT_TO_POINT
+        self.completed += call.route.traffic != POINT_TO_POINT
         failure = self.failure(call, outcome) if isinstance(outcome, BaseException) else outcome
         instruction, snapshot = call.instruction, None if failure else call.snapshot()
+        assert instruction is not None
         call.release()
         end_task(instruction, snapshot, failure)

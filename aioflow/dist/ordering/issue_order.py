@@ -20,7 +20,7 @@ class IssueOrder:
         self.waiting: dict[str, deque[Call]] = {}
 
     def add(self, call: Call) -> None:
-        self.waiting.setdefault(call.order, deque()).append(call)
+        self.waiting.setdefault(call.route.order, deque()).append(call)
 
     def take_due(self, order: str) -> list[Call]:
         """The calls at the head of `order` whose inputs are ready."""

@@ -36,13 +36,15 @@ class Peers:
 
     def send(self, to: int, array: Array, piece: int = _MAX_MESSAGE_BYTES) -> list[Any]:
         rank, tag = self._call.group.ranks[to], self._call.header.serial
-        send, traffic = self._connection.send, self._call.traffic
+        send, traffic = self._connection.send, self._call.route.traffic
         return [send(traffic, part, rank, tag) for part in _pieces(array, piece)]
 
     def receive(self, source: int, array: Array) -> list[Any]:
         rank, tag = self._call.group.ranks[source], self._call.headers[source].serial
         parts = _pieces(array, _MAX_MESSAGE_BYTES)
-        return [self._connection.receive(self._call.traffic, part, rank, tag) for part in parts]
+        return [
+            self._connection.receive(self._call.route.traffic, part, rank, tag) for part in parts
+        ]
 
     def swap(self, outgoing: list[Array], incoming: list[Array]) -> list[Any]:
         requests = []
@@ -129,6 +131,7 @@ def _reduce_own(call: Call, peers: Peers, chunks: list[Array], out: Array) -> St
 
 def _broadcast(call: Call, peers: Peers) -> Steps:
     """The root sends each of the others one chunk, which they pass on to one another."""
+    assert call.root is not None
     receivers = [each for each in range(call.group.size) if each != call.root]
     if call.position == call.root:
         chunks = zip(receivers, _split(call.input, len(receivers)), strict=True)

@@ -127,9 +127,8 @@ class NcclTransport:
                 ]
                 communicator.exchange(*arrays, spans, stream)
             else:
-                communicator.run(
-                    call.name, *arrays, reduction=call.reduction, root=call.root, stream=stream
-                )
+                reduction, root = call.reduction, call.root or 0
+                communicator.run(call.name, *arrays, reduction=reduction, root=root, stream=stream)
         except RuntimeError:
             if not call.ended:  # or else this comes of the abort, and the call has the real cause
                 raise

@@ -232,9 +232,7 @@ class ProcessGroup(_TorchGroup):  # type: ignore[misc]
 
     def _call(self, name: str, alias: str = "", opts: Any = None, root: int | None = None) -> Call:
         call = issuing.collective(name, self._group, None)
-        call.alias, call.timeout = alias or name, self._timeout
-        if root is not None:
-            call.root, call.has_root = root, True
+        call.alias, call.root, call.timeout = alias or name, root, self._timeout
         if opts is not None:
             op = getattr(opts, "reduceOp", opts)
             kind = getattr(op, "op", op).name
@@ -301,8 +299,7 @@ def _check(call: Call, t: torch.Tensor, out: torch.Tensor) -> None:
         raise TypeError(f"{name}: a bitwise op needs integers on the CPU")
     if call.reduction and is_float8(t):
         raise TypeError(f"{name}: {t.dtype} can be moved, but not reduced")
-    if call.has_root and not 0 <= call.root < ranks:
-        call.has_root = False
+    if call.root is not None and not 0 <= call.root < ranks:
         raise ValueError(f"{name}: there is no rank {call.root} in a group of {ranks}")
     if t is out:
         return
