@@ -61,3 +61,5 @@ if __name__ == "__main__":
         json.dump(losses, file)
     dist.barrier()
     dist.destroy_process_group()
+    if backend == "gloo":  # its threads abort the process if they free a tensor while Python ends
+        os._exit(0)
