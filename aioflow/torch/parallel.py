@@ -29,8 +29,9 @@ class DistributedDataParallel(torch.nn.Module):
     Making one blocks until every rank has the first rank's parameters and buffers. All ranks must
     wrap their modules in the same order; modules that differ raise `CollectiveMismatch`.
 
-    - Gradients are views of buckets, which are averaged while backward runs. Copy one to keep it
-      past the next pass, whatever `gradient_as_bucket_view` says. Sparse gradients become dense.
+    - Gradients are averaged while backward runs: large ones on the CPU in place, and the rest as
+      views of buckets. Copy one to keep it past the next pass, whatever `gradient_as_bucket_view`
+      says. Sparse gradients become dense.
     - With `device_ids`, inputs are moved to that one device. As in torch, outputs stay there,
       whatever `output_device` says.
     - A parameter that some ranks do not use counts as zero there, and one that none uses keeps

@@ -15,7 +15,7 @@ from aioflow.dist import collectives, issuing
 from aioflow.dist.groups import Group
 from aioflow.runtime import AioflowError, CollectiveError
 from aioflow.tensor import Tensor, block_until_ready, creation
-from aioflow.torch.buckets import Bucket, fill_buckets
+from aioflow.torch.buckets import Bucket, LoneGradient, gradient_buckets
 
 
 class Reducer:
@@ -30,9 +30,9 @@ class Reducer:
         self.enabled = False
         self._group, self._key, self._limit = group, key, limit
         self._frozen = dict(named)  # those that have never needed a gradient
-        self._buckets: list[Bucket] = []
-        # For each parameter: itself, its view of a bucket, that bucket's index, and its name.
-        self._slots: list[tuple[torch.Tensor, torch.Tensor, int, str]] = []
+        self._buckets: list[Bucket | LoneGradient] = []
+        # For each parameter: itself, its bucket's index, its own index there, and its name.
+        self._slots: list[tuple[torch.Tensor, int, int, str]] = []
         self._used = np.zeros(0, bool)  # by slot, since the last average
         self._in_pass = False
         self._ready: set[int] = set()
@@ -48,12 +48,12 @@ class Reducer:
         # Weakly, so that the module goes back to plain gradients once its wrapper is dropped.
         callback = partial(_call_if_alive, weakref.WeakMethod(self._on_gradient))
         # Backward tends to reach the last parameters first.
-        for bucket in fill_buckets(list(names)[::-1], self._limit):
-            for parameter, view in zip(bucket.members, bucket.views, strict=True):
+        for bucket in gradient_buckets(list(names)[::-1], self._limit):
+            for position, parameter in enumerate(bucket.members):
                 on_gradient = partial(callback, len(self._slots))
                 hook = parameter.register_post_accumulate_grad_hook(on_gradient)  # type: ignore[no-untyped-call]
                 weakref.finalize(self, hook.remove)
-                self._slots.append((parameter, view, len(self._buckets), names[parameter]))
+                self._slots.append((parameter, len(self._buckets), position, names[parameter]))
                 del self._frozen[names[parameter]]
             self._buckets.append(bucket)
         self._used = np.pad(self._used, (0, len(names)))
@@ -85,45 +85,46 @@ class Reducer:
         if not self.enabled:
             return
         self._begin_pass()
-        parameter, view, number, name = self._slots[index]
+        name = self._slots[index][-1]
         if index in self._ready:
             raise AioflowError(
                 f"{name} got a gradient twice in one backward pass, as shared weights do under "
                 "reentrant checkpointing; pass use_reentrant=False to torch's checkpoint"
             )
         self._ready.add(index)
-        _move_into_bucket(parameter, view)
-        self._missing[number] -= 1
+        self._move_into_bucket(index)
         self._start_full_buckets()
 
+    def _move_into_bucket(self, index: int) -> None:
+        parameter, number, position, _ = self._slots[index]
+        if parameter.grad is not None and parameter.grad.requires_grad:
+            raise AioflowError("DistributedDataParallel cannot average with create_graph=True")
+        self._buckets[number].hold(position)
+        self._missing[number] -= 1
+
     def _start_full_buckets(self) -> None:
-        while (number := len(self._started)) < len(self._buckets) and not self._missing[number]:
+        """One that is still in use is tried again when the next gradient comes."""
+        while (number := len(self._started)) < len(self._buckets):
+            if self._missing[number] or self._buckets[number].is_in_use():
+                return
             self._started.append(self._buckets[number].average(self._group, self._key))
 
     def _end_pass(self) -> None:
         skipped = [index for index in range(len(self._slots)) if index not in self._ready]
+        without_gradient = [index for index in skipped if self._slots[index][0].grad is None]
         for index in skipped:
-            parameter, view, number, _ = self._slots[index]
-            view.zero_() if parameter.grad is None else _move_into_bucket(parameter, view)
-            self._missing[number] -= 1
-        self._start_full_buckets()
+            self._move_into_bucket(index)
+        for bucket in self._buckets[len(self._started) :]:
+            self._started.append(bucket.average(self._group, self._key))
         own = creation.asarray(self._used, device="cpu")
         used = collectives.all_reduce(own, "max", key=self._key, group=self._group)
         self._in_pass, self._used[:] = False, False
-        _wait_for_all([*self._started, used])
+        started, self._started = self._started, []  # or they would keep the gradients alive
+        _wait_for_all([*started, used])
         used_anywhere = used.numpy()
-        for index in skipped:
-            if used_anywhere[index]:  # otherwise the optimizer must go on ignoring it
-                self._slots[index][0].grad = self._slots[index][1]
-
-
-def _move_into_bucket(parameter: torch.Tensor, view: torch.Tensor) -> None:
-    gradient = parameter.grad
-    if gradient is not None and gradient is not view:
-        if gradient.requires_grad:
-            raise AioflowError("DistributedDataParallel cannot average with create_graph=True")
-        view.copy_(gradient if gradient.layout is torch.strided else gradient.to_dense())
-        parameter.grad = view
+        for index in without_gradient:
+            if not used_anywhere[index]:  # so that the optimizer goes on ignoring it
+                self._slots[index][0].grad = None
 
 
 def _wait_for_all(tensors: list[Tensor]) -> None:

@@ -6,6 +6,7 @@ import functools
 import gc
 import os
 import tempfile
+import weakref
 
 import pytest
 import torch
@@ -131,6 +132,48 @@ async def buckets_start_while_backward_runs(rank, ranks):
     model.module[0].weight.register_hook(look)
     (model(torch.ones(2)) * rank).sum().backward()
     assert seen == [pytest.approx((ranks - 1) / 2)]
+
+
+async def large_gradients_are_averaged_in_place_while_backward_runs(rank, ranks):
+    layers = nn.Linear(2, 2), nn.Linear(2, 1024), nn.Linear(1024, 1024, bias=False)
+    model, weight, seen = DistributedDataParallel(nn.Sequential(*layers)), layers[2].weight, []
+    nn.init.zeros_(layers[1].weight), nn.init.ones_(layers[1].bias)
+
+    def look(_):
+        af.synchronize()
+        seen.append(weight.grad[-1, -1].item())
+
+    weight.register_hook(lambda gradient: seen.append(gradient.data_ptr()))
+    layers[0].weight.register_hook(look)
+    (model(torch.ones(1, 2)) * rank).sum().backward()
+    assert seen == [weight.grad.data_ptr(), pytest.approx((ranks - 1) / 2)]
+    freed = weakref.ref(weight.grad.untyped_storage())
+    model.zero_grad()
+    assert freed() is None
+
+
+async def large_gradients_that_share_memory_or_are_missing(rank, ranks):
+    class Offsets(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.ones(1))
+            self.large = nn.ParameterList(torch.zeros(1024, 1024) for _ in range(4))
+            self.table = nn.Embedding(1024, 1024, sparse=True)
+
+        def forward(self, x):
+            total = self.scale * x + self.table(torch.tensor(0)).sum()
+            for offset in self.large[: 2 if rank else 3]:
+                total = total + offset.view(-1)  # each one's gradient is a view of `total`'s
+            return total
+
+    model, x = DistributedDataParallel(Offsets()), torch.ones(1 << 20)
+    module, mean = model.module, (ranks + 1) / 2
+    for passes in (1, 2):
+        model(x).backward(x * (rank + 1))
+        for offset, expected in zip(module.large[:3], [mean, mean, 1 / ranks], strict=True):
+            torch.testing.assert_close(offset.grad.view(-1), x * expected * passes)
+        assert module.large[3].grad is None
+        assert module.scale.grad == module.table.weight.grad[0, 0] == passes * mean * len(x)
 
 
 async def evaluating_needs_no_other_rank(rank, ranks):
