@@ -8,6 +8,8 @@ import ranks
 from harness import Figure, medians, speed_up
 
 SIZES = {"1 MiB": (1 << 20, 50), "25 MiB": (25 << 20, 4)}  # bytes, and calls a turn
+# By default glibc gives freed gradients back, and both contenders fault them in again in each step.
+KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 def backend_all_reduce() -> Iterator[Figure]:
@@ -15,7 +17,8 @@ def backend_all_reduce() -> Iterator[Figure]:
 
 
 def backend_ddp() -> Iterator[Figure]:
-    yield from ranks.on_ranks(_ddp)
+    yield from ranks.on_ranks(_ddp, "")
+    yield from ranks.on_ranks(_ddp, ", malloc keeping its memory", **KEEP_MEMORY)
 
 
 def _groups() -> dict[str, Any]:
@@ -47,7 +50,7 @@ def _all_reduce() -> Iterator[Figure]:
             yield speed_up(f"`torch.distributed.all_reduce` of {size}", seconds, 2.5, per=calls)
 
 
-def _ddp() -> Iterator[Figure]:
+def _ddp(condition: str) -> Iterator[Figure]:
     import torch
     from torch import nn
 
@@ -65,7 +68,9 @@ def _ddp() -> Iterator[Figure]:
             x = torch.randn(shape)
             steps = {name: _step(copy.deepcopy(module), x, group) for name, group in groups.items()}
             seconds = medians(steps, tolerance=1e-5, before=ranks.line_up)
-            yield speed_up(f"a step of torch's DDP on {work}", seconds, target, unit="ms")
+            yield speed_up(
+                f"a step of torch's DDP on {work}{condition}", seconds, target, unit="ms"
+            )
 
 
 def _step(module: Any, x: Any, group: Any) -> Callable[[], float]:

@@ -21,13 +21,14 @@ import aioflow as af
 RANKS = 2
 
 
-def on_ranks(generate: Callable[..., Iterator[Any]], *args: str) -> list[Any]:
+def on_ranks(generate: Callable[..., Iterator[Any]], *args: str, **variables: str) -> list[Any]:
     """What `generate(*args)` yields on rank 0. Each rank has its share of the cores."""
     mpiexec = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or "mpiexec"
     share = str(max(af.session().options.cores // RANKS, 1))
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, __file__, generate.__module__, generate.__name__, *args]
         env = {"OMP_NUM_THREADS": share, "AIOFLOW_CORES": share, "AIOFLOW_BENCH_SCRATCH": scratch}
+        env |= variables
         subprocess.run([mpiexec, "-n", str(RANKS), *command], env=os.environ | env, check=True)
         return pickle.loads(Path(scratch, "yielded").read_bytes())
 

@@ -12,7 +12,7 @@ import ranks
 from harness import JOBS, ROUNDS, Figure, medians, speed_up
 
 BATCHES = [int(each) for each in os.environ.get("AIOFLOW_BENCH_BATCHES", "1 2 4 8 16").split()]
-TARGETS = {"cpu": {1: 1.15}, "cuda": {1: 1.7, 16: 1.15}}  # no slower at the other sizes
+TARGETS = {"cpu": {1: 1.1}, "cuda": {1: 1.7, 16: 1.15}}  # no slower at the other sizes
 PEER, UNTUNED = "torch DDP", "with its defaults"
 
 

@@ -21,7 +21,7 @@ _CREATION_TAG = 0x0AF1
 class MpiConnection:
     """A `Connection`."""
 
-    piece_bytes = 512 << 10  # so that a piece stays in the cache
+    piece_bytes = 1 << 20  # so that a piece stays in the cache
 
     def __init__(self, expected: Placement) -> None:
         mpi, self._must_finalize = mpi_init.load_mpi()
