@@ -11,6 +11,7 @@ from aioflow.dist import collectives, gradients, issuing
 from aioflow.dist.groups import Group
 from aioflow.runtime import AioflowError
 from aioflow.tensor import Tensor, block_until_ready, from_dlpack
+from aioflow.torch.heap import keep_freed_memory
 
 # On the CPU, copying a gradient this large costs more than an all-reduce of its own does.
 LONE_BYTES = 4 << 20
@@ -59,6 +60,7 @@ class LoneGradient:
     def __init__(self, parameter: torch.Tensor) -> None:
         self.members = [parameter]
         self._strides = _gradient_strides(parameter)
+        keep_freed_memory()
 
     def hold(self, index: int) -> None:
         (parameter,) = self.members

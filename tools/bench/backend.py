@@ -1,4 +1,8 @@
-"""The torch.distributed back end against gloo, on two ranks that have a group of each."""
+"""The torch.distributed back end against gloo, on two ranks that have a group of each.
+
+Sharing a process, gloo's steps also gain from the back end's setting of malloc. In the row that
+says "apart" they do not, as in a script that names gloo.
+"""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -8,8 +12,7 @@ import ranks
 from harness import Figure, medians, speed_up
 
 SIZES = {"1 MiB": (1 << 20, 50), "25 MiB": (25 << 20, 4)}  # bytes, and calls a turn
-# By default glibc gives freed gradients back, and both contenders fault them in again in each step.
-KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
+MLP = "a 13M-parameter MLP"
 
 
 def backend_all_reduce() -> Iterator[Figure]:
@@ -17,8 +20,9 @@ def backend_all_reduce() -> Iterator[Figure]:
 
 
 def backend_ddp() -> Iterator[Figure]:
-    yield from ranks.on_ranks(_ddp, "")
-    yield from ranks.on_ranks(_ddp, ", malloc keeping its memory", **KEEP_MEMORY)
+    yield from ranks.on_ranks(_ddp)
+    seconds = ranks.apart(_mlp_alone, "aioflow", "gloo")
+    yield speed_up(f"a step of torch's DDP on {MLP}, apart", seconds, 1.3, unit="ms")
 
 
 def _groups() -> dict[str, Any]:
@@ -50,17 +54,33 @@ def _all_reduce() -> Iterator[Figure]:
             yield speed_up(f"`torch.distributed.all_reduce` of {size}", seconds, 2.5, per=calls)
 
 
-def _ddp(condition: str) -> Iterator[Figure]:
+def _models() -> dict[str, tuple[Any, tuple[int, ...], float]]:
+    """Each with the shape of its input, and its target."""
     import torch
     from torch import nn
 
     torch.manual_seed(0)
     hidden = [each for _ in range(3) for each in (nn.Linear(2048, 2048), nn.ReLU())]
     layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
-    models = {
-        "a 13M-parameter MLP": (nn.Sequential(*hidden, nn.Linear(2048, 256)), (32, 2048), 1.3),
+    return {
+        MLP: (nn.Sequential(*hidden, nn.Linear(2048, 256)), (32, 2048), 1.3),
         "a small transformer": (nn.TransformerEncoder(layer, 4), (4, 64, 256), 1.0),
     }
+
+
+def _mlp_alone(backend: str) -> Iterator[Any]:
+    import torch
+
+    module, shape, _ = _models()[MLP]
+    with ranks.torch_world("cpu"):
+        torch.manual_seed(torch.distributed.get_rank())
+        yield from ranks.timed(_step(module, torch.randn(shape), _groups()[backend]), 25)
+
+
+def _ddp() -> Iterator[Figure]:
+    import torch
+
+    models = _models()
     with ranks.torch_world("cpu"):
         groups = _groups()
         torch.manual_seed(torch.distributed.get_rank())
@@ -68,9 +88,7 @@ def _ddp(condition: str) -> Iterator[Figure]:
             x = torch.randn(shape)
             steps = {name: _step(copy.deepcopy(module), x, group) for name, group in groups.items()}
             seconds = medians(steps, tolerance=1e-5, before=ranks.line_up)
-            yield speed_up(
-                f"a step of torch's DDP on {work}{condition}", seconds, target, unit="ms"
-            )
+            yield speed_up(f"a step of torch's DDP on {work}", seconds, target, unit="ms")
 
 
 def _step(module: Any, x: Any, group: Any) -> Callable[[], float]:

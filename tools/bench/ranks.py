@@ -6,6 +6,7 @@ import importlib
 import os
 import pickle
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,23 +15,39 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from harness import NotRun
+import numpy as np
+from harness import NotRun, medians
 
 import aioflow as af
 
 RANKS = 2
 
 
-def on_ranks(generate: Callable[..., Iterator[Any]], *args: str, **variables: str) -> list[Any]:
+def on_ranks(generate: Callable[..., Iterator[Any]], *args: str) -> list[Any]:
     """What `generate(*args)` yields on rank 0. Each rank has its share of the cores."""
     mpiexec = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or "mpiexec"
     share = str(max(af.session().options.cores // RANKS, 1))
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, __file__, generate.__module__, generate.__name__, *args]
         env = {"OMP_NUM_THREADS": share, "AIOFLOW_CORES": share, "AIOFLOW_BENCH_SCRATCH": scratch}
-        env |= variables
         subprocess.run([mpiexec, "-n", str(RANKS), *command], env=os.environ | env, check=True)
         return pickle.loads(Path(scratch, "yielded").read_bytes())
+
+
+def apart(generate: Callable[[str], Iterator[Any]], *names: str) -> dict[str, float]:
+    """Median seconds of contenders that take turns in jobs of their own, and so share no heap.
+
+    `generate(name)` yields from `timed`.
+    """
+    runs = [(name, *on_ranks(generate, name)) for name in (*names, *reversed(names))]
+    np.testing.assert_allclose([result for *_, result in runs], [runs[0][2]] * len(runs), rtol=1e-4)
+    return {name: statistics.median(run[1] for run in runs if run[0] == name) for name in names}
+
+
+def timed(step: Callable[[], Any], rounds: int) -> Iterator[Any]:
+    """The median seconds of `step`, and then a result of it."""
+    yield from medians({"": step}, rounds=rounds, warmups=3, before=line_up).values()
+    yield step()
 
 
 def require_gpus(count: int) -> None:

@@ -17,7 +17,10 @@ PEER, UNTUNED = "torch DDP", "with its defaults"
 
 
 def data_parallel() -> Iterator[Figure]:
+    """Sharing a process, torch's class also gains from our setting of malloc. Apart it does not."""
     yield from ranks.on_ranks(_speeds, "cpu")
+    seconds, work = ranks.apart(_alone, "aioflow", PEER), "ResNet-50 step on two ranks, batch 1"
+    yield speed_up(f"{work}, apart", seconds, TARGETS["cpu"][1], unit="ms")
 
 
 def data_parallel_memory(kind: str = "cpu") -> Iterator[Figure]:
@@ -72,6 +75,11 @@ def _speeds(kind: str) -> Iterator[Figure]:
             )
             work = f"ResNet-50 step on two ranks, batch {batch}"
             yield speed_up(work, seconds, TARGETS[kind].get(batch, 1), unit="ms")
+
+
+def _alone(name: str) -> Iterator[Any]:
+    with ranks.torch_world("cpu"):
+        yield from ranks.timed(_trainer("cpu", _wrapper(name))(1), 9)
 
 
 def _peaks(kind: str, name: str) -> Iterator[int]:

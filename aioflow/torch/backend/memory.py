@@ -10,6 +10,7 @@ import torch
 from aioflow._platform import move_to_huge_pages
 from aioflow.devices.dtypes import load_bfloat16
 from aioflow.tensor import Tensor, from_dlpack, share_host
+from aioflow.torch.heap import keep_freed_memory
 
 _LARGE_BYTES = 4 << 20
 # How many calls each large storage has been in. A count that a race loses does no harm.
@@ -40,3 +41,4 @@ def _count_use(t: torch.Tensor) -> None:
     _uses[storage] = uses = _uses.get(storage, 0) + 1
     if uses == 2 and t.is_contiguous():
         move_to_huge_pages(t.data_ptr(), t.nbytes)
+        keep_freed_memory()
