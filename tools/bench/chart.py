@@ -7,6 +7,9 @@ from harness import saved_figures
 # Benchmark, which of its figures, the work and the peer.
 HEADLINES = [
     ("batched_mlp", 0, "Serving a 50 MB model to 64 callers", "asyncio.to_thread"),
+    ("chat_clients", 1, "Chat tokens for 8 clients", "transformers' batching"),
+    ("pipeline_inference", 0, "A batch inference pipeline", "SPDL"),
+    ("first_line", 0, "Starting a script on 2 ranks", "torchrun"),
     ("all_reduce", 2, "All-reduce of 25 MiB", "torch.distributed"),
     ("all_reduce", 0, "All-reduce of 4 bytes", "torch.distributed"),
     ("graph_expression", 1, "Nine ops on 8M floats, as a native graph", "PyTorch or jax.jit"),
@@ -19,6 +22,7 @@ HEADLINES = [
     ("sweep", 2, "13 everyday ops, 32x32", "PyTorch"),
     ("sweep", 4, "13 everyday ops, 128x128", "PyTorch"),
     ("sweep", 6, "13 everyday ops, 512x512", "PyTorch"),
+    ("conjugate_gradient", 0, "A small solver, op by op", "NumPy"),
     ("data_parallel", 0, "ResNet-50 on 2 ranks, batch 1", "torch DDP"),
     ("embedding", 0, "MiniLM text embeddings", "PyTorch"),
 ]
