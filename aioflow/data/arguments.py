@@ -39,15 +39,14 @@ def is_async(function: Any) -> bool:
     )
 
 
-def not_a_coroutine(owner: str, result: Any) -> Any:
-    """`result`, which a plain function returned."""
+def refuse_coroutine(owner: str, result: Any) -> None:
+    """For what a plain function returned."""
     if type(result) is CoroutineType:
         result.close()
         raise TypeError(
             f"{owner}: a plain function returned a coroutine; pass an `async def` function, or a "
             "functools.partial of one"
         )
-    return result
 
 
 def is_generator_function(value: Any) -> bool:

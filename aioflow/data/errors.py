@@ -31,12 +31,18 @@ def failed(error: BaseException) -> Failed:
     return Failed(error)
 
 
-def blame(error: BaseException, doing: str, **attributes: Any) -> BaseException:
-    """`error` with a note of what raised it, wrapped if it would end the user's loop silently."""
+def never_silent(error: BaseException, culprit: str) -> BaseException:
+    """`error`, wrapped if it would pass for the end of the user's loop or for its cancellation."""
     silent = isinstance(error, (StopIteration, StopAsyncIteration))
     if silent or not isinstance(error, (Exception, KeyboardInterrupt, SystemExit)):
-        cause, error = error, InstructionError(f"{doing} raised {error!r}")
+        cause, error = error, InstructionError(f"{culprit} raised {error!r}")
         error.__cause__ = cause
+    return error
+
+
+def blame(error: BaseException, doing: str, **attributes: Any) -> BaseException:
+    """`error` with a note of what raised it."""
+    error = never_silent(error, doing)
     add_note(error, f"Raised while {doing}.")
     vars(error).update(attributes)
     return error
@@ -60,4 +66,7 @@ def short_repr(item: Any) -> str:
     short = _ShortRepr()
     short.maxstring = short.maxother = _MOST_SHOWN
     short.maxlevel = 2
-    return short.repr(item)
+    try:
+        return short.repr(item)
+    except Exception:  # it must not hide the failure that it is to describe
+        return f"<{type_name(item)}>"

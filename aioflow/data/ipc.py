@@ -129,7 +129,10 @@ class ChildSide:
 
     def unpack(self, pickled: bytes | memoryview, buffers: Iterable[Any] = ()) -> Any:
         unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=buffers)
-        value = unpickler.load()
+        try:
+            value = unpickler.load()
+        finally:
+            _map_file.cache_clear()  # by the next message, a path may name another file
         self._numbers.update({kind: number for number, kind in unpickler.load().items()})
         return value
 

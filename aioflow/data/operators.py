@@ -105,24 +105,26 @@ def apply(
     pool = build.pool(concurrency)
     if processes:
         pool.use_processes("Pipeline", build.name, partial(_results, function, expands))
-    elsewhere = processes or stream is not None
+    kind = "processes" if processes else "threads" if stream is None else "stream"
+
+    def call_elsewhere(item: Any, worker: Worker) -> list[Any]:
+        if stream is not None:
+            return _on_stream(stream, build, partial(_results, function, expands, item))
+        return pool.process(worker.number, worker.stop).call(
+            (item,), worker.stop, lambda: f"while stage {build.name!r} worked on {short_repr(item)}"
+        )
 
     def work(item: Any, worker: Worker) -> Any:
-        if not elsewhere:
+        if kind == "threads":
             result = function(item)
         else:
-            if stream is not None:
-                results = _on_stream(stream, build, partial(_results, function, expands, item))
-            else:
-                doing = f"while stage {build.name!r} worked on {short_repr(item)}"
-                results = pool.process(worker.number, worker.stop).call((item,), worker.stop, doing)
+            results = call_elsewhere(item, worker)
             result = results if expands else results[0]
-        arguments.not_a_coroutine("Pipeline", result)
+        arguments.refuse_coroutine("Pipeline", result)
         if operator == "filter" and type(result) is not Failed:
             return item if result else NOTHING
         return result
 
-    kind = "processes" if processes else "stream" if elsewhere else "threads"
     return [ThreadStage(build.name, work, pool, build.limits, kind=kind, **options)]
 
 

@@ -207,6 +207,8 @@ class Pipeline:
             raise ValueError(f"{what}: an async function cannot run in processes or on a stream")
         if inspect.isasyncgenfunction(function) and operator != "flat_map":
             raise TypeError(f"{what}: an async generator function needs flat_map")
+        if inspect.isgeneratorfunction(function) and operator == "filter":
+            raise TypeError(f"{what}: a generator is always true; a predicate returns its answer")
         build = partial(
             operators.apply,
             operator=operator,

@@ -19,11 +19,10 @@ from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
+from aioflow.data.engine.worker import Stop
 from aioflow.data.errors import Failed, Interrupted, WorkerError
 from aioflow.data.ipc import Message, ParentSide, SharedFile, Span
 from aioflow.runtime import add_note
-
-Stop = Callable[[], bool]
 
 _POLL_PERIOD_MS = 50
 _GRACE = 0.25  # seconds between SIGTERM and SIGKILL
@@ -118,7 +117,7 @@ class WorkerProcess:
             self._spawn(function)
         finally:
             del function  # or a traceback would keep that memory
-        (reply,) = self._ask(setup, stop, "as it started")
+        (reply,) = self._ask(setup, stop, lambda: "as it started")
         if reply.traceback is not None:
             self.end()
             raise WorkerError(
@@ -127,8 +126,11 @@ class WorkerProcess:
             )
         self._listening = True
 
-    def call(self, arguments: tuple[Any, ...], stop: Stop, doing: str) -> list[Any]:
-        """All that the function yields. Arrays in a `Flat` are valid only until the next call."""
+    def call(self, arguments: tuple[Any, ...], stop: Stop, doing: Callable[[], str]) -> list[Any]:
+        """All that the function yields. Arrays in a `Flat` are valid only until the next call.
+
+        `doing` is called only if the process dies, since describing an item can be slow.
+        """
         try:
             request = self._factory.ipc.pack(arguments).pickled
         except Exception as error:
@@ -185,7 +187,7 @@ class WorkerProcess:
             message = f"{self._owner}: a worker process could not start: {error}"
             raise WorkerError(message) from error
 
-    def _ask(self, message: Setup | bytes, stop: Stop, doing: str) -> list[Reply]:
+    def _ask(self, message: Setup | bytes, stop: Stop, doing: Callable[[], str]) -> list[Reply]:
         assert self._process is not None
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
@@ -203,7 +205,8 @@ class WorkerProcess:
         self.end()
         if told_to:
             raise Interrupted
-        raise WorkerError(f"{self._owner}: worker process {self._process.pid} {self._fate(doing)}")
+        fate = self._fate(doing())
+        raise WorkerError(f"{self._owner}: worker process {self._process.pid} {fate}")
 
     def _fate(self, doing: str) -> str:
         assert self._process is not None

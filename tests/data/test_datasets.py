@@ -172,7 +172,7 @@ def test_skipping_covers_an_odd_shape_and_names_the_item_but_not_everything_in_s
     errors = {}
     loader = Loader(iter([[1], [2, 3], [4]]), 3, on_error=errors.__setitem__)
     assert lists(loader) == [[[1], [4]]] and errors[1].item == [2, 3]
-    with pytest.warns(RuntimeWarning, match="skipped all 3 .*AttributeError"):
+    with pytest.warns(RuntimeWarning, match="skipped 3 of its 3 .*AttributeError"):
         assert lists(Loader(range(3), transform=lambda x: x.typo, on_error="skip")) == []
 
 
@@ -185,3 +185,53 @@ def test_a_file_that_threads_share_is_a_warning(tmp_path):
         with pytest.warns(RuntimeWarning, match="pass concurrency=1") as caught:
             af.data.Pipeline([]).map(lambda name: archive.extractfile(name).read(), concurrency=2)
         assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("batches", [3, 50])
+def test_skipping_most_samples_warns_once_even_in_a_resumed_epoch(batches):
+    ragged = Mapped(8 * batches, np.zeros)
+    loader = Loader(ragged, 8, on_error="skip", workers=0)
+    loader.load_state_dict(loader.state_dict() | {"position": 8})
+    with pytest.warns(RuntimeWarning, match=r"skipped \d+ of its .*`collate`") as caught:
+        list(loader)
+    assert len(caught) == 1
+
+
+def test_only_what_a_batch_sampler_chose_stands_in_for_a_skipped_batch():
+    dataset = Mapped(10, lambda index: index // (index != 7))
+    options = {"on_error": "skip", "rank": 0, "world_size": 2}
+    assert lists(Loader(dataset, batch_sampler=[[7], [8], [9], [6]], **options)) == [[8], [9]]
+
+
+@pytest.mark.parametrize("batch", [3, [], [1, -1], [0.5]])
+def test_a_batch_that_is_not_a_list_of_indices_is_named(batch):
+    with pytest.raises((TypeError, ValueError), match="batch_sampler gives lists") as caught:
+        list(Loader(range(9), batch_sampler=[[0], batch]))
+    assert str(caught.value).endswith(f"not {batch}")
+
+
+async def test_a_dataset_cannot_end_or_cancel_the_loop_in_silence():
+    async def cancelled(_):
+        (future := asyncio.Future()).cancel()
+        await future
+
+    async def cancels():
+        yield await cancelled(0)
+
+    def stops():
+        yield 0
+        raise StopAsyncIteration
+
+    for loader, message in [
+        (Loader(range(2), transform=cancelled), "sample 0 of range raised CancelledError"),
+        (Loader(cancels), "'read cancels' raised CancelledError"),
+        (Loader(stops), "'read stops' raised StopAsyncIteration"),
+        (Loader([None], on_error=lambda *_: next(iter(()))), "on_error raised StopIteration"),
+    ]:
+        with pytest.raises(af.InstructionError, match=message):
+            [batch async for batch in loader]
+
+
+def test_an_async_dataset_inside_a_plain_one_is_refused():
+    with pytest.raises(TypeError, match="returned a coroutine"):
+        list(Loader(torch.utils.data.Subset(Remote(2), [1])))

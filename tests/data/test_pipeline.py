@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import dataclasses
 import io
 import itertools
 import json
@@ -120,6 +121,22 @@ def test_other_holders_of_bytes_are_measured(item):
     assert size_of(item, []) == 800
 
 
+def test_an_item_that_resists_being_measured_or_shown_is_like_any_other():
+    class Record(dict):
+        __getattr__ = dict.__getitem__
+
+    class Sparse:
+        @property
+        def nbytes(self):
+            raise RuntimeError("not defined")
+
+    items = [Record(), Sparse(), 10**5000]
+    for source in items, iter(items):
+        assert list(Pipeline(source).map(lambda x: x)) == items
+    with pytest.raises(ZeroDivisionError, match="worked on <int>"):
+        list(Pipeline(items[2:]).map(lambda x: x // 0))
+
+
 async def test_endless_generators_are_read_on_demand_and_closed_when_the_loop_is_left():
     closed = []
 
@@ -222,6 +239,27 @@ def test_processes():
     with pytest.raises(WorkerError, match="status 3 while stage 'spread' worked on 3"):
         next(results)
     assert not leftovers()
+
+
+def test_a_process_maps_the_file_that_a_path_names_now_and_no_item_is_printed(tmp_path):
+    @dataclasses.dataclass
+    class Shard:
+        rows: np.ndarray
+
+        def __repr__(self):
+            pytest.fail("this can take longer than the work")
+
+    def shards():
+        for number in range(2):
+            assert turn.acquire(timeout=LIMIT)
+            np.save(tmp_path / "new.npy", np.full(1000, number))
+            yield Shard(np.load((tmp_path / "new.npy").replace(tmp_path / "a.npy"), mmap_mode="r"))
+
+    turn, seen = threading.Semaphore(1), []
+    for first in Pipeline(shards).map(lambda shard: int(shard.rows[0]), processes=True):
+        seen.append(first)
+        turn.release()
+    assert seen == [0, 1]
 
 
 def test_tensor_work_on_a_stream_whose_late_failure_belongs_to_its_stage():
@@ -375,6 +413,7 @@ def test_exit_in_the_middle_is_quiet():
         (lambda: Pipeline([]).map(3), "expected a function"),
         (lambda: Pipeline([]).map(int, concurrency=0), "concurrency must be at least 1"),
         (lambda: Pipeline([]).map(asyncio.sleep, processes=True), "async function cannot"),
+        (lambda: Pipeline([]).filter(Counting.__iter__), "a generator is always true"),
         (lambda: Pipeline([]).batch(2, output="jax"), "output is"),
         (lambda: [[*each, *each] for each in [Pipeline(iter([1]))]], "only once"),
     ],

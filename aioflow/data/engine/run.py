@@ -15,6 +15,7 @@ from aioflow.data.engine.stats import CONSUMER, Meter
 from aioflow.data.engine.tasks import TaskLoop, TaskStage
 from aioflow.data.engine.worker import Joinable, WorkerThread
 from aioflow.data.engine.worker_pool import open_pools
+from aioflow.data.errors import never_silent
 from aioflow.runtime import (
     AioflowError,
     Callsite,
@@ -104,6 +105,9 @@ class Run:
             try:
                 while (value := self._take()) is NOTHING:
                     pass
+            except (StopIteration, StopAsyncIteration) as error:
+                self.close()
+                raise never_silent(error, "on_error") from error
             except (Exception, SystemExit):
                 self.close()
                 raise

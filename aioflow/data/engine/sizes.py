@@ -25,6 +25,14 @@ def size_of(value: Any, tensors: list[Tensor], depth: int = _DEPTH) -> int:
     if kind is Tensor:
         tensors.append(value)
         return 0
+    try:
+        return _size_of_object(value, tensors, depth)
+    except Exception:  # a sparse tensor's `nbytes` raises, and so may any `__getattr__`
+        return 0
+
+
+def _size_of_object(value: Any, tensors: list[Tensor], depth: int) -> int:
+    kind = type(value)
     if hasattr(kind, "nbytes") and isinstance(nbytes := getattr(value, "nbytes", None), int):
         return nbytes
     if kind is io.BytesIO:

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import heapq
 import math
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aioflow.data.engine.stats import Meter
-from aioflow.data.errors import Failed, blame, short_repr
+from aioflow.data.errors import Failed, blame, never_silent, short_repr
 from aioflow.runtime import Node
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ UNLIMITED = Limits()
 
 def origin_of(number: int, item: Any) -> Origin:
     """Keeps the item only if it is a short name, since it stays until the last stage."""
-    is_name = hasattr(item, "__fspath__") or (type(item) is str and len(item) < 1024)
+    is_name = isinstance(item, os.PathLike) or (type(item) is str and len(item) < 1024)
     return number, item if is_name else None
 
 
@@ -285,6 +286,8 @@ class WorkerStage(Stage):
                 origin += f", {short_repr(name)}"
             doing = f"stage {self.meter.name!r} worked on {short_repr(item)} ({origin})"
             error = blame(error, doing, stage=self.meter.name, index=index, item=item)
+        else:
+            error = never_silent(error, f"stage {self.meter.name!r}")
         fatal = fatal or self.upstream is None or not isinstance(error, Exception)
         return Fatal(error) if fatal else Failed(error)
 

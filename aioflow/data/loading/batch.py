@@ -44,9 +44,10 @@ class Batch:
         positions: range,
         items: Sequence[Any] | None = None,
         indices: Sequence[int] | None = None,
+        spares: Sequence[int] | None = None,
     ) -> None:
-        """`positions` are those of the round, `items` what an iterable gave there, and `indices`
-        this rank's samples if a batch sampler chose them."""
+        """`positions` are those of the round, and `items` what an iterable gave there. A batch
+        sampler chose `indices` for this rank, and `spares` for all: no others may stand in."""
         self.end = positions.stop
         self.source_state: dict[str, Any] | None = None
         self.value: Any = NOTHING  # it stays so if all samples are skipped
@@ -58,6 +59,7 @@ class Batch:
         self._own = plan.split.share(positions) if indices is None else indices
         self.size = len(self._own)
         self._items = items
+        self._spares = spares if items is None else positions
         self._countdown = deque(range(self.size))
         self._failures: dict[int, BaseException] = {}
         device = plan.output.device
@@ -112,7 +114,7 @@ class Batch:
             indices = ", ".join(str(index) for index, _ in tasks)
             doing = f"while loading sample{'s' * (len(tasks) > 1)} {indices} of {plan.name}"
             process = worker.pool.process(worker.number, worker.stop)
-            return process.call((plan.key, tasks, True), worker.stop, doing)
+            return process.call((plan.key, tasks, True), worker.stop, lambda: doing)
         if plan.fetcher.in_bulk:
             return plan.fetcher.load_each(plan.key, tasks, False)
         return [plan.fetcher.load(plan.key, *tasks[0])]
@@ -180,8 +182,10 @@ class Batch:
         return {}
 
     def _spare_positions(self) -> Iterator[int]:
-        length, start = self._plan.length, self._round.start
-        spares = self._round if length is None else ((start + n) % length for n in range(length))
+        spares: Iterable[int] | None = self._spares
+        if spares is None:  # any sample will do
+            length, start = self._plan.length or 0, self._round.start
+            spares = ((start + n) % length for n in range(length))
         return (position for position in spares if position not in self._own)
 
     def _collate(self, indices: dict[int, int], stop: Stop) -> None:

@@ -21,7 +21,9 @@ from aioflow.data.loading.readers import IterableReader, batches_of_indices
 from aioflow.data.loading.sampler import Cursor
 from aioflow.runtime import InstructionCancelled, get_options, hooks, locate, type_name
 
-_SUSPICIOUS_SKIPS = 100  # with no good sample before them; an iterable's epoch may never end
+# Skipping most samples gets a warning, once they are this many. An epoch may never end.
+_SKIPS_SO_FAR = 100
+_SKIPS_AT_THE_END = 10  # or all of a shorter epoch
 
 
 class Settings(NamedTuple):
@@ -50,7 +52,8 @@ class Epoch(Run):
         if settings.async_fetcher is not None:
             plan = plan._replace(prepare=self._prepare)
         self._plan, self._settings, self._cursor = plan, settings, cursor
-        self._only_failures = cursor.position == 0 and settings.on_error is None
+        self._samples = self._skips = 0  # in this loop, whereas the cursor may be a resumed one
+        self._warned = False
         self._first_failure = ""
         size = len(pool.threads)
         scaler = None if pool.has_processes else Autoscaler(get_options().cores)
@@ -144,6 +147,8 @@ class Epoch(Run):
                 raise batch.error
             finally:
                 batch.error = None  # its traceback leads back here
+        self._samples += batch.size
+        self._skips += len(batch.skipped)
         while batch.skipped:
             index, error = batch.skipped.pop(0)
             cursor.skipped += 1
@@ -151,9 +156,8 @@ class Epoch(Run):
                 on_error(index, error)
             elif not self._first_failure:
                 self._first_failure = f"sample {index} raised {type_name(error)}: {error}"
-        self._only_failures &= batch.value is NOTHING
-        if cursor.skipped >= _SUSPICIOUS_SKIPS:
-            self._warn_if_only_failures()
+        if self._skips >= _SKIPS_SO_FAR:
+            self._warn_if_most_fail()
         # No call from here on, so Ctrl-C cannot count a batch that it keeps from the caller.
         value, batch.value = batch.value, NOTHING
         cursor.position, cursor.source_state = batch.end, batch.source_state
@@ -161,17 +165,19 @@ class Epoch(Run):
 
     def _finish(self) -> None:
         self._cursor.finished = True
-        self._warn_if_only_failures()
+        if self._skips >= min(self._samples, _SKIPS_AT_THE_END):
+            self._warn_if_most_fail()
         if self._settings.keep_pool is not None:
             self._load.keeps_pool = True
             self._settings.keep_pool(self._load.pool)
 
-    def _warn_if_only_failures(self) -> None:
-        if self._only_failures and self._first_failure:
-            self._only_failures = False
+    def _warn_if_most_fail(self) -> None:
+        """Unless a function has been told of each."""
+        if self._first_failure and 2 * self._skips > self._samples and not self._warned:
+            self._warned = True
             warnings.warn(
-                f"the Loader of {self.name} made at {locate(self.callsite)} has skipped all "
-                f"{self._cursor.skipped} of its samples so far; {self._first_failure}",
+                f"the Loader of {self.name} made at {locate(self.callsite)} has skipped "
+                f"{self._skips} of its {self._samples} samples so far; {self._first_failure}",
                 RuntimeWarning,
                 stacklevel=1,
             )

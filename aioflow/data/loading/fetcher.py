@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from aioflow.data import randomness, samples
-from aioflow.data.arguments import not_a_coroutine
+from aioflow.data.arguments import refuse_coroutine
 from aioflow.data.errors import Failed, failed
 from aioflow.data.randomness import READ, SAMPLE, EpochKey
 
@@ -28,7 +29,8 @@ class Fetcher(NamedTuple):
             if self.indexable is not None and not given:
                 item = self.indexable[index]
             if self.transform is not None:
-                item = not_a_coroutine("Loader", self.transform(item))
+                item = self.transform(item)
+            refuse_coroutine("Loader", item)
             return samples.flatten(item, self.keep_bfloat16) if self.flatten else item
         except BaseException as error:
             return failed(error)
@@ -86,6 +88,9 @@ class AsyncFetcher(NamedTuple):
             if self.transform is not None and type(item) is not Failed:
                 randomness.current.set((key, SAMPLE, index))
                 item = await self.transform(item)
-        except Exception as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            task = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                raise  # otherwise only something that the sample awaited was cancelled
             return failed(error)
         return item

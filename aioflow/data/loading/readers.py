@@ -12,7 +12,7 @@ from typing import Any
 
 from aioflow.data import randomness
 from aioflow.data.engine.stage import NOTHING
-from aioflow.data.errors import blame, failed
+from aioflow.data.errors import blame, failed, short_repr
 from aioflow.data.loading.batch import Batch, Plan
 from aioflow.data.loading.sampler import Cursor
 from aioflow.data.randomness import ORDER, READ, ShuffleBuffer
@@ -106,7 +106,7 @@ class IterableReader:
     def _next(self, item: Any) -> Any:
         """The batch that `item` completes; else `NOTHING` if the worker is due a turn, or None."""
         if self._gives_indices:
-            item = [*map(operator.index, item)]
+            item = _checked_indices(item)
         self._read += 1
         self._seed_next_item()
         batch = None
@@ -136,7 +136,9 @@ class IterableReader:
         if not self._gives_indices:
             return Batch(self._plan, positions, items)
         own = self._plan.split.share(positions)
-        return Batch(self._plan, positions, None, items[own[0] - positions.start] if own else [])
+        indices = items[own[0] - positions.start] if own else []
+        spares = [index for each in items if each for index in each]
+        return Batch(self._plan, positions, indices=indices, spares=spares)
 
     def _rest(self) -> Iterator[Batch]:
         if self._buffer is not None:
@@ -150,3 +152,15 @@ class IterableReader:
             batch = self._end_round()
             batch.source_state = self._state  # an iterable that has ended may have rewound its own
             yield batch
+
+
+def _checked_indices(batch: Any) -> list[int]:
+    """An empty batch would leave its rank a batch short."""
+    wanted = "Loader: a batch_sampler gives lists of one or more indices from 0 up"
+    try:
+        indices = [*map(operator.index, batch)]
+    except TypeError as error:
+        raise TypeError(f"{wanted}, not {short_repr(batch)}") from error
+    if not indices or min(indices) < 0:
+        raise ValueError(f"{wanted}, not {short_repr(indices)}")
+    return indices
