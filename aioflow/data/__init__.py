@@ -1,8 +1,8 @@
 """Pipelines of stages, and the loader, which is one such pipeline with epochs, ranks and a state.
 
-Both describe their stages and hand them to the `engine`. `loading` has the loader's own parts.
-`samples` and `collation` make batches; `processes`, `child` and `ipc` are worker processes.
-`reports` has what the monitor shows of pipelines.
+Both read one of the `sources`, describe their stages and hand them to the `engine`. A pipeline's
+stages are in `operators`, and the loader's in `loading`. `samples` and `collation` make batches;
+`processes`, `child` and `ipc` are worker processes. `reports` has what the monitor shows.
 """
 
 from aioflow.data.engine.stats import StageStats, Stats

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import copy
 import secrets
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
 from aioflow import devices
-from aioflow.data import arguments
+from aioflow.data import arguments, diagnostics
 from aioflow.data.collation import Output
 from aioflow.data.engine.iterators import AsyncResults, Results, join_if_harmless
 from aioflow.data.engine.worker_pool import WorkerPool
-from aioflow.data.loading import diagnostics
 from aioflow.data.loading.batch import Plan
 from aioflow.data.loading.datasets import Dataset, has_getitems
 from aioflow.data.loading.epoch import Epoch, Settings
@@ -22,6 +20,7 @@ from aioflow.data.loading.fetcher import AsyncFetcher, Fetcher
 from aioflow.data.loading.readers import IterableReader
 from aioflow.data.loading.sampler import Cursor, Shuffled, Split
 from aioflow.data.randomness import EpochKey
+from aioflow.data.sources import Source
 from aioflow.runtime import capture_callsite, find_placement, get_options, is_closed, type_name
 
 _DEFAULT_TASKS = 32
@@ -67,7 +66,8 @@ class Loader:
         shuffle_buffer: int | None = None,
     ) -> None:
         self._kept: list[WorkerPool] = []
-        self._dataset = self._source = Dataset(dataset)  # the source says what is in each batch
+        self._dataset = Dataset(dataset)
+        self._source = self._dataset  # or the batch sampler: whichever an epoch goes through
         self._output = Output.checked("Loader", output, device, capture_callsite())
         self._shuffle = _flag("shuffle", shuffle)
         self._shuffle_buffer = _integer("shuffle_buffer", shuffle_buffer or 0, 0)
@@ -84,10 +84,7 @@ class Loader:
                     "Loader: a batch_sampler needs a dataset with indices, and takes the place of "
                     "batch_size, shuffle and drop_last"
                 )
-            if not (
-                isinstance(batch_sampler, Iterable)
-                or arguments.is_generator_function(batch_sampler)
-            ):
+            if not Source(batch_sampler).is_iterable:
                 raise TypeError("Loader: batch_sampler must be an iterable of lists of indices")
             self._source = Dataset(batch_sampler, as_iterable=True)
         self._has_batch_size = batch_size is not None and batch_sampler is None
@@ -95,10 +92,15 @@ class Loader:
         if seed is None:  # ranks must agree on the order, and cannot be asked here
             seed = secrets.randbits(_SEED_BITS) if place[1] == 1 else 0
         self._seed = _integer("seed", seed, 0)
+        if place[1] > 1 and not self._source.indexable:
+            if diagnostics.is_split_by_rank(self._source.given):
+                place = 0, 1
+            else:
+                diagnostics.warn_if_ranks_differ(self._source.given, stacklevel=3)
         self._split = Split(
             1 if batch_size is None else _integer("batch_size", batch_size, 1),
             _flag("drop_last", drop_last),
-            *((0, 1) if place[1] > 1 and self._is_split_already() else place),
+            *place,
             _flag("even", even),
         )
         self._collate = arguments.plain_function("Loader: collate", collate)
@@ -232,19 +234,6 @@ class Loader:
         }
         return {"length": length, "shuffle": self._shuffle} | {k: v for k, v in newer.items() if v}
 
-    def _is_split_already(self) -> bool:
-        source = self._source
-        if not source.indexable and diagnostics.is_split_by_rank(source.given):
-            return True
-        if not source.indexable and diagnostics.may_be_split_by_rank(source.given):
-            warnings.warn(
-                f"Loader: {source.name} seems to know the number of ranks. If it gives each its "
-                "own items, pass world_size=1, or the loader splits them again and most are lost",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-        return False
-
     def _fetchers(self, transform: Any) -> tuple[AsyncFetcher | None, Fetcher]:
         """The steps that need an event loop, if any do, and those that follow on threads."""
         if transform is not None and not callable(transform):
@@ -265,7 +254,8 @@ class Loader:
     def _new_epoch(self, *, in_async_for: bool) -> Epoch:
         dataset, source = self._dataset, self._source
         length = dataset.length() if dataset.indexable else None
-        source.claim()
+        if not source.indexable:
+            source.claim("Loader")
         if self._cursor.begun:
             self._cursor = Cursor(self._cursor.epoch + 1)
         self._cursor.begun = True
@@ -281,21 +271,21 @@ class Loader:
             output=self._output,
             skips=self._skips,
         )
-        new_reader = partial(
-            IterableReader,
-            name=source.name,
-            begin=source.iterable,
-            stateful=source.given if source.has_state else None,
-            shuffle_buffer=self._shuffle_buffer,
-            gives_indices=source is not dataset,
-        )
+        reader = None
+        if not source.indexable:
+            reader = partial(
+                IterableReader,
+                source=source,
+                shuffle_buffer=self._shuffle_buffer,
+                gives_indices=source is not dataset,
+            )
         return Epoch(
             plan,
             self._settings,
             self._cursor,
             self._pool(),
-            None if source.indexable else new_reader,
-            reads_async=source.reads_async(in_async_for=in_async_for),
+            reader,
+            reads_async=not source.indexable and source.reads_async(in_async_for=in_async_for),
             in_async_for=in_async_for,
         )
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextvars import copy_context
 from functools import partial
-from inspect import isasyncgenfunction, isgeneratorfunction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ from aioflow.data.engine.threads import ThreadStage, Worker
 from aioflow.data.engine.worker_pool import WorkerPool
 from aioflow.data.errors import Failed, failed, short_repr
 from aioflow.data.randomness import ShuffleBuffer
+from aioflow.data.sources import Source
 from aioflow.runtime import (
     Callsite,
     Stream,
@@ -46,35 +46,15 @@ class Build(NamedTuple):
         )
 
 
-class Source:
-    """Shared by the pipelines that are made from one another."""
-
-    def __init__(self, given: Any) -> None:
-        self._given = given
-        self._used = False
-
-    def stage(self, build: Build, *, in_async_for: bool) -> Stage:
-        given = self._given
-        if self._used and isinstance(given, (Iterator, AsyncIterator)):
-            raise RuntimeError(
-                f"Pipeline: {arguments.name_of(given)} is an iterator, which can be read only "
-                "once; pass the generator function itself, or a list"
-            )
-        self._used = True
-        if type(given) in (list, tuple, range):  # reading these needs no thread
-            entries = ((item, 0, origin_of(at, item)) for at, item in enumerate(given))
-            return InlineStage(Meter(build.name, "inline", 1), build.limits, lambda _: entries)
-
-        def begin(*_: object) -> Any:
-            return given() if arguments.is_generator_function(given) else given
-
-        options: dict[str, Any] = {"expands": True, "names_failures": True}
-        is_sync = isinstance(given, Iterable) or isgeneratorfunction(given)
-        is_async = isinstance(given, AsyncIterable) or isasyncgenfunction(given)
-        if is_async and (in_async_for or not is_sync):
-            return TaskStage(build.name, begin, 1, build.limits, **options)
-        pool = build.pool(1, may_block=True)
-        return ThreadStage(build.name, begin, pool, build.limits, **options)
+def read(build: Build, source: Source, *, in_async_for: bool) -> Stage:
+    if type(source.given) in (list, tuple, range):  # reading these needs no thread
+        entries = ((item, 0, origin_of(at, item)) for at, item in enumerate(source.given))
+        return InlineStage(Meter(build.name, "inline", 1), build.limits, lambda _: entries)
+    options: dict[str, Any] = {"expands": True, "names_failures": True}
+    if source.reads_async(in_async_for=in_async_for):
+        return TaskStage(build.name, lambda _: source.begin(), 1, build.limits, **options)
+    pool = build.pool(1, may_block=True)
+    return ThreadStage(build.name, lambda *_: source.begin(), pool, build.limits, **options)
 
 
 def apply(

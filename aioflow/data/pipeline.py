@@ -9,7 +9,7 @@ import logging
 import os
 import secrets
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -17,13 +17,14 @@ from aioflow import devices
 from aioflow.data import arguments, operators
 from aioflow.data.arguments import flag, integer
 from aioflow.data.collation import Output
+from aioflow.data.diagnostics import warn_of_shared_file
 from aioflow.data.engine.iterators import AsyncResults, Results
 from aioflow.data.engine.run import Run
 from aioflow.data.engine.stage import Limits, Stage
 from aioflow.data.engine.stats import CONSUMER, Meter, Stats
-from aioflow.data.loading.diagnostics import warn_of_shared_file
 from aioflow.data.operators import Build
 from aioflow.data.reports import Report
+from aioflow.data.sources import Source
 from aioflow.runtime import Stream, add_note, capture_callsite, type_name
 
 _SEED_BITS = 64
@@ -56,9 +57,8 @@ class Pipeline:
     ) -> None:
         if isinstance(source, (str, bytes, os.PathLike)):
             raise TypeError("Pipeline: the source is a path or text; pass a list of items")
-        if not (
-            isinstance(source, (Iterable, AsyncIterable)) or arguments.is_generator_function(source)
-        ):
+        self._source = Source(source)  # shared by the pipelines that are made from this one
+        if not self._source.is_iterable:
             indexed = hasattr(type(source), "__getitem__")
             hint = ". Try Pipeline(range(len(dataset))).map(dataset.__getitem__)" * indexed
             raise TypeError(
@@ -67,14 +67,13 @@ class Pipeline:
             )
         if max_failures is not None:
             max_failures = integer("Pipeline: max_failures", max_failures, 0)
-        self._source = operators.Source(source)
         self._max_failures = max_failures
         self._on_error = arguments.plain_function("Pipeline: on_error", on_error)
         self._limits = Limits(
             integer("Pipeline: buffer", buffer, 1),
             integer("Pipeline: buffer_bytes", buffer_bytes, 1),
         )
-        self._name = _checked_name("Pipeline", name) or arguments.name_of(source)
+        self._name = _checked_name("Pipeline", name) or self._source.name
         self._callsite = capture_callsite()
         self._steps: tuple[tuple[str, Callable[[Build], list[Stage]]], ...] = ()
         self._latest: Report | None = None
@@ -232,8 +231,9 @@ class Pipeline:
         return longer
 
     def _new_run(self, *, in_async_for: bool) -> Run:
+        self._source.claim("Pipeline")
         first = Build("source", self._limits, self._callsite, self._loops)
-        groups = [[self._source.stage(first, in_async_for=in_async_for)]]
+        groups = [[operators.read(first, self._source, in_async_for=in_async_for)]]
         groups += [build(first._replace(name=name)) for name, build in self._steps]
         stages = [stage for group in groups for stage in group]
         run = _PipelineRun(

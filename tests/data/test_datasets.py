@@ -140,10 +140,13 @@ def test_a_source_that_is_split_by_rank_is_not_split_again():
     theirs = torch.utils.data.DataLoader(range(4), sampler=sampler)
     assert lists(Loader(theirs, None, transform=np.asarray, rank=1, world_size=2)) == [[1], [3]]
 
+    for ours in af.data.Pipeline(sampler), Loader(range(4), None, rank=1, world_size=2):
+        assert lists(Loader(ours, 2, rank=1, world_size=2)) == [[1, 3]]
+
     def wrapped():
         yield from sampler
 
-    for source in own_share, wrapped, wrapped():
+    for source in own_share, wrapped, wrapped(), af.data.Pipeline(own_share):
         with pytest.warns(RuntimeWarning, match="pass world_size=1"):
             Loader(source, rank=0, world_size=2)
 
@@ -235,3 +238,19 @@ async def test_a_dataset_cannot_end_or_cancel_the_loop_in_silence():
 def test_an_async_dataset_inside_a_plain_one_is_refused():
     with pytest.raises(TypeError, match="returned a coroutine"):
         list(Loader(torch.utils.data.Subset(Remote(2), [1])))
+
+
+def test_an_order_that_ranks_may_not_agree_on_is_a_warning():
+    data, ranks = torch.utils.data, {"rank": 0, "world_size": 2}
+    Loader(data.RandomSampler(range(4), generator=torch.Generator().manual_seed(0)), **ranks)
+    Loader({1, 2}, **ranks)
+    unseeded = data.RandomSampler(range(4))
+    for options in [
+        {"dataset": {"a.jpg", "b.jpg"}},
+        {"dataset": unseeded},
+        {"dataset": range(4), "batch_sampler": data.BatchSampler(unseeded, 2, False)},
+    ]:
+        Loader(**options)
+        with pytest.warns(RuntimeWarning, match="another order on each rank") as caught:
+            Loader(**options, **ranks)
+        assert caught[0].filename == __file__

@@ -5,29 +5,23 @@ from __future__ import annotations
 import inspect
 import os
 import sys
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sized
-from functools import partial
+from collections.abc import Mapping, Sized
 from typing import Any
 
-from aioflow.data.arguments import is_generator_function
+from aioflow.data.sources import Source
 from aioflow.runtime import type_name
 
 
-class Dataset:
+class Dataset(Source):
+    """A source that may have indices instead, or a state of its own."""
+
     def __init__(self, given: Any, *, as_iterable: bool = False) -> None:
         _refuse_mistakes(given)
-        self.given = given
-        function = given.func if isinstance(given, partial) else given
-        self._is_function = is_generator_function(given)
-        has_name = self._is_function or inspect.isgenerator(given) or inspect.isasyncgen(given)
-        self.name: str = (function if has_name else type(given)).__name__
+        super().__init__(given)
         self.indexable = _is_indexable(given) and not as_iterable
         self.has_async_getitem = self.indexable and inspect.iscoroutinefunction(given.__getitem__)
         self.has_state = hasattr(given, "state_dict") and hasattr(given, "load_state_dict")
-        self._sync = isinstance(given, Iterable) or inspect.isgeneratorfunction(given)
-        self._async = isinstance(given, AsyncIterable) or inspect.isasyncgenfunction(given)
-        self._used = False
-        if not (self.indexable or self._sync or self._async):
+        if not (self.indexable or self.is_iterable):
             raise TypeError(
                 "Loader: a dataset has __len__ and __getitem__, is an iterable or an async "
                 f"iterable, or is a generator function; got {type_name(given)}"
@@ -37,21 +31,6 @@ class Dataset:
         if not isinstance(self.given, Sized):
             raise TypeError(f"Loader: {self.name} has no length, so its loader has none")
         return len(self.given)
-
-    def reads_async(self, *, in_async_for: bool) -> bool:
-        return not self.indexable and self._async and (in_async_for or not self._sync)
-
-    def claim(self) -> None:
-        """A second pass over an iterator would lack what the first read ahead, or be empty."""
-        if self._used and not self.indexable and isinstance(self.given, (Iterator, AsyncIterator)):
-            raise RuntimeError(
-                f"Loader: {self.name} is an iterator, which can be read only once; pass the "
-                "generator function itself, or an object whose __iter__ starts again"
-            )
-        self._used = True
-
-    def iterable(self) -> Any:
-        return self.given() if self._is_function else self.given
 
 
 def has_getitems(dataset: Any) -> bool:

@@ -7,13 +7,14 @@ import copy
 import inspect
 import operator
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from aioflow.data import randomness
 from aioflow.data.engine.stage import NOTHING
 from aioflow.data.errors import blame, failed, short_repr
 from aioflow.data.loading.batch import Batch, Plan
+from aioflow.data.loading.datasets import Dataset
 from aioflow.data.loading.sampler import Cursor
 from aioflow.data.randomness import ORDER, READ, ShuffleBuffer
 
@@ -33,24 +34,16 @@ class IterableReader:
     the iterable can be given its own state. Used by one worker."""
 
     def __init__(
-        self,
-        plan: Plan,
-        cursor: Cursor,
-        name: str,
-        begin: Callable[[], Any],
-        *,
-        stateful: Any,
-        shuffle_buffer: int,
-        gives_indices: bool,
+        self, plan: Plan, cursor: Cursor, source: Dataset, shuffle_buffer: int, gives_indices: bool
     ) -> None:
-        """`stateful` is the iterable if it has a `state_dict`. A batch sampler `gives_indices`."""
-        self._plan, self._name, self._begin = plan, name, begin
+        """If it `gives_indices`, the source is a batch sampler."""
+        self._plan, self._source = plan, source
         self._gives_indices = gives_indices
         self._buffer: ShuffleBuffer[Any] | None = None
         if shuffle_buffer:
             self._buffer = ShuffleBuffer(shuffle_buffer, plan.key.sequence(ORDER))
-        self._stateful: Any = None if shuffle_buffer else stateful  # its state omits the buffer
-        self._state = None if self._stateful is None else cursor.source_state
+        self._stateful = source.has_state and not shuffle_buffer  # its state omits the buffer
+        self._state = cursor.source_state if self._stateful else None
         self._start = cursor.position  # of the round that is being read
         self._read = self._position = self._state["position"] if self._state else 0
         self._items: list[Any] = []
@@ -91,15 +84,15 @@ class IterableReader:
     def _open(self) -> Any:
         self._seed_next_item()
         if self._state is not None:
-            self._stateful.load_state_dict(copy.deepcopy(self._state["state"]))
-        return self._begin()
+            self._source.given.load_state_dict(copy.deepcopy(self._state["state"]))
+        return self._source.begin()
 
     @contextlib.contextmanager
     def _naming_failures(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            doing = f"reading item {self._read} of {self._name}"
+            doing = f"reading item {self._read} of {self._source.name}"
             blame(failed(error).error, doing, sample_index=self._read)
             raise
 
@@ -112,8 +105,8 @@ class IterableReader:
         batch = None
         for each in (item,) if self._buffer is None else self._buffer.push(item):
             batch = self._add(each)
-        if batch is not None and self._stateful is not None:
-            state = copy.deepcopy(self._stateful.state_dict())
+        if batch is not None and self._stateful:
+            state = copy.deepcopy(self._source.given.state_dict())
             batch.source_state = self._state = {"position": self._position, "state": state}
         if batch is None and (now := time.monotonic()) > self._slice_end:
             batch, self._slice_end = NOTHING, now + _TIME_SLICE
@@ -145,7 +138,7 @@ class IterableReader:
             yield from filter(None, map(self._add, self._buffer.flush()))
         if self._position < self._start:
             raise ValueError(
-                f"Loader: the state resumes at item {self._start}, but {self._name} "
+                f"Loader: the state resumes at item {self._start}, but {self._source.name} "
                 f"ended after {self._position}"
             )
         if self._items and not self._plan.split.drop_last:

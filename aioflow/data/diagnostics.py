@@ -13,6 +13,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from aioflow.data.arguments import name_of
+from aioflow.data.sources import Source
 from aioflow.runtime import PLAIN
 
 _DEPTH = 4
@@ -25,6 +27,9 @@ _RANK_NAMES |= {"get_rank", "global_rank", "RANK"}
 
 def is_split_by_rank(source: Any) -> bool:
     """Whether it is of a kind that is known to give each rank its own items."""
+    if (inner := _read_by(source)) is not None:
+        split = getattr(source, "_split", None)  # a loader's
+        return (split is not None and split.world_size > 1) or is_split_by_rank(inner)
     packages = {str(kind.__module__).partition(".")[0] for kind in type(source).__mro__}
     if "torch" in packages and (torch_data := sys.modules.get("torch.utils.data")):
         if isinstance(source, torch_data.DistributedSampler):
@@ -40,7 +45,42 @@ def is_split_by_rank(source: Any) -> bool:
     return "datasets" in packages and bool(getattr(source, "_distributed", None))
 
 
-def may_be_split_by_rank(source: Any) -> bool:
+def warn_if_ranks_differ(source: Any, *, stacklevel: int) -> None:
+    """Ranks take turns at an iterable's items, so all must see the same ones in the same order."""
+    while (inner := _read_by(source)) is not None:
+        source = inner
+    if _may_be_split_by_rank(source):
+        problem = (
+            "seems to know the number of ranks. If it gives each its own items, pass world_size=1, "
+            "or the loader splits them again and most are lost"
+        )
+    elif _has_no_fixed_order(source):
+        problem = (
+            "may come in another order on each rank, so that some items are lost and others "
+            "repeated. Give a sampler a `generator` with the same seed on all ranks, or sort a set"
+        )
+    else:
+        return
+    warnings.warn(f"Loader: {name_of(source)} {problem}", RuntimeWarning, stacklevel=stacklevel)
+
+
+def _read_by(value: Any) -> Any:
+    """What a pipeline or a loader reads; None for anything else."""
+    source = inspect.getattr_static(value, "_source", None)
+    return source.given if isinstance(source, Source) else None
+
+
+def _has_no_fixed_order(source: Any) -> bool:
+    """Whether it depends on the process's hashes of strings, or on torch's global generator."""
+    if isinstance(source, (set, frozenset)):
+        return any(type(each) is not int for each in islice(source, _FIRST_FEW))
+    torch_data = sys.modules.get("torch.utils.data")
+    shufflers = (torch_data.RandomSampler, torch_data.SubsetRandomSampler) if torch_data else ()
+    reached = _reach(source, _DEPTH, set())
+    return any(type(each) in shufflers and each.generator is None for each in reached)
+
+
+def _may_be_split_by_rank(source: Any) -> bool:
     """Whether an iterable's attributes or code show that it knows of ranks, or draws on one that
     is split."""
     if any(map(is_split_by_rank, _reach(source, _DEPTH, set()))):

@@ -1,0 +1,36 @@
+"""What a pipeline or a loader reads: an iterable or a generator function, async or not."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from typing import Any
+
+from aioflow.data.arguments import is_generator_function, name_of
+
+
+class Source:
+    def __init__(self, given: Any) -> None:
+        self.given = given
+        self.name = name_of(given)
+        self._sync = isinstance(given, Iterable) or inspect.isgeneratorfunction(given)
+        self._async = isinstance(given, AsyncIterable) or inspect.isasyncgenfunction(given)
+        self.is_iterable = self._sync or self._async
+        self._used = False
+
+    def reads_async(self, *, in_async_for: bool) -> bool:
+        """One that can be read either way is read as its loop is."""
+        return self._async and (in_async_for or not self._sync)
+
+    def claim(self, owner: str) -> None:
+        """A second pass over an iterator would lack what the first read ahead, or be empty."""
+        if self._used and isinstance(self.given, (Iterator, AsyncIterator)):
+            raise RuntimeError(
+                f"{owner}: {self.name} is an iterator, which can be read only once; pass the "
+                "generator function itself, a list, or an object whose __iter__ starts again"
+            )
+        self._used = True
+
+    def begin(self) -> Any:
+        """The iterable for one pass."""
+        return self.given() if is_generator_function(self.given) else self.given
