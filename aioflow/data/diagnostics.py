@@ -8,6 +8,7 @@ import io
 import sys
 import threading
 import warnings
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -18,6 +19,7 @@ from aioflow.data.sources import Source
 from aioflow.runtime import PLAIN
 
 _DEPTH = 4
+_MOST_UNWRAPPED = 200  # objects; `a + b + ...` nests datasets without limit
 _READING_METHODS = "__getitem__", "__call__", "__iter__"
 _FIRST_FEW = 8  # of a list or a dict
 _LOCKS = type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore
@@ -114,7 +116,10 @@ def _shared_file(*roots: Any) -> str | None:
     reached = [each for root in roots for each in _reach(root, _DEPTH, set())]
     if any(isinstance(each, _LOCKS) for each in reached):
         return None
+    archive: Any = getattr(sys.modules.get("tarfile"), "TarFile", ())
     for each in reached:
+        if isinstance(each, archive) and isinstance(each.fileobj, io.BytesIO):
+            return "a tar archive in memory"
         if isinstance(each, io.IOBase) and not isinstance(each, (io.BytesIO, io.StringIO)):
             with contextlib.suppress(OSError, ValueError):  # it is closed
                 if each is not sys.stdin and each.readable() and each.seekable():
@@ -130,8 +135,10 @@ def _reach(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
     seen.add(id(value))
     yield value
     if depth and not issubclass(kind, io.IOBase) and not _is_thread_safe(kind):
+        # What a Subset or a ConcatDataset wraps is searched as deeply as it would be alone.
+        wraps = kind.__module__ == "torch.utils.data.dataset" and len(seen) < _MOST_UNWRAPPED
         for child in _children(value):
-            yield from _reach(child, depth - 1, seen)
+            yield from _reach(child, _DEPTH if wraps else depth - 1, seen)
 
 
 def _is_thread_safe(kind: type) -> bool:
@@ -141,8 +148,10 @@ def _is_thread_safe(kind: type) -> bool:
 
 
 def _children(value: Any) -> list[Any]:
-    if type(value) in (list, tuple, dict):
-        return list(islice(value.values() if type(value) is dict else value, _FIRST_FEW))
+    if type(value) in (list, tuple):
+        return list(value[:_FIRST_FEW])
+    if type(value) in (dict, OrderedDict, defaultdict):
+        return list(islice(value.values(), _FIRST_FEW))
     if isinstance(value, partial):
         return [value.func, *value.args, *value.keywords.values()]
     if inspect.isgenerator(value):

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import io
 import itertools
 import json
 import tarfile
@@ -183,8 +184,16 @@ def test_a_file_that_threads_share_is_a_warning(tmp_path):
     tarfile.open(tmp_path / "a.tar", "w").close()
     with tarfile.open(tmp_path / "a.tar") as archive:
         Loader(Mapped(1, archive.extractfile), workers=1)
-        with pytest.warns(RuntimeWarning, match=r"share the open file .*a\.tar"):
-            Loader(Mapped(1, archive.extractfile), workers=2)
+        in_memory = tarfile.TarFile(fileobj=io.BytesIO((tmp_path / "a.tar").read_bytes()))
+        joined = torch.utils.data.ConcatDataset([Mapped(1, archive.extractfile)])
+        for dataset, name in [
+            (Mapped(1, archive.extractfile), "a.tar"),
+            (torch.utils.data.Subset(joined, [0]), "a.tar"),
+            (Mapped(1, collections.OrderedDict(shard=archive)), "a.tar"),
+            (Mapped(1, in_memory.extractfile), "in memory"),
+        ]:
+            with pytest.warns(RuntimeWarning, match=f"share the open file .*{name}"):
+                Loader(dataset, workers=2)
         with pytest.warns(RuntimeWarning, match="pass concurrency=1") as caught:
             af.data.Pipeline([]).map(lambda name: archive.extractfile(name).read(), concurrency=2)
         assert caught[0].filename == __file__
