@@ -72,6 +72,13 @@ def save(path: Any, tensors: Any, metadata: Mapping[str, str] | None = None) -> 
     The path and the tensors may come in either order. The file gets the values that they have at
     this point of the program. It is replaced whole or, after a failure, a cancellation or a kill,
     not at all. `tensors` may be nested, as an optimizer's `state_dict` is.
+
+    Arrays and numbers are copied at the call. Views are saved by value, so tensors that shared
+    memory load separately. complex128, or metadata that is not text, raises `TypeError` at once.
+    A missing folder, a lack of permission or a full disk fails it with an `OSError` for `path`.
+
+    The old file's permissions are kept, and symbolic links are followed. On NFS a kill may leave a
+    hidden `.aioflow-*.draft`, which the next process to save there removes.
     """
     if _is_path(tensors) and not _is_path(path):
         path, tensors = tensors, path
@@ -110,6 +117,10 @@ def load(
 
     `output="torch"` gives torch's tensors, never widened, and on the CPU unless `device` is given.
     By default those that were torch's in a nested checkpoint come back so, if torch is installed.
+
+    It fails with `ValueError` for a truncated or damaged file, another format, floats of 8 bits or
+    fewer, a name in two shards or a shard outside the index's folder, and with an `OSError` for a
+    file, shard or folder that is missing or unreadable.
     """
     if output not in (None, "aioflow", "torch"):
         raise ValueError(f"load: output must be 'aioflow' or 'torch', not {output!r}")

@@ -41,6 +41,15 @@ class Graph(Generic[Params, Result]):
     alias; issue those inside an `af.scope`. A floating-point error that is raised inside a large
     fused region may leave that region's writes partly done.
 
+    A failure in a replay spoils only what depends on it, or all the results of a large fused
+    region. A call whose updated argument aliases another tensor runs as eager ops. NumPy arguments
+    are copied.
+
+    When a global, closure variable or attribute that it reads is rebound, it is traced again.
+    Traces for four settings of such a flag are kept, and 16 retraces in a row warn. It does not
+    notice changes to state behind library calls (`os.environ`), to non-tensor items of containers
+    longer than 256, or to values that it only assigns or increments.
+
     A brief call whose inputs are ready runs in the caller. The graph's threads start with the first
     call that is queued; once half of `max_threads` is in use, it shares the session's instead.
     Cancelling a scope cancels the parts of a call that have not started. `aioflow inspect sessions`

@@ -130,6 +130,12 @@ def batched(
     A caller that is cancelled leaves at once and harms no other; if none is left, an async function
     is cancelled. Tensors in an item are waited for before it is queued.
 
+    A drain, a reset or a normal exit serves the waiting items without `max_wait`, and lets running
+    batches finish. `reset(cancel=True)` or an exit by an exception raises `af.InstructionCancelled`
+    in waiting callers and cancels running batches, though a plain function finishes its call. None
+    of these waits for an async function while its callers' loop is stopped or blocked in `reset()`.
+    After a fork, all requests stay with the parent.
+
     The result has `stats()`, `configure(**limits)` and the original function as `__wrapped__`. On a
     method, each instance has a queue of its own. A deep copy or a pickle of a model that holds
     `af.batched(self.method)` batches its own method, but one with a `stream` cannot be pickled.
@@ -189,6 +195,9 @@ def streaming(
     `on_leave(request)` is called once for each request that has been in a step, however it ends:
     between steps, where they run, and before its slot is given to another. It may be async, and for
     a method may take `self` first. If it raises, the caller gets that, or else the next drain does.
+
+    A drain, a reset or a normal exit waits until each request has finished or paused for its
+    reader. Exit then cancels the paused ones.
 
     A call returns an `aioflow.serving.Reader`. The other options, and where the function runs, are
     as for `af.batched`; `cost` sees the items of all the requests that would be active together.

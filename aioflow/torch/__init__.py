@@ -1,6 +1,19 @@
 """torch modules and tensors on aioflow. Autograd and layers stay torch's.
 
-Importing it registers the `torch.distributed` back end "aioflow".
+Importing it registers the `torch.distributed` back end "aioflow". It differs from gloo in these
+corners:
+
+- Shapes that differ are a mismatch even if the sizes are equal. Axes of length 1 are ignored.
+- A `recv` of another size or dtype than its message is a mismatch on the receiver, where gloo
+  would fill part of a larger tensor.
+- Calls are compared within a group, so only the timeout names ranks that wait in different groups,
+  or one that waits in a `recv`.
+- On three or more ranks, floats may be added in another order, which changes a sum's last bit.
+- Sparse tensors are reduced as dense ones.
+- torch allows `monitored_barrier` only on gloo. Here `barrier` names the late ranks too.
+- With "cpu:aioflow,cuda:nccl", torch gives every device to aioflow. For NCCL beside it, use
+  `new_group(backend="nccl")`.
+- CUDA tensors go through `af.dist` to NCCL, and `wait()` blocks the host. This has never run.
 """
 
 try:

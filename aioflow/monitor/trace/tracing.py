@@ -39,6 +39,9 @@ def trace_to(path: str | os.PathLike[str]) -> Trace:
     The file is opened at the start and written however the block ends; a process that is killed
     leaves an empty, valid trace. It holds the latest 200,000 instructions. Traces may nest, and
     cancel nothing. GPU spans come from CUDA events, which are recorded only while tracing.
+
+    A full trace takes 15 MB of memory and another 40 MB while it is written, and makes an 80 MB
+    file.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"trace_to: expected the path of a file, not {type_name(path)}")
