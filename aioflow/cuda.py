@@ -1,4 +1,10 @@
-"""Working with CUDA streams and events that are not aioflow's."""
+"""Working with CUDA streams and events that are not aioflow's.
+
+By default, aioflow has one CUDA stream each for a GPU's compute, uploads and downloads. Tensors
+come from CuPy's pool, and copies use pooled pinned buffers; reset and exit free both. A temporary
+that stays on one stream is freed once its last reader is launched, and any other once its readers
+complete.
+"""
 
 from __future__ import annotations
 

@@ -17,6 +17,16 @@ The dtype is kept, except that the mean of integers or bools is float64. For boo
 "prod" (or "product") is and. On the CPU, 16-bit floats are summed in float32, and all ranks get the
 same bits. On a GPU the ranks first agree on NCCL's launch order, in one more round of messages.
 
+Over MPI, a rank joins as `aioflow run` starts it, or else at its first use of `af.dist`, even
+`rank()`. One that is killed is noticed at once on its machine, and elsewhere by the launcher or the
+timeout. Over gloo, a rank joins at its first collective or `init_process_group("aioflow")`, and one
+that is killed is noticed as its connections close. MPI takes one thread; gloo takes one, its own,
+and two for each other rank.
+
+A waiting rank sleeps between polls, for 4 ms at most. On an event loop, a call of up to 4 KiB may
+run in the caller for 0.1 ms. If a signal handler raises during that time, communication fails on
+all ranks.
+
 In the source, `collectives` has the calls and `issuing` makes their instructions. When a call's
 turn comes, `engine` sends every other rank a header with its op, shape, dtype and line. All ranks
 match the same headers in `ordering`, so all reach the same verdict. `transports` move the data.

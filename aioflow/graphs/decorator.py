@@ -235,6 +235,15 @@ def graph(
     It is traced for each new signature: the shapes, dtypes and devices of its tensors, and the
     values of its other arguments. The `cache_size` signatures used last are kept. `buckets` takes
     an `af.Bucket` for each length that grows, so that similar lengths share a signature.
+
+    A graph of 100 ops or more is compiled on its own thread, unless it has collectives or spans
+    devices; until that ends, its branches do not overlap. Compiling shares the GIL, and garbage
+    collection pauses every thread.
+
+    With the `native` extra, float16, complex numbers and transcendental functions other than a few
+    such as `exp`, `log` and `tanh` stay with NumPy. So does everything under an `np.errstate` that
+    raises. On a GPU, the CUDA graph leaves out cuBLAS, indexing by arrays, and kernels on arguments
+    or results over 1 MiB.
     """
     if function is None:
         _check_options(name, cache_size, buckets)

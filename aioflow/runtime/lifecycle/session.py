@@ -43,7 +43,20 @@ class Stats:
 
 
 class Session:
-    """Returned by `af.session()`."""
+    """Returned by `af.session()`. It closes by itself at exit, and a child process gets a new one.
+
+    - Work issued once exit has begun has no issuing line. After an uncaught exception or Ctrl-C it
+      gets a `shutdown_timeout` of its own.
+    - Python 3.12.1 refuses new threads during exit. Streams still start, but `asyncio.to_thread`
+      can fail.
+    - Signal handlers wait for the microseconds that a change to the queue takes. So that Ctrl-C is
+      not lost in a finalizer, importing aioflow wraps `sys.unraisablehook`.
+    - A finalizer may issue work. If it interrupted aioflow itself and then waits, it gets
+      `af.DeadlockError`.
+    - A child that an instruction forks exits when that instruction ends, and must not `await` on
+      the parent's loop. Locks that instructions held stay held in it.
+    - Leaving `with multiprocessing.Pool()` kills its workers with their pending work.
+    """
 
     @property
     def options(self) -> Options:
