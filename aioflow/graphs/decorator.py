@@ -41,6 +41,15 @@ class Graph(Generic[Params, Result]):
     alias; issue those inside an `af.scope`. A floating-point error that is raised inside a large
     fused region may leave that region's writes partly done.
 
+    A failure in a replay spoils only what depends on it, or all the results of a large fused
+    region. A call whose updated argument aliases another tensor runs as eager ops. NumPy arguments
+    are copied.
+
+    When a global, closure variable or attribute that it reads is rebound, it is traced again.
+    Traces for four settings of such a flag are kept, and 16 retraces in a row warn. It does not
+    notice changes to state behind library calls (`os.environ`), to non-tensor items of containers
+    longer than 256, or to values that it only assigns or increments.
+
     A brief call whose inputs are ready runs in the caller. The graph's threads start with the first
     call that is queued; once half of `max_threads` is in use, it shares the session's instead.
     Cancelling a scope cancels the parts of a call that have not started. `aioflow inspect sessions`
@@ -226,6 +235,15 @@ def graph(
     It is traced for each new signature: the shapes, dtypes and devices of its tensors, and the
     values of its other arguments. The `cache_size` signatures used last are kept. `buckets` takes
     an `af.Bucket` for each length that grows, so that similar lengths share a signature.
+
+    A graph of 100 ops or more is compiled on its own thread, unless it has collectives or spans
+    devices; until that ends, its branches do not overlap. Compiling shares the GIL, and garbage
+    collection pauses every thread.
+
+    With the `native` extra, float16, complex numbers and transcendental functions other than a few
+    such as `exp`, `log` and `tanh` stay with NumPy. So does everything under an `np.errstate` that
+    raises. On a GPU, the CUDA graph leaves out cuBLAS, indexing by arrays, and kernels on arguments
+    or results over 1 MiB.
     """
     if function is None:
         _check_options(name, cache_size, buckets)
