@@ -12,6 +12,7 @@ import typer.main
 import aioflow as af
 import aioflow.testing
 import aioflow.torch
+from aioflow.tensor.interop import torch_hints
 from aioflow_cli.app import app
 
 
@@ -40,8 +41,12 @@ def _module(prefix, module):
         if inspect.isclass(value) and _is_ours(value) and name == value.__name__:
             for owner in filter(_is_ours, value.__mro__):
                 for member in vars(owner):
-                    if not member.startswith("_") and hasattr(value, member):
+                    if not member.startswith("_") and not _is_hint(vars(owner)[member]):
                         yield f"{prefix}.{name}.{member}", _of_method(getattr(value, member))
+
+
+def _is_hint(member):
+    return isinstance(member, torch_hints.MissingMethod)
 
 
 def _is_ours(value):

@@ -18,7 +18,7 @@ DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 LAUNCHERS = {"distributed.md": [MPIEXEC, "-n", "2", sys.executable]}
 LAUNCHERS["testing.md"] = [sys.executable, "-m", "pytest", "-c", ROOT / "pyproject.toml"]
-NAMESPACES = "cuda data dist fft fused linalg metrics random testing torch".split()  # noqa: SIM905
+NAMESPACES = "cuda data dist fft fused linalg metrics random serving testing torch".split()  # noqa: SIM905
 
 
 def blocks(page, language):

@@ -46,8 +46,8 @@ def ciou_with_grad(
     inputs = Inputs(name, operands)
     plan = _PACKED.plan(inputs.device, inputs.operands, options)
     packed = plan.spec
-    if packed.shape is None:
-        # The number of rows depends on data, which only an op with a single result can handle.
+    if packed.shape is None or plan.op is not _PACKED:
+        # Only an op with a single result can have rows that depend on data, or widen bfloat16.
         # So that one packs the value and both gradients into nine columns.
         columns = apply(_PACKED, operands, options)
         return columns[:, 0], columns[:, 1:5], columns[:, 5:]

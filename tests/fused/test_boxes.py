@@ -24,6 +24,14 @@ def test_value_and_gradients_equal_autograd(dtype):
     assert_close(af.fused.ciou(*tensors), found[0])
 
 
+def test_bfloat16_is_computed_as_float32_and_rounded():
+    boxes = [af.asarray(each).astype(af.bfloat16) for each in random_boxes(20)]
+    wide = af.fused.ciou_with_grad(*[each.astype(af.float32) for each in boxes])
+    for ours, exact in zip(af.fused.ciou_with_grad(*boxes), wide, strict=True):
+        assert ours.dtype == af.bfloat16
+        assert ours.tobytes() == exact.astype(af.bfloat16).tobytes()
+
+
 @pytest.mark.parametrize("rows", [0, 1, 40_001])
 def test_any_length_strides_and_weights(rows):
     box1, box2 = random_boxes(rows)

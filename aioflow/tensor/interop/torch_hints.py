@@ -6,7 +6,7 @@ Torch's own messages do not help: "argument 'input' must be Tensor, not Tensor".
 from __future__ import annotations
 
 import sys
-from typing import Any, NoReturn
+from typing import Any, Self
 
 _HINT = (
     "this is an aioflow tensor, not torch's. Convert it with aioflow.torch.to_torch, or give the "
@@ -21,12 +21,14 @@ def size_was_called() -> TypeError:
 
 
 class MissingMethod:
-    """For `hasattr` it is absent. A `__getattr__` would slow down every other attribute."""
+    """For `hasattr` a tensor lacks it. A `__getattr__` would slow down every other attribute."""
 
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __get__(self, *_: object) -> NoReturn:
+    def __get__(self, tensor: object, _: object = None) -> Self:
+        if tensor is None:  # tools expect to get every name that `dir` lists for a class
+            return self
         raise AttributeError(f"'Tensor' object has no attribute {self._name!r}: {_HINT}")
 
 
