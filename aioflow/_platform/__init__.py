@@ -22,6 +22,7 @@ from aioflow._platform.host import (
     watch_process,
 )
 from aioflow._platform.huge_pages import move_to_huge_pages
+from aioflow._platform.imports import forget_unfinished_imports, wait_for_imports
 from aioflow._platform.interpreter import (
     before_threads_are_joined,
     end_by_sigint,
@@ -60,6 +61,7 @@ __all__ = [
     "core_status",
     "drop_our_frames",
     "end_by_sigint",
+    "forget_unfinished_imports",
     "frames_of_threads",
     "generator_entering",
     "give_way_to_waking_threads",
@@ -86,6 +88,7 @@ __all__ = [
     "usable_cores",
     "usable_memory",
     "users_frame",
+    "wait_for_imports",
     "watch_process",
     "when_freed",
 ]

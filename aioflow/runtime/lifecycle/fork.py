@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from aioflow._platform import never_free, reset_lock
+from aioflow._platform import forget_unfinished_imports, never_free, reset_lock, wait_for_imports
 from aioflow.runtime import waiting
 from aioflow.runtime.context import current_node, entered_scope, running, this_thread
 from aioflow.runtime.core.failure import Failure
@@ -40,6 +40,7 @@ _POLL_PERIOD = 0.02
 
 @functools.cache
 def install_fork_hooks() -> None:
+    os.register_at_fork(after_in_child=forget_unfinished_imports)
     # Forking under the lock gives the child a scheduler that nobody was half-way through changing.
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_renew)
     os.register_at_fork(after_in_parent=flush)
@@ -56,7 +57,7 @@ def hold_while_forking(other: threading.RLock) -> None:
 
 
 def _finish_ops_first() -> None:
-    """Have a fork finish ops before it takes any lock, since they may need one.
+    """Have a fork finish ops and imports before it takes any lock, since they may need one.
 
     Hooks run in reverse order, so this is registered again after each lock. Only the newest acts.
     """
@@ -64,6 +65,7 @@ def _finish_ops_first() -> None:
     def before() -> None:
         if _before_fork[-1] is before:
             _finish_ops()
+            wait_for_imports()
 
     _before_fork.append(before)
     os.register_at_fork(before=before)

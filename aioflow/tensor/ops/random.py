@@ -206,7 +206,7 @@ class Generator:
     def _draw(
         self, op: Op, args: tuple[Any, ...], shape: Size, dtype: DType, device: DeviceLike
     ) -> Tensor:
-        # Not left to the stream: a child forked in the middle of an import can never finish it.
+        # Not left to the stream: a child forked in the middle of an import has to repeat it.
         import numpy.random  # noqa: F401
 
         shape = () if shape is None else shape
