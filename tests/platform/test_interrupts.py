@@ -80,3 +80,22 @@ def test_a_loops_signal_callback_runs_once():
         """
     )
     assert output == "10 12"
+
+
+def test_ctrl_c_is_not_lost_while_the_first_draw_imports_numpys_generators():
+    source = """
+        import abc
+        import aioflow as af
+
+        def register(cls, subclass, original=abc.ABCMeta.register):
+            if subclass.__module__.startswith("numpy.random") and "memoryview" in subclass.__name__:
+                signal.raise_signal(signal.SIGINT)
+            return original(cls, subclass)
+
+        normal, abc.ABCMeta.register = af.random.normal, register
+        try:
+            normal(3)
+        except KeyboardInterrupt:
+            print("interrupted", normal(3).numpy().shape)
+    """
+    assert run(source) == "interrupted (3,)"

@@ -6,6 +6,8 @@ that number alone, in blocks with seeds of their own, so any number of threads c
 
 from __future__ import annotations
 
+import functools
+import importlib
 import itertools
 import math
 import numbers
@@ -17,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from aioflow import devices
+from aioflow._platform import uninterrupted
 from aioflow.devices import CPU, Device
 from aioflow.devices.dtypes import kind_of
 from aioflow.devices.interface import Array, DType, Shape
@@ -206,9 +209,7 @@ class Generator:
     def _draw(
         self, op: Op, args: tuple[Any, ...], shape: Size, dtype: DType, device: DeviceLike
     ) -> Tensor:
-        # Not left to the stream: a child forked in the middle of an import has to repeat it.
-        import numpy.random  # noqa: F401
-
+        _import_generators()
         shape = () if shape is None else shape
         params: dict[str, Any] = {"shape": checks.checked(op.name, shape), "dtype": dtype}
         place = devices.find(device)
@@ -355,3 +356,12 @@ def _diverge_in_child() -> None:
 
 
 hooks.forked.append(_diverge_in_child)
+
+
+@functools.cache
+def _import_generators() -> None:
+    """Not left to the stream, since a child forked in the middle of an import has to repeat it.
+
+    Signals wait for it: Cython's start-up code has a bare `except`, which would swallow Ctrl-C.
+    """
+    uninterrupted(importlib.import_module, "numpy.random")
