@@ -99,6 +99,7 @@ def test_other_shapes_give_numpys_very_bits(shape, dtype, kernels_run):
 def test_large_ops_with_few_results_run_without_the_gil(kernel, call, kernels_run):
     x = sample((100, 100))
     np.testing.assert_allclose(call(af, af.asarray(x)).numpy(), call(np, x), rtol=1e-8, atol=1e-8)
+    af.synchronize()  # the solution of lstsq does not wait for its singular values
     assert kernel in kernels_run
 
 
