@@ -16,6 +16,10 @@ if not REAL_GPU:
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Containers often set this. A child's `print` would then write a line in pieces, between which
+# another thread or process can write its own, and a missing flush would go unnoticed.
+os.environ.pop("PYTHONUNBUFFERED", None)
+
 
 def pytest_configure(config):
     """The suite's sessions are not to be found among the user's own, nor those among them."""

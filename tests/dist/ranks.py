@@ -51,7 +51,6 @@ def on_ranks(count, source, *args, env=None, survivors=False, timeout=80, transp
     with tempfile.TemporaryDirectory() as scratch, _reserved_port() as port:
         fixed = {
             "PYTHONPATH": os.pathsep.join(paths),
-            "PYTHONUNBUFFERED": "",  # so that the ranks' lines are not torn
             "OMP_NUM_THREADS": "1",
             "TORCH_CPP_LOG_LEVEL": "ERROR",
             "TMPDIR": scratch,
