@@ -38,10 +38,12 @@ class Instruction(Generic[Result]):
       the cause of an `InstructionError`.
     """
 
-    __slots__ = ("__weakref__", "_node")
+    __slots__ = ("__weakref__", "_callbacks", "_node")
 
     def __init__(self, node: Node) -> None:
         self._node = node
+        # By their functions' hashes, so that removing one scans few others. Under the lock.
+        self._callbacks: dict[int, list[_Callback]] = {}
 
     @property
     def name(self) -> str:
@@ -130,15 +132,23 @@ class Instruction(Generic[Result]):
         """
         if not callable(callback):
             raise TypeError(f"add_done_callback: expected a function, not {type_name(callback)}")
-        waiting.subscribe(self._node, _Callback(callback, self, context or copy_context()), None)
+        index, key = self._callbacks, _hash(callback)
+        added = _Callback(callback, self, context or copy_context(), index.clear)
+        locked(lambda: index.setdefault(key, []).append(added))
+        waiting.subscribe(self._node, added, None)
         watch_asyncio_wait(self._node, callback)
 
     def remove_done_callback(self, callback: Callable[[Self], object], /) -> int:
         """Undo every `add_done_callback(callback)` that is still waiting; returns how many."""
-        node = self._node
-        waiters = locked(lambda: list(node.waiters or ()))
-        added = [each for each in waiters if type(each) is _Callback and each.function == callback]
-        return sum(waiting.unsubscribe(node, each) for each in added)
+        index, key = self._callbacks, _hash(callback)
+
+        def take() -> list[_Callback]:
+            alike = index.pop(key, [])
+            if others := [each for each in alike if each.function != callback]:
+                index[key] = others
+            return [each for each in alike if each.function == callback]
+
+        return sum(waiting.unsubscribe(self._node, each) for each in locked(take))
 
     def __repr__(self) -> str:
         node = self._node
@@ -172,13 +182,16 @@ class _Cancelled(InstructionCancelled, asyncio.CancelledError):
 
 
 class _Callback:
-    __slots__ = ("_context", "_instruction", "_loop", "function")
+    __slots__ = ("_clear_index", "_context", "_instruction", "_loop", "function")
 
-    def __init__(self, function: Any, instruction: Instruction[Any], context: Context) -> None:
+    def __init__(
+        self, function: Any, instruction: Instruction[Any], context: Context, clear_index: Any
+    ) -> None:
         self.function, self._instruction, self._context = function, instruction, context
-        self._loop = running_loop()
+        self._loop, self._clear_index = running_loop(), clear_index
 
     def __call__(self) -> None:
+        self._clear_index()  # or the instruction and its result would stay in a cycle
         call = partial(self.function, self._instruction)
         if self._loop is not None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -188,3 +201,10 @@ class _Callback:
             self._context.copy().run(call)
         except BaseException as error:  # it must not end the stream's thread
             sys.excepthook(type(error), error, error.__traceback__)
+
+
+def _hash(callback: object) -> int:
+    try:
+        return hash(callback)
+    except TypeError:  # a dataclass with `__call__`, say
+        return 0

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextvars
+import dataclasses
 import gc
 import threading
 import weakref
@@ -109,6 +110,46 @@ async def test_a_callback_runs_on_the_loop_that_added_it_in_its_context(gate):
     assert await calls.get() == (held, asyncio.get_running_loop(), "adder")
     held.add_done_callback(note)
     assert calls.empty() and (await calls.get())[0] is held  # soon, and never at once
+
+
+def test_removing_a_callback_compares_it_with_few_others(gate):
+    compared = []
+
+    class Callback:
+        __hash__ = object.__hash__
+
+        def __call__(self, _):
+            raise AssertionError("it was removed")
+
+        def __eq__(self, other):
+            compared.append(other)
+            return self is other
+
+    held, callbacks = gate.hold(), [Callback() for _ in range(200)]
+    for each in callbacks:
+        held.add_done_callback(each)
+    assert [held.remove_done_callback(each) for each in callbacks] == [1] * 200
+    assert len(compared) < 1000
+
+
+async def test_callbacks_need_not_be_hashable_and_are_freed_once_called(gate):
+    @dataclasses.dataclass
+    class Note:
+        text: str
+
+        def __call__(self, _):
+            calls.put_nowait(self.text)
+
+    held, calls, kept = gate.hold(), asyncio.Queue(), Note("kept")
+    freed = asyncio.Event()
+    weakref.finalize(kept, asyncio.get_running_loop().call_soon_threadsafe, freed.set)
+    held.add_done_callback(Note("removed"))
+    held.add_done_callback(kept)
+    del kept
+    assert held.remove_done_callback(Note("removed")) == 1
+    gate.open()
+    assert await calls.get() == "kept"
+    await asyncio.wait_for(freed.wait(), LIMIT)
 
 
 def test_with_no_loop_a_callback_runs_where_the_work_ends_and_cannot_end_the_stream(gate, capsys):
