@@ -16,7 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-DOS_EOF = b"\x1a"
+DOS_EOF = "\x1a"
+# chardet takes a file with a few control characters for binary. Zeros stay, as they show UTF-16.
+CONTROL_BYTES = re.compile(rb"[\x01-\x08\x0b\x0c\x0e-\x1f]")
 SAMPLE_SIZE = 1 << 14  # characters from which the delimiter is told
 WORDS = re.compile(r'"[^"]*"|[^-\t\n;|,. 0-9"]+')
 LABEL_NAMES = ("label", "target", "class", "digit", "species", "y")
@@ -101,10 +103,11 @@ def read_text(path: Path) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise BadTable(f"{path}: this is a workbook or an archive; save the table as CSV")
     # Not charset-normalizer, which takes some short UTF-8 tables for Windows-1252.
-    found = chardet.detect(data.rstrip(DOS_EOF), include_encodings=ENCODINGS, max_bytes=sys.maxsize)
+    masked = CONTROL_BYTES.sub(b"\x7f", data)
+    found = chardet.detect(masked, include_encodings=ENCODINGS, max_bytes=sys.maxsize)
     with contextlib.suppress(UnicodeDecodeError):
         if found["encoding"] and "\0" not in (text := data.decode(found["encoding"])):
-            return text.replace("\ufeff", "").replace("\u200b", "").removesuffix(DOS_EOF.decode())
+            return text.replace("\ufeff", "").replace("\u200b", "").removesuffix(DOS_EOF)
     raise BadTable(f"{path}: this is not text in a known encoding; save it as CSV in UTF-8")
 
 

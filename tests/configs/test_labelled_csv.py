@@ -61,6 +61,12 @@ def test_every_form_gives_the_same_table(read, form):
     assert [table.classes[index] for index in table.labels] == ["été", "b"] * 3
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("label", ["\x1b[1mbold", "a\x02b", "кот", "बिल्ली", "แมว"])
+def test_labels_in_any_script_or_with_control_characters_are_text(read, label, encoding):
+    assert label in read(CLEAN.replace("été", label).encode(encoding)).classes
+
+
 def test_columns_can_be_chosen_and_the_choices_are_reported(read):
     text = each_line(CLEAN, lambda n, line: line + (",fine" if n else ",remarks"))
     with pytest.raises(reader["BadTable"], match="is the label kind or remarks"):
