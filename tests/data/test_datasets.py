@@ -50,6 +50,16 @@ def test_getitems_batch_samplers_and_single_samples():
     assert lists(Loader(np.eye(2), None)) == [[1, 0], [0, 1]]
 
 
+def test_a_failing_getitems_leaves_the_batch_to_getitem():
+    class Bulk(Mapped):
+        def __getitems__(self, indices):
+            if 4 in indices:
+                raise OSError("one of these is damaged")
+            return [-index for index in indices]
+
+    assert lists(Loader(Bulk(5), 3)) == [[0, -1, -2], [3, 4]]
+
+
 @pytest.mark.parametrize("kind", [Mapped, Counting])
 def test_uneven_ranks_get_each_sample_once(kind):
     ranks = [lists(Loader(kind(7), 2, rank=r, world_size=3, even=False)) for r in range(3)]

@@ -13,6 +13,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 from rich.console import Console
 
@@ -116,7 +117,16 @@ def test_queues_are_bounded_in_items_and_bytes(style, limit, held):
     results.close()
 
 
-@pytest.mark.parametrize("item", [io.BytesIO(bytes(800)), [0.5] * 100, {bytes(800)}])
+@pytest.mark.parametrize(
+    "item",
+    [
+        io.BytesIO(bytes(800)),
+        [0.5] * 100,
+        {bytes(800)},
+        pd.DataFrame(np.zeros((50, 2))),
+        pd.DataFrame({"id": range(20), "text": ["x" * 32] * 20}),
+    ],
+)
 def test_other_holders_of_bytes_are_measured(item):
     assert size_of(item, []) == 800
 

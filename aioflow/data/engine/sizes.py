@@ -39,6 +39,11 @@ def _size_of_object(value: Any, tensors: list[Tensor], depth: int) -> int:
         return 0 if value.closed else len(value.getvalue())
     if hasattr(kind, "getbands"):  # a Pillow image
         return int(value.width * value.height * len(value.getbands()))
+    if hasattr(kind, "itertuples"):  # a pandas DataFrame, whose `memory_usage` takes milliseconds
+        rows = value.head(_FEW).to_numpy().tolist()
+        return size_of(rows, tensors) * len(value) // max(len(rows), 1)
+    if hasattr(kind, "estimated_size"):  # a Polars DataFrame or Series
+        return int(value.estimated_size())
     if isinstance(value, (list, tuple)):
         children = value
     elif isinstance(value, (set, frozenset, deque)):
