@@ -31,7 +31,7 @@ class Failure:
 
     def headline(self) -> str:
         """One line. A failure with no traceback has a message that needs no type before it."""
-        line = self.message.partition("\n")[0]
+        line = self.message.partition("\n")[0].removesuffix(":")  # of a list that follows
         return f"{self.type}: {line}".removesuffix(": ") if self.traceback else line
 
     @classmethod

@@ -319,3 +319,8 @@ def test_a_collective_error_is_found_inside_other_exceptions():
     wrapper.__cause__ = af.CollectiveError("gone", (3,))
     assert Failure.of(ExceptionGroup("tasks", [wrapper])).blames == (3,)
     assert Failure.of(ValueError()).blames == ()
+
+
+def test_a_headline_does_not_end_in_the_colon_of_a_list():
+    failure = Failure("Mismatch", "the ranks differ:\n  rank 0: barrier", "at\n")
+    assert failure.headline() == "Mismatch: the ranks differ"
