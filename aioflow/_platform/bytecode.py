@@ -14,6 +14,8 @@ ATTRIBUTE, ITEM, ANY_ATTRIBUTE = "attribute", "item", "any attribute"
 Step = tuple[str, Any]
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_HAS_METHOD_FLAG = sys.version_info >= (3, 12)  # in the argument, where 3.11 has another opcode
+_METHOD_LOAD = dis.opmap["LOAD_ATTR" if _HAS_METHOD_FLAG else "LOAD_METHOD"]
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _CALLS = ("CALL", "PRECALL")
@@ -63,10 +65,8 @@ def is_loading_method(frame: FrameType | None) -> bool:
     """Whether the attribute that `frame` is reading is about to be called."""
     if frame is None:
         return False
-    operation, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
-    if sys.version_info >= (3, 12):
-        return dis.opname[operation] == "LOAD_ATTR" and bool(argument & 1)
-    return dis.opname[operation] == "LOAD_METHOD"
+    code, at = frame.f_code.co_code, frame.f_lasti
+    return code[at] == _METHOD_LOAD and (not _HAS_METHOD_FLAG or code[at + 1] & 1 == 1)
 
 
 def _operations(code: CodeType) -> Iterator[_Operation]:

@@ -104,7 +104,7 @@ class Methods(_Fields):
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def T(self: Any) -> Tensor:
