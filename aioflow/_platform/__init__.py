@@ -43,6 +43,8 @@ from aioflow._platform.tasks import (
     clear_wrapper_later,
     completed_by,
     generator_entering,
+    has_raised,
+    held_up_by,
     is_awaited_by,
 )
 from aioflow._platform.threads import HelperThread, start_daemon
@@ -66,6 +68,8 @@ __all__ = [
     "generator_entering",
     "give_way_to_waking_threads",
     "gpu_count",
+    "has_raised",
+    "held_up_by",
     "is_awaited_by",
     "is_our_file",
     "is_ours",

@@ -8,6 +8,7 @@ import ctypes
 import inspect
 import sys
 import weakref
+from collections.abc import Iterator
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -25,17 +26,24 @@ _ENTER_FOR_THEIR_CALLER = (
 
 
 def is_awaited_by(task: asyncio.Future[Any], outer: asyncio.Future[Any]) -> bool:
-    """Whether `outer` is `task`, or is suspended until that ends: by `await`, `gather`, `wait`,
-    `wait_for` or the end of a `TaskGroup`, at any depth."""
+    return outer in held_up_by(task)
+
+
+def held_up_by(task: asyncio.Future[Any]) -> Iterator[asyncio.Future[Any]]:
+    """`task`, and all that is suspended until it ends: by `await`, `gather`, `wait`, `wait_for` or
+    the end of a `TaskGroup`, at any depth."""
     stack, seen = [task], {task}
     while stack:
-        if (future := stack.pop()) is outer:
-            return True
+        yield (future := stack.pop())
         for callback, _ in list(getattr(future, "_callbacks", None) or ()):
             if (further := completed_by(callback)) is not None and further not in seen:
                 seen.add(further)
                 stack.append(further)
-    return False
+
+
+def has_raised(task: asyncio.Task[Any]) -> bool:
+    """Unlike `task.exception()`, this lets asyncio still log an error that nobody retrieves."""
+    return getattr(task, "_exception", None) is not None
 
 
 def completed_by(callback: Any) -> Any:

@@ -10,7 +10,7 @@ from functools import partial
 from types import coroutine
 from typing import Any
 
-from aioflow._platform import running_loop
+from aioflow._platform import held_up_by, running_loop
 from aioflow.runtime import blocking_warnings
 from aioflow.runtime.callsite import format_line
 from aioflow.runtime.context import current_node, this_thread
@@ -32,6 +32,7 @@ def suspend(target: Node) -> Generator[Any, None, None]:
     """Suspend this task until `target` is done. Cancelling the task leaves `target` alone."""
     if external.futures:
         external.end_stranded_futures()
+        _refuse_to_wait_for_this_task(target)
     wakeup = TaskWakeup(partial(subscribe, target, blocks=False))
     waiter = current_node()
     direct = waiter if waiter is not None and waiter.task is asyncio.current_task() else None
@@ -182,6 +183,23 @@ def _add_waiter(target: Node, wakeup: Callable[[], object]) -> tuple[bool, Any, 
             target.waiters = {}
         target.waiters[wakeup] = None
     return target.done, target.queue.launcher if target.state == LAUNCHED else None, target.on_wait
+
+
+def _refuse_to_wait_for_this_task(target: Node) -> None:
+    """`target` may need this task, or one that awaits it, through `reads` or `af.after`."""
+    task = asyncio.current_task()
+    if task is None or not (held := [f for f in held_up_by(task) if f in external.followed]):
+        return
+    ours = external.futures.get(task.get_loop(), {})
+    needed = locked(
+        lambda: [n for n in deadlock.needs(scheduler.pool, target) if ours.get(n) in held]
+    )
+    if needed:
+        raise DeadlockError(
+            f"{needed[0].name} (made a dependency at {format_line(needed[0].callsite)}) waits for "
+            f"{target.name} (issued at {format_line(target.callsite)}), which cannot finish before "
+            "that task does"
+        )
 
 
 def _refuse_to_block_their_loop(target: Node) -> None:

@@ -171,3 +171,25 @@ def test_only_the_next_batch_counts(gate):
         first.result(0.3)
     gate.open()
     assert first.result(LIMIT).item() == 5
+
+
+@pytest.mark.parametrize("through", ["await", "child task", "drain"])
+async def test_a_task_cannot_wait_for_work_that_reads_it(through):
+    async def prepare():
+        if through == "drain":
+            await af.drain()
+        await (dependent if through == "await" else in_task_group(dependent))
+
+    task = asyncio.create_task(prepare(), name="preparation")
+    dependent = af.submit(int, reads=[task], name="dependent")
+    with pytest.raises(af.DeadlockError, match=r"preparation .*test_wait_cycles.* for dependent"):
+        await asyncio.wait_for(dependent, LIMIT)
+
+
+async def test_a_task_that_work_reads_may_wait_for_other_work(gate):
+    held = gate.hold()
+    task = asyncio.create_task(held.wait())
+    dependent = af.submit(int, reads=[task])
+    await asyncio.sleep(0)
+    gate.open()
+    assert await dependent == 0

@@ -9,6 +9,7 @@ import asyncio
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
+from weakref import WeakSet
 
 from aioflow.runtime.core.failure import Failure
 from aioflow.runtime.core.node import Node
@@ -22,6 +23,7 @@ caller_queue = RunQueue("caller", None, None)
 # The asyncio futures that nodes follow, by loop. Changed under the lock.
 futures: dict[asyncio.AbstractEventLoop, dict[Node, Any]] = {}
 hooks.forked.append(futures.clear)
+followed: WeakSet[Any] = WeakSet()  # all that have ever been there, for a quick look-up
 
 
 def begin(new: Node, stop: Callable[[], object], future: Any = None) -> None:
@@ -32,6 +34,7 @@ def begin(new: Node, stop: Callable[[], object], future: Any = None) -> None:
     state.tasks[new] = monotonic()
     if asyncio.isfuture(future):
         futures.setdefault(future.get_loop(), {})[new] = future
+        followed.add(future)
 
 
 def end_as(node: Node, future: Any) -> None:
@@ -54,9 +57,9 @@ def end_stranded_futures(stopping: asyncio.AbstractEventLoop | None = None) -> N
 
 
 def _forget(node: Node, future: Any) -> None:
-    if asyncio.isfuture(future) and (followed := futures.get(loop := future.get_loop())):
-        followed.pop(node, None)
-        if not followed:
+    if asyncio.isfuture(future) and (of_loop := futures.get(loop := future.get_loop())):
+        of_loop.pop(node, None)
+        if not of_loop:
             del futures[loop]
 
 
