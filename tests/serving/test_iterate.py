@@ -149,10 +149,23 @@ async def test_it_has_the_callers_context_and_stream():
     assert await read(entered) == await read(named) == [(5, "mine"), (6, "mine"), (7, "mine")]
 
 
-async def test_more_generators_than_threads_share_the_pool():
+async def test_more_generators_than_threads_share_them():
     af.configure(max_threads=8)
     streams = [af.iterate(range, 50, max_buffer=2) for _ in range(40)]
     assert await asyncio.gather(*map(read, streams)) == [list(range(50))] * 40
+
+
+async def test_generators_never_take_the_pools_threads(gate):
+    af.configure(max_threads=12)
+
+    def blocked():
+        yield gate(threading.get_ident())
+
+    streams = [await af.iterate(blocked) for _ in range(20)]
+    of_pool = await asyncio.wait_for(af.submit(threading.get_ident), LIMIT)
+    gate.open()
+    used = {thread for (thread,) in await asyncio.gather(*map(read, streams))}
+    assert len(used) == 6 and of_pool not in used
 
 
 async def test_a_thread_that_cannot_start_is_the_readers_error(monkeypatch):

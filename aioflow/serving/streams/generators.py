@@ -7,6 +7,7 @@ thread waits for a slow reader, and a drain waits for no more than one buffer.
 from __future__ import annotations
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import Context
 from functools import partial
@@ -49,6 +50,7 @@ from aioflow.serving.streams.reader import Reader, Source, wrap_control_flow
 Value = TypeVar("Value")
 
 _open: dict[Iteration, None] = {}  # guarded by the session's lock
+_users: Counter[RunQueue] = Counter()  # of the threads that this module has made; likewise
 _EXHAUSTED = object()
 
 
@@ -65,6 +67,9 @@ def iterate(
     `stream`, the current stream or else a thread of its own. Arguments and values pass as they are.
     When the reader leaves or is cancelled, the generator is closed on that thread, once it has
     reached its next `yield`. `aclose()` waits for that, and a failure in it goes to the next drain.
+
+    Generators get at most half of `max_threads`. Past that they share those threads: one that
+    blocks then holds up another, and thread-local state must not be kept across a `yield`.
     """
     if not callable(fn):
         hint = ", as in af.iterate(fn, *args)" if inspect.isgenerator(fn) else ""
@@ -88,7 +93,6 @@ class Iteration(Source):
         self._queue: RunQueue = choose_queue(stream, [], False)
         self._stream = stream or entered_stream.get()  # kept alive: dropping it would close it
         self._context = detached_context()
-        self._owns_queue = False
         self._iterator: Iterator[Any] | None = None
         self._pending: Node | None = None  # fills the buffer, or closes the iterator
         self._stopping = self._has_left = False
@@ -123,11 +127,23 @@ class Iteration(Source):
 
     def _register(self) -> None:
         # A generator may block, or keep thread-local state such as `torch.no_grad()` between
-        # values. It shares the pool only when so many are open that threads would run short.
-        if self._queue is cpu_queue and len(_open) < get_options().max_threads // 2:
-            self._queue = new_queue(self.name, self._origin, owner="iterate")
-            self._owns_queue = True
+        # values, so it never runs on the pool.
+        if self._queue is cpu_queue:
+            if len(_users) < max(get_options().max_threads // 2, 1):
+                self._queue = new_queue(self.name, self._origin, owner="iterate")
+            else:
+                self._queue = min(_users, key=_users.__getitem__)
+            _users[self._queue] += 1
         _open[self] = None
+
+    def _unregister(self) -> bool:
+        """Returns whether it was the last to use a thread of this module's."""
+        if _open.pop(self, True) or self._queue not in _users:
+            return False
+        _users[self._queue] -= 1
+        if is_last := not _users[self._queue]:
+            del _users[self._queue]
+        return is_last
 
     def _schedule(self, wanted: bool) -> None:
         if self._pending is not None or self not in _open or not (wanted or self._stopping):
@@ -186,8 +202,7 @@ class Iteration(Source):
                 self._context.run(close)
         except BaseException as error:
             new_failure(self._pending, error).report()
-        locked(_open.pop, self, None)
-        if self._owns_queue:
+        if locked(self._unregister):
             close_queue(self._queue)
         self._stream = None
         end([self])
@@ -204,6 +219,7 @@ def _disown_all() -> None:
         each.error, each.ended = (error, None), True
     never_free(list(_open))  # the parent's generators must not run their `finally` blocks here
     _open.clear()
+    _users.clear()
 
 
 hooks.cancelled.append(_cancel_all)
