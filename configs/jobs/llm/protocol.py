@@ -79,6 +79,8 @@ class ChatRequest(Body):
     logprobs: Literal[False] = False
     logit_bias: Json = Field({}, max_length=0)
     tools: list[Any] = Field([], max_length=0)
+    functions: list[Any] = Field([], max_length=0)
+    tool_choice: Literal["none", "auto"] = "none"
     response_format: PlainText | None = None
 
 
