@@ -113,9 +113,9 @@ def batched(
     A batch takes items while `cost(items)`, with any padding, is within `max_cost`; an item that is
     over it goes alone. `cost` should be quick, and must not fall as items are added.
 
-    From a list, a tuple, a generator or another library's array, each caller gets its element once
-    any tensors in that are ready. From a NumPy array or a tensor, it gets a NumPy copy of its row.
-    An instruction stands for its result.
+    From a list, a tuple or a generator, each caller gets its element as it is, once any tensors in
+    that are ready. From a NumPy array or a tensor, it gets a NumPy copy of its row, and from a
+    torch or CuPy array its row of a copy. An instruction stands for its result.
 
     A batch that fails is run again in halves, until only the items at fault fail. If eight fail
     alone before any part succeeds, that is an outage, and the rest fail untried. Give
@@ -195,6 +195,7 @@ def streaming(
     `on_leave(request)` is called once for each request that has been in a step, however it ends:
     between steps, where they run, and before its slot is given to another. It may be async, and for
     a method may take `self` first. If it raises, the caller gets that, or else the next drain does.
+    Ops that it issues are not waited for, so their failures go to the next drain.
 
     A drain, a reset or a normal exit waits until each request has finished or paused for its
     reader. Exit then cancels the paused ones.

@@ -260,3 +260,26 @@ async def test_two_tasks_cannot_wait_on_one_stream_but_one_may_close_it(model):
     assert await outcomes(reading) == [[]]
     count.allow()
     await until(lambda: count.left == [3])
+
+
+async def test_a_task_that_raises_frees_its_slot_though_its_error_is_kept(model):
+    count = model(max_size=1)
+
+    async def fail_while_reading():
+        stream = await count.call(ENDLESS)
+        async for _ in stream:
+            raise ValueError
+
+    tasks = await started(fail_while_reading(), read(count.call(1)))
+    assert await outcomes(tasks) == [ValueError, [(1, 0)]]
+    assert count.left == [ENDLESS, 1]
+
+
+async def test_a_stream_whose_read_timed_out_does_not_seem_complete(model):
+    count = model(held=True)
+    stream = await count.call(3)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(anext(stream), 0.001)
+    count.allow()
+    with pytest.raises(af.InstructionCancelled, match="a read of it was cancelled or timed out"):
+        await anext(stream)

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import importlib
 import traceback
 
 import numpy as np
@@ -216,3 +217,31 @@ async def test_a_generator_that_yields_one_list_a_step_is_pointed_to_streaming()
             await task
     pairs = await ask(lambda items: ([item, item] for item in items), [1, 2, 3])
     assert await outcomes(pairs) == [[1, 1], [2, 2], [3, 3]]
+
+
+@pytest.mark.parametrize("shape", [(1,), (1, 2)])
+@pytest.mark.parametrize("library", ["numpy", "aioflow", "torch"])
+async def test_results_outlast_the_reuse_of_an_output_buffer(library, shape):
+    buffer = importlib.import_module(library).zeros(shape)
+
+    @af.batched(max_size=1)
+    def fill(items):
+        buffer[...] = items[0]
+        return buffer
+
+    rows = await asyncio.gather(*map(fill, (1, 2, 3)))
+    assert [float(row.max()) for row in rows] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("library", ["numpy", "aioflow", "torch"])
+async def test_emitted_arrays_outlast_later_steps(library):
+    buffer = importlib.import_module(library).zeros(1)
+
+    @af.streaming
+    def count(active):
+        for number in range(3):
+            buffer[0] = number
+            active[0].emit({"total": buffer})
+        active[0].finish()
+
+    assert [each["total"].item() async for each in count(None)] == [0, 1, 2]

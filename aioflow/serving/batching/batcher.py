@@ -317,7 +317,7 @@ class BatchDispatcher(Dispatcher[BatchCall]):
 
 
 def _run(function: Callable[..., Any], *args: Any) -> Any:
-    return results.listed(function(*args))
+    return results.captured(function(*args))
 
 
 def _run_as_blocking(function: Callable[..., Any], *args: Any) -> Any:
@@ -327,7 +327,7 @@ def _run_as_blocking(function: Callable[..., Any], *args: Any) -> Any:
 
 
 async def _run_async(function: Callable[..., Any], *args: Any) -> Any:
-    return results.listed(await function(*args))
+    return results.captured(await function(*args))
 
 
 def _fail_the_rest(task: Task, error: BaseException) -> None:

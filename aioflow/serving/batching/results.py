@@ -18,7 +18,7 @@ from aioflow.runtime import (
     submit,
     type_name,
 )
-from aioflow.serving.core.calls import tensors_in
+from aioflow.serving.core.calls import copy_array, foreign_array_types, tensors_in
 from aioflow.tensor import Tensor
 
 _COPIED_ON_LOOP = 1 << 20  # bytes
@@ -33,8 +33,11 @@ class Yielded(list[Any]):
     """The values that a generator yielded, marked so that `looks_like_steps` can tell."""
 
 
-def listed(returned: Any) -> Any:
-    """Exhaust a generator now, so that its work and its errors happen inside the batch's call."""
+def captured(returned: Any) -> Any:
+    """Inside the batch's call: exhaust a generator, so that its work and its errors happen there,
+    and copy another library's array, which the next batch may overwrite."""
+    if isinstance(returned, foreign_array_types()):
+        return copy_array(returned)
     return Yielded(returned) if hasattr(returned, "__next__") else returned
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
+import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from contextvars import Context
@@ -16,6 +17,7 @@ from aioflow.runtime import PLAIN, tree_map
 from aioflow.tensor import Tensor
 
 _SEARCHED = Tensor, list, tuple, dict
+_FOREIGN_ARRAYS = ("torch", "Tensor"), ("cupy", "ndarray")
 
 
 class Call:
@@ -56,6 +58,17 @@ def tensors_in(value: Any) -> Sequence[Tensor]:
 
     tree_map(collect, value, (Tensor,))
     return found
+
+
+def foreign_array_types() -> tuple[type, ...]:
+    """Those of other libraries, if imported, whose rows are views that can be written."""
+    found = [getattr(sys.modules.get(module), name, None) for module, name in _FOREIGN_ARRAYS]
+    return tuple(filter(None, found))
+
+
+def copy_array(array: Any) -> Any:
+    """Not always by `copy.copy`, after which a torch tensor shares its memory."""
+    return array.clone() if hasattr(array, "clone") else copy.copy(array)
 
 
 def fail(calls: Sequence[Call], error: BaseException) -> None:

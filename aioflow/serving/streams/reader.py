@@ -10,7 +10,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
-from aioflow._platform import running_loop
+from aioflow._platform import has_raised, running_loop
 from aioflow.runtime import IndirectWait, InstructionCancelled, InstructionError, Node, current_node
 from aioflow.serving.core.calls import Call, wake, wake_threadsafe
 
@@ -60,13 +60,15 @@ class Reader(Generic[Value]):
 
     Nothing happens until it is first read, awaited or entered. Awaiting or entering it returns it
     once the request has started, after which it cannot be refused. The request ends when the reader
-    is closed or dropped, or when the task that is reading it is cancelled.
+    is closed or dropped, when a read is cancelled or times out, and when the task that is
+    reading it is cancelled or raises. After those last, a read raises `af.InstructionCancelled`.
     """
 
     __slots__ = (
         "__weakref__",
         "_busy",
         "_closed",
+        "_lost",
         "_opened",
         "_reads",
         "_source",
@@ -77,9 +79,10 @@ class Reader(Generic[Value]):
     def __init__(self, source: Source) -> None:
         self._source = source
         self._opened = self._closed = self._busy = False
+        self._lost: str | None = None  # why it closed, if a later read must not look like its end
         self._reads = 0
         self._task: weakref.ref[asyncio.Task[Any]] | None = None  # the last to have waited
-        self._watch = partial(_close_if_cancelled, weakref.ref(self))
+        self._watch = partial(_close_if_unfinished, weakref.ref(self))
 
     def __aiter__(self) -> Self:
         return self
@@ -91,6 +94,8 @@ class Reader(Generic[Value]):
             await self._wait(for_value=True)
             if not source.values:
                 self._close()
+                if self._lost is not None:
+                    raise InstructionCancelled(f"the stream of {source.name} ended {self._lost}")
                 source.raise_if_failed()
                 raise StopAsyncIteration
         value: Value = source.values.popleft()
@@ -116,7 +121,7 @@ class Reader(Generic[Value]):
     async def aclose(self) -> None:
         """End the request, and drop the values that have not been read."""
         self._close()
-        self._source.error = None
+        self._source.error = self._lost = None
         if (waiter := self._source.waiter) is not None:  # another task is reading
             wake_threadsafe([waiter])
         await self._source.wait_until_closed()
@@ -151,7 +156,9 @@ class Reader(Generic[Value]):
                 else:
                     with IndirectWait(source.producers, partial(wake, [waiter])):
                         await waiter
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, asyncio.CancelledError) and not self._closed:
+                self._lost = "when a read of it was cancelled or timed out"
             self._close()
             raise
         finally:
@@ -166,7 +173,7 @@ class Reader(Generic[Value]):
                 source.leave()
 
     def _watch_task(self, task: asyncio.Task[Any] | None) -> None:
-        """Close when `task` is cancelled. Its traceback could delay `__del__` indefinitely."""
+        """Close if `task` is cancelled or raises: its traceback could delay `__del__` for good."""
         watched = None if self._task is None else self._task()
         if task is not watched:
             # A task may be touched only on its own loop. Elsewhere the callback stays, harmlessly.
@@ -177,11 +184,10 @@ class Reader(Generic[Value]):
                 task.add_done_callback(self._watch, context=Context())
 
     def _reader_ended(self, task: asyncio.Task[Any]) -> None:
-        if task.cancelled() and self._task is not None and self._task() is task:
+        if (task.cancelled() or has_raised(task)) and self._task and self._task() is task:
+            how = "was cancelled" if task.cancelled() else "raised"
+            self._lost = f"when the task reading it {how}"
             self._close()
-            # Another task that goes on reading gets an error, not a normal end of the stream.
-            lost = f"the stream of {self._source.name} ended when the task reading it was cancelled"
-            self._source.error = InstructionCancelled(lost), None
 
 
 def wrap_control_flow(name: str, error: BaseException) -> BaseException:
@@ -193,6 +199,6 @@ def wrap_control_flow(name: str, error: BaseException) -> BaseException:
     return wrapped
 
 
-def _close_if_cancelled(reader: weakref.ref[Reader[Any]], task: asyncio.Task[Any]) -> None:
+def _close_if_unfinished(reader: weakref.ref[Reader[Any]], task: asyncio.Task[Any]) -> None:
     if (living := reader()) is not None:
         living._reader_ended(task)  # noqa: SLF001

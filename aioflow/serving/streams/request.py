@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from aioflow.runtime import PLAIN, tree_map, type_name
+from aioflow.serving.core.calls import copy_array, foreign_array_types
 from aioflow.tensor import Tensor
 
 Item = TypeVar("Item")
@@ -42,8 +42,8 @@ class Request(Generic[Item]):
     def emit(self, value: Any) -> None:
         """Give the caller a value, once this step has succeeded and any tensors in it are ready.
 
-        Later steps may run before it is read, so tensors and NumPy arrays are copied, also inside
-        lists, tuples and dicts.
+        Later steps may run before it is read, so tensors and arrays (ours, NumPy's, torch's and
+        CuPy's) are copied, also inside lists, tuples and dicts. Anything else passes as it is.
         """
         if self._output.error is None:
             self._output.values.append(value if type(value) in PLAIN else _snapshot(value))
@@ -64,4 +64,4 @@ class Request(Generic[Item]):
 
 
 def _snapshot(value: Any) -> Any:
-    return tree_map(copy.copy, value, (Tensor, np.ndarray))
+    return tree_map(copy_array, value, (Tensor, np.ndarray, *foreign_array_types()))
