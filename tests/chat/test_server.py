@@ -175,6 +175,8 @@ BAD_OPTIONS = [
     ({"stop": ""}, "stop"),
     ({"n": 2}, "not 2"),
     ({"tools": [{"type": "function"}]}, "tools: not supported"),
+    ({"functions": [{"name": "f"}]}, "functions: not supported"),
+    ({"tool_choice": "required"}, "not 'required'"),
     ({"response_format": {"type": "json_object"}}, "not 'json_object'"),
 ]
 HI = json.dumps({"messages": user("Hi")})
