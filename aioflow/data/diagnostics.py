@@ -15,9 +15,14 @@ from itertools import islice
 from typing import Any
 
 from aioflow.data.arguments import name_of
-from aioflow.data.sources import Source
+from aioflow.data.sources import Nestable
 from aioflow.runtime import PLAIN
 
+_FIX_THE_ORDER = (
+    "Give a sampler a seeded `generator` and a pipeline's shuffle a `seed`, keep its stages "
+    "ordered, and sort a set"
+)
+_SHUFFLERS = "RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"
 _DEPTH = 4
 _MOST_UNWRAPPED = 200  # objects; `a + b + ...` nests datasets without limit
 _READING_METHODS = "__getitem__", "__call__", "__iter__"
@@ -49,37 +54,75 @@ def is_split_by_rank(source: Any) -> bool:
 
 def warn_if_ranks_differ(source: Any, *, stacklevel: int) -> None:
     """Ranks take turns at an iterable's items, so all must see the same ones in the same order."""
-    while (inner := _read_by(source)) is not None:
-        source = inner
+    source, is_unordered = _innermost(source)
     if _may_be_split_by_rank(source):
         problem = (
             "seems to know the number of ranks. If it gives each its own items, pass world_size=1, "
             "or the loader splits them again and most are lost"
         )
-    elif _has_no_fixed_order(source):
+    elif is_unordered or _has_no_fixed_order(source):
         problem = (
             "may come in another order on each rank, so that some items are lost and others "
-            "repeated. Give a sampler a `generator` with the same seed on all ranks, or sort a set"
+            f"repeated. {_FIX_THE_ORDER}"
         )
     else:
         return
     warnings.warn(f"Loader: {name_of(source)} {problem}", RuntimeWarning, stacklevel=stacklevel)
 
 
+def warn_if_order_is_lost(source: Any, epoch: int, *, stacklevel: int) -> None:
+    """In mid-epoch an iterable is resumed by skipping a count of items."""
+    source, is_unordered = _innermost(source)
+    if is_unordered or _has_no_fixed_order(source):
+        advice = _FIX_THE_ORDER
+    elif epoch and _shufflers_in(source):
+        advice = "Its generator is not saved, so seed that from the epoch before each loop"
+    else:
+        return
+    warnings.warn(
+        f"Loader: {name_of(source)} may come in another order than when the state was saved, so "
+        f"that the rest of this epoch loses some items and repeats others. {advice}",
+        RuntimeWarning,
+        stacklevel=stacklevel,
+    )
+
+
+def warn_of_read_ahead(name: str, *, stacklevel: int) -> None:
+    warnings.warn(
+        f"Loader: a pipeline has read {name} ahead of your loop, so resuming from this state would "
+        "skip batches. Save it once that loop has ended, or put the stages in `transform`",
+        RuntimeWarning,
+        stacklevel=stacklevel,
+    )
+
+
 def _read_by(value: Any) -> Any:
     """What a pipeline or a loader reads; None for anything else."""
-    source = inspect.getattr_static(value, "_source", None)
-    return source.given if isinstance(source, Source) else None
+    return value._source.given if isinstance(value, Nestable) else None  # noqa: SLF001
+
+
+def _innermost(source: Any) -> tuple[Any, bool]:
+    """The source under any pipelines and loaders, and whether one of those changes its order."""
+    is_unordered = False
+    while isinstance(source, Nestable):
+        is_unordered |= source._is_unordered()  # noqa: SLF001
+        source = _read_by(source)
+    return source, is_unordered
 
 
 def _has_no_fixed_order(source: Any) -> bool:
     """Whether it depends on the process's hashes of strings, or on torch's global generator."""
     if isinstance(source, (set, frozenset)):
         return any(type(each) is not int for each in islice(source, _FIRST_FEW))
+    return any(each.generator is None for each in _shufflers_in(source))
+
+
+def _shufflers_in(source: Any) -> list[Any]:
+    """Torch's samplers that give each index once, in a random order."""
     torch_data = sys.modules.get("torch.utils.data")
-    shufflers = (torch_data.RandomSampler, torch_data.SubsetRandomSampler) if torch_data else ()
-    reached = _reach(source, _DEPTH, set())
-    return any(type(each) in shufflers and each.generator is None for each in reached)
+    kinds = [getattr(torch_data, name, None) for name in _SHUFFLERS]
+    found = [each for each in _reach(source, _DEPTH, set()) if type(each) in kinds]
+    return [each for each in found if not getattr(each, "replacement", False)]
 
 
 def _may_be_split_by_rank(source: Any) -> bool:

@@ -16,11 +16,11 @@ from aioflow.data.engine.worker_pool import WorkerPool
 from aioflow.data.loading.batch import Plan
 from aioflow.data.loading.datasets import Dataset, has_getitems
 from aioflow.data.loading.epoch import Epoch, Settings
-from aioflow.data.loading.fetcher import AsyncFetcher, Fetcher
+from aioflow.data.loading.fetcher import AsyncFetcher, BulkReader, Fetcher
 from aioflow.data.loading.readers import IterableReader
 from aioflow.data.loading.sampler import Cursor, Shuffled, Split
 from aioflow.data.randomness import EpochKey
-from aioflow.data.sources import Source
+from aioflow.data.sources import Nestable, Source
 from aioflow.runtime import capture_callsite, find_placement, get_options, is_closed, type_name
 
 _DEFAULT_TASKS = 32
@@ -28,7 +28,7 @@ _MOST_DEFAULT_WORKERS = 8
 _SEED_BITS = 48  # exact in any reader of JSON
 
 
-class Loader:
+class Loader(Nestable):
     """Batches of tensors from a dataset, by `for` or `async for`. Each loop is one epoch.
 
     `dataset` has `__len__` and `__getitem__`, or is an iterable, an async iterable or a generator
@@ -67,7 +67,7 @@ class Loader:
     ) -> None:
         self._kept: list[WorkerPool] = []
         self._dataset = Dataset(dataset)
-        self._source = self._dataset  # or the batch sampler: whichever an epoch goes through
+        self._source: Dataset = self._dataset  # or the batch sampler: what an epoch goes through
         self._output = Output.checked("Loader", output, device, capture_callsite())
         self._shuffle = _flag("shuffle", shuffle)
         self._shuffle_buffer = _integer("shuffle_buffer", shuffle_buffer or 0, 0)
@@ -130,6 +130,7 @@ class Loader:
             self._kept.append if _flag("keep_workers", keep_workers) else None,
         )
         self._cursor = Cursor(0)
+        self._next_is_read_ahead = False
         if self._threads > 1 and not self._processes:
             on_threads = self._dataset.indexable and not self._dataset.has_async_getitem
             shared = dataset if on_threads else None, self._fetcher.transform
@@ -174,6 +175,8 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop stands, for JSON: batches that were only prefetched do not count."""
+        if self._cursor.read_ahead:
+            diagnostics.warn_of_read_ahead(self._dataset.name, stacklevel=3)
         cursor = Cursor(self.epoch) if self._cursor.finished else self._cursor
         own = {"dataset": copy.deepcopy(cursor.source_state)} if cursor.source_state else {}
         return {
@@ -207,6 +210,8 @@ class Loader:
         own = copy.deepcopy(state.get("dataset"))
         if own is not None and not (isinstance(own, dict) and own.keys() == {"position", "state"}):
             raise ValueError("Loader: the state's dataset is not one that a loader saved")
+        if position and own is None and not self._source.indexable:
+            diagnostics.warn_if_order_is_lost(self._source.given, epoch, stacklevel=3)
         self._seed, self._cursor = seed, Cursor(epoch, position, skipped, own)
 
     def close(self) -> None:
@@ -223,6 +228,10 @@ class Loader:
 
     def __repr__(self) -> str:
         return f"<Loader of {self._dataset.name}, batch_size={self.batch_size}, epoch {self.epoch}>"
+
+    def _set_read_ahead(self, is_ahead: bool) -> None:
+        self._next_is_read_ahead = is_ahead
+        self._cursor.read_ahead &= is_ahead
 
     def _identity(self) -> dict[str, Any]:
         """What a position depends on."""
@@ -248,7 +257,9 @@ class Loader:
         elif awaited is not None:
             first = AsyncFetcher(dataset, None, awaited)
         else:
-            return None, fetcher._replace(in_bulk=has_getitems(dataset))
+            return None, fetcher._replace(
+                bulk=BulkReader(dataset) if has_getitems(dataset) else None
+            )
         return first, fetcher._replace(indexable=None, transform=None if awaited else transform)
 
     def _new_epoch(self, *, in_async_for: bool) -> Epoch:
@@ -259,6 +270,8 @@ class Loader:
         if self._cursor.begun:
             self._cursor = Cursor(self._cursor.epoch + 1)
         self._cursor.begun = True
+        self._cursor.read_ahead, self._next_is_read_ahead = self._next_is_read_ahead, False
+        source.start_epoch(self._cursor.epoch)
         key = EpochKey(self._seed, self._cursor.epoch)
         plan = Plan(
             name=dataset.name,

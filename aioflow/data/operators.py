@@ -78,9 +78,7 @@ def apply(
         chosen = keep_if_true if operator == "filter" else function
         return [TaskStage(build.name, chosen, concurrency, build.limits, **options)]
 
-    torch = sys.modules.get("torch")
-    if torch is not None and not torch.is_grad_enabled():
-        mode = torch.inference_mode if torch.is_inference_mode_enabled() else torch.no_grad
+    for mode in _torch_modes():
         function = partial(_each_in_mode if expands else _in_mode, mode, function)
     pool = build.pool(concurrency)
     if processes:
@@ -108,8 +106,16 @@ def apply(
     return [ThreadStage(build.name, work, pool, build.limits, kind=kind, **options)]
 
 
+def _torch_modes() -> Iterator[Callable[[], Any]]:
+    """They belong to a thread, so a `no_grad` around the loop would miss the stages."""
+    if (torch := sys.modules.get("torch")) is not None:
+        if not torch.is_grad_enabled():
+            yield torch.inference_mode if torch.is_inference_mode_enabled() else torch.no_grad
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            yield partial(torch.autocast, device, torch.get_autocast_dtype(device))
+
+
 def _in_mode(mode: Callable[[], Any], function: Callable[[Any], Any], item: Any) -> Any:
-    """Torch's modes belong to a thread, so a `no_grad` around the loop would miss the stages."""
     with mode():
         return function(item)
 

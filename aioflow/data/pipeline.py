@@ -24,7 +24,7 @@ from aioflow.data.engine.stage import Limits, Stage
 from aioflow.data.engine.stats import CONSUMER, Meter, Stats
 from aioflow.data.operators import Build
 from aioflow.data.reports import Report
-from aioflow.data.sources import Source
+from aioflow.data.sources import Nestable, Source
 from aioflow.runtime import Stream, add_note, capture_callsite, type_name
 
 _SEED_BITS = 64
@@ -33,7 +33,7 @@ _MOST_UNREPORTED = 16  # skipped failures that wait for the loop; each holds its
 _log = logging.getLogger("aioflow.data")
 
 
-class Pipeline:
+class Pipeline(Nestable):
     """Stages that work on the items of `source` at the same time. Read it by `for` or `async for`.
 
     `source` is an iterable, an async iterable or a generator function. Each method returns a new
@@ -78,6 +78,7 @@ class Pipeline:
         self._steps: tuple[tuple[str, Callable[[Build], list[Stage]]], ...] = ()
         self._latest: Report | None = None
         self._loops = 0
+        self._unordered = False
 
     def map(
         self,
@@ -157,14 +158,16 @@ class Pipeline:
         """Mix the items in a buffer of `size`, which `buffer_bytes` does not bound.
 
         A `seed` fixes the order of the first loop over the pipeline, of the second, and so on.
+        Under a `Loader`, its epoch counts the loops.
         """
+        unordered = seed is None
         seed = secrets.randbits(_SEED_BITS) if seed is None else seed
         build = partial(
             operators.shuffle,
             size=integer("Pipeline.shuffle: size", size, 1),
             seed=integer("Pipeline.shuffle: seed", seed, 0),
         )
-        return self._with(_checked_name("Pipeline.shuffle", name) or "shuffle", build)
+        return self._with(_checked_name("Pipeline.shuffle", name) or "shuffle", build, unordered)
 
     def stats(self) -> Stats:
         """A record for each stage of the latest loop, running or ended. Print it for a table."""
@@ -181,6 +184,16 @@ class Pipeline:
 
     def __repr__(self) -> str:
         return f"<Pipeline {self._name!r}: {' -> '.join(self._names())}>"
+
+    def _start_epoch(self, epoch: int) -> None:
+        self._loops = epoch
+        self._source.start_epoch(epoch)
+
+    def _set_read_ahead(self, is_ahead: bool) -> None:
+        self._source.set_read_ahead(is_ahead)
+
+    def _is_unordered(self) -> bool:
+        return self._unordered
 
     def _names(self) -> list[str]:
         return ["source", *(name for name, _ in self._steps)]
@@ -220,14 +233,17 @@ class Pipeline:
         if concurrency > 1 and stream is None and not (processes or arguments.is_async(function)):
             warn_of_shared_file(what, "concurrency", function, stacklevel=4)
         default = arguments.name_of(function).replace("<lambda>", operator)
-        return self._with(_checked_name(what, name) or default, build)
+        return self._with(_checked_name(what, name) or default, build, not ordered)
 
-    def _with(self, name: str, build: Callable[[Build], list[Stage]]) -> Pipeline:
+    def _with(
+        self, name: str, build: Callable[[Build], list[Stage]], unordered: bool = False
+    ) -> Pipeline:
         taken, unique, number = {*self._names(), CONSUMER}, name, 1
         while unique in taken:
             unique = f"{name}-{(number := number + 1)}"
         longer = copy.copy(self)
         vars(longer).update(_steps=(*self._steps, (unique, build)), _latest=None, _loops=0)
+        vars(longer).update(_unordered=self._unordered or unordered)
         return longer
 
     def _new_run(self, *, in_async_for: bool) -> Run:
@@ -239,7 +255,8 @@ class Pipeline:
         run = _PipelineRun(
             "Pipeline", self._name, self._callsite, stages, in_async_for=in_async_for
         )
-        run.budget, run.on_error = self._max_failures, self._on_error
+        run.budget, run.on_error, run.source = self._max_failures, self._on_error, self._source
+        self._source.set_read_ahead(True)
         self._loops += 1
         meters = [group[-1].meter for group in groups]
         self._latest = run.report = Report(self._name, self._callsite, meters, run.consumer)
@@ -249,6 +266,7 @@ class Pipeline:
 class _PipelineRun(Run):
     budget: int | None
     on_error: Callable[[Any], object] | None
+    source: Source
     report: Report | None = None
 
     def __init__(self, *arguments: Any, in_async_for: bool) -> None:
@@ -273,6 +291,9 @@ class _PipelineRun(Run):
         self.throttled |= len(self._unreported) >= _MOST_UNREPORTED
         self.notify()
         return True
+
+    def _finish(self) -> None:
+        self.source.set_read_ahead(False)
 
     def _report_skipped(self) -> None:
         while self._unreported:

@@ -6,7 +6,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -49,16 +49,29 @@ def rng() -> np.random.Generator:
     return source
 
 
-def seed_globals(key: EpochKey, index: int, purpose: int = SAMPLE) -> None:
+def seed_globals(key: EpochKey, index: int) -> None:
     """For a worker process, where one sample at a time has the global generators to itself."""
-    sequence = key.sequence(GLOBALS, index)
-    words = (sequence if purpose == SAMPLE else sequence.spawn(1)[0]).generate_state(8)
+    words = key.sequence(GLOBALS, index).generate_state(8)
     python, _, own, for_torch = words.view(np.uint64).tolist()
     random.seed(python)
     np.random.seed(words[2:4])
     tensor_random.seed(own)
     if (torch := sys.modules.get("torch")) is not None:
         torch.default_generator.manual_seed(for_torch)
+
+
+def globals_were_used(key: EpochKey, index: int) -> bool:
+    """Whether any has been drawn from since `seed_globals(key, index)`. It uses them itself."""
+    now = _draw_from_globals()
+    seed_globals(key, index)
+    return now != _draw_from_globals()
+
+
+def _draw_from_globals() -> list[Any]:
+    drawn = [random.random(), np.random.random(), tensor_random.next_key()]
+    if (torch := sys.modules.get("torch")) is not None:
+        drawn.append(torch.rand(2, device="cpu", dtype=torch.float64).tolist())
+    return drawn
 
 
 class ShuffleBuffer(Generic[T]):

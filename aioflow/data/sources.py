@@ -9,6 +9,22 @@ from typing import Any
 from aioflow.data.arguments import is_generator_function, name_of
 
 
+class Nestable:
+    """A pipeline or a loader, either of which may be the source of another."""
+
+    _source: Source
+
+    def _start_epoch(self, epoch: int) -> None:
+        """A loader is about to read it for that epoch."""
+
+    def _set_read_ahead(self, is_ahead: bool) -> None:
+        """A pipeline is about to read it, or its loop has had every result."""
+
+    def _is_unordered(self) -> bool:
+        """Whether its own stages may give another order in another process."""
+        return False
+
+
 class Source:
     def __init__(self, given: Any) -> None:
         self.given = given
@@ -30,6 +46,14 @@ class Source:
                 "generator function itself, a list, or an object whose __iter__ starts again"
             )
         self._used = True
+
+    def start_epoch(self, epoch: int) -> None:
+        if isinstance(self.given, Nestable):
+            self.given._start_epoch(epoch)  # noqa: SLF001
+
+    def set_read_ahead(self, is_ahead: bool) -> None:
+        if isinstance(self.given, Nestable):
+            self.given._set_read_ahead(is_ahead)  # noqa: SLF001
 
     def begin(self) -> Any:
         """The iterable for one pass."""

@@ -5,6 +5,7 @@ import collections
 import io
 import itertools
 import json
+import random
 import tarfile
 
 import numpy as np
@@ -128,6 +129,18 @@ def test_stages_run_in_the_grad_mode_of_their_loop(mode):
     pipeline = af.data.Pipeline([0]).map(modes).flat_map(lambda first: [first, modes()])
     with mode():
         assert list(pipeline) == [modes()] * 2
+
+
+def test_stages_follow_autocast():
+    pipeline = af.data.Pipeline([torch.ones(1, 1)]).map(lambda x: (x @ x).dtype)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert list(pipeline) == [torch.bfloat16]
+    assert list(pipeline) == [torch.float32]
+
+
+def test_torchs_wrappers_of_an_async_dataset_are_async():
+    joined = torch.utils.data.ConcatDataset([Remote(2), Remote(3)])
+    assert lists(Loader(torch.utils.data.Subset(joined, [4, 1]), 2)) == [[2, 1]]
 
 
 def test_a_transform_that_only_returns_a_coroutine_is_refused():
@@ -256,7 +269,7 @@ async def test_a_dataset_cannot_end_or_cancel_the_loop_in_silence():
 
 def test_an_async_dataset_inside_a_plain_one_is_refused():
     with pytest.raises(TypeError, match="returned a coroutine"):
-        list(Loader(torch.utils.data.Subset(Remote(2), [1])))
+        list(Loader(Mapped(2, Remote(2).__getitem__)))
 
 
 def test_an_order_that_ranks_may_not_agree_on_is_a_warning():
@@ -267,9 +280,70 @@ def test_an_order_that_ranks_may_not_agree_on_is_a_warning():
     for options in [
         {"dataset": {"a.jpg", "b.jpg"}},
         {"dataset": unseeded},
+        {"dataset": data.WeightedRandomSampler([1, 2], 2, replacement=False)},
+        {"dataset": af.data.Pipeline(range(4)).shuffle(4).map(int)},
+        {"dataset": af.data.Pipeline(range(4)).map(int, concurrency=2, ordered=False)},
         {"dataset": range(4), "batch_sampler": data.BatchSampler(unseeded, 2, False)},
     ]:
         Loader(**options)
         with pytest.warns(RuntimeWarning, match="another order on each rank") as caught:
             Loader(**options, **ranks)
         assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("draw", "processes"),
+    [(lambda _: af.data.rng().random(), False), (lambda _: random.random(), True)],
+)
+def test_getitems_does_not_change_a_samples_random_numbers(draw, processes):
+    class Single:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return draw(index)
+
+    class Bulk(Single):
+        def __getitems__(self, indices):
+            return [*map(draw, indices)]
+
+    options = {"seed": 1, "workers": 1, "processes": processes}
+    assert lists(Loader(Bulk(), 2, **options)) == lists(Loader(Single(), 2, **options))
+
+
+def test_a_process_uses_a_getitems_that_draws_nothing():
+    class Bulk(list):
+        def __getitems__(self, indices):
+            return [len(indices)] * len(indices)
+
+    assert lists(Loader(Bulk(range(3)), 2, workers=1, processes=True)) == [[2, 2], [1]]
+
+
+def test_a_shuffled_pipeline_resumes_in_a_later_epoch():
+    whole, resumed = (Loader(af.data.Pipeline(range(20)).shuffle(9, seed=0), 5) for _ in range(2))
+    first_epoch, batches = lists(whole), iter(whole)
+    first = plain(next(batches))
+    resumed.load_state_dict(whole.state_dict())
+    assert lists(resumed) == (rest := [*map(plain, batches)]) and [first, *rest] != first_epoch
+
+
+@pytest.mark.parametrize(("seeded", "epoch"), [(False, 0), (True, 1)])
+def test_resuming_a_sampler_whose_order_may_differ_is_a_warning(seeded, epoch):
+    generator = torch.Generator() if seeded else None
+    loader = Loader(torch.utils.data.RandomSampler(range(4), generator=generator))
+    loader.load_state_dict(state := loader.state_dict() | {"epoch": epoch})
+    with pytest.warns(RuntimeWarning, match="another order than when the state was") as caught:
+        loader.load_state_dict(state | {"position": 1})
+    assert caught[0].filename == __file__
+
+
+def test_the_state_of_a_loader_that_a_pipeline_reads_ahead_is_a_warning():
+    loader = Loader(range(4))
+    results = iter(af.data.Pipeline(loader).map(len))
+    next(results)
+    with pytest.warns(RuntimeWarning, match="ahead of your loop") as caught:
+        loader.state_dict()
+    assert caught[0].filename == __file__
+    assert list(results) == [1] * 3 and loader.state_dict()["epoch"] == 1
+    next(iter(loader))
+    assert loader.state_dict()["position"] == 1

@@ -18,6 +18,7 @@ from aioflow.data.randomness import BATCH, EpochKey
 from aioflow.runtime import InstructionCancelled, add_note
 
 _FINISH = -1  # claimed like a row, once all rows are in
+_A_BATCH_SHORT = "It is not skipped, as this rank would be a batch short. even=False allows that."
 
 
 class Plan(NamedTuple):
@@ -153,7 +154,7 @@ class Batch:
             indices = self._substitute(worker)
             if not indices:
                 self.error = skipped[0][1]
-                add_note(self.error, "It is not skipped, as this rank would be a batch short.")
+                add_note(self.error, _A_BATCH_SHORT)
         if indices and self.error is None:
             self._collate(indices, worker.stop)
         self.skipped = skipped if self.error is None else []

@@ -19,7 +19,7 @@ class Dataset(Source):
         _refuse_mistakes(given)
         super().__init__(given)
         self.indexable = _is_indexable(given) and not as_iterable
-        self.has_async_getitem = self.indexable and inspect.iscoroutinefunction(given.__getitem__)
+        self.has_async_getitem = self.indexable and _has_async_getitem(given)
         self.has_state = hasattr(given, "state_dict") and hasattr(given, "load_state_dict")
         if not (self.indexable or self.is_iterable):
             raise TypeError(
@@ -44,6 +44,16 @@ def has_getitems(dataset: Any) -> bool:
         if "__getitem__" in vars(kind):
             break
     return False
+
+
+def _has_async_getitem(dataset: Any) -> bool:
+    """Torch's `Subset` and `ConcatDataset` pass on the coroutines of what they wrap."""
+    torch_data = sys.modules.get("torch.utils.data")
+    if torch_data and type(dataset) is torch_data.Subset:
+        return _has_async_getitem(dataset.dataset)
+    if torch_data and type(dataset) is torch_data.ConcatDataset:
+        return all(map(_has_async_getitem, dataset.datasets))
+    return inspect.iscoroutinefunction(getattr(dataset, "__getitem__", None))
 
 
 def _is_indexable(given: Any) -> bool:

@@ -15,12 +15,45 @@ from aioflow.data.randomness import READ, SAMPLE, EpochKey
 Task = tuple[int, Any]  # a sample's index, and the item if an iterable or an earlier stage gave it
 
 
+class BulkReader:
+    """Reads a batch by `__getitems__`, unless that draws random numbers: they would depend on the
+    batch, and not on each sample's index alone."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._draws = False  # any worker may set it
+
+    def read(self, key: EpochKey, tasks: list[Task], in_process: bool) -> list[Any] | None:
+        """None if they are to be loaded one by one, which also finds the sample that fails."""
+        if self._draws:
+            return None
+        indices, items = [index for index, _ in tasks], None
+        if in_process:
+            randomness.seed_globals(key, indices[0])
+        outer = randomness.current.set(unused := (key, SAMPLE, indices[0]))
+        try:
+            with contextlib.suppress(Exception):
+                items = self._dataset.__getitems__(indices)
+            drew = randomness.current.get() is not unused
+        finally:
+            randomness.current.reset(outer)
+        if drew or (in_process and randomness.globals_were_used(key, indices[0])):
+            self._draws = True
+            return None
+        # Some return a collated batch instead, which has no samples to transform.
+        return items if isinstance(items, list) and len(items) == len(indices) else None
+
+
 class Fetcher(NamedTuple):
     indexable: Any  # None if the items are given
     transform: Callable[[Any], Any] | None
     flatten: bool
     keep_bfloat16: bool = False
-    in_bulk: bool = False  # by `__getitems__`
+    bulk: BulkReader | None = None
+
+    @property
+    def in_bulk(self) -> bool:
+        return self.bulk is not None
 
     def load(self, key: EpochKey, index: int, item: Any, *, given: bool = False) -> Any:
         """The sample, or a `Failed`."""
@@ -39,27 +72,11 @@ class Fetcher(NamedTuple):
 
     def load_each(self, key: EpochKey, tasks: list[Task], in_process: bool) -> Iterator[Any]:
         """One at a time, since the dataset may reuse its arrays."""
-        items = self._get_items(key, tasks, in_process) if self.in_bulk else None
+        items = self.bulk.read(key, tasks, in_process) if self.bulk else None
         for at, (index, item) in enumerate(tasks):
             if in_process:
                 randomness.seed_globals(key, index)
             yield self.load(key, index, items[at] if items else item, given=bool(items))
-
-    def _get_items(self, key: EpochKey, tasks: list[Task], in_process: bool) -> list[Any] | None:
-        """None if that fails: loading them one by one then finds the sample to blame."""
-        indices = [index for index, _ in tasks]
-        if in_process:
-            randomness.seed_globals(key, indices[0], READ)
-        outer = randomness.current.set((key, READ, indices[0]))
-        try:
-            with contextlib.suppress(Exception):
-                items = self.indexable.__getitems__(indices)
-                # Some return a collated batch instead, which has no samples to transform.
-                if isinstance(items, list) and len(items) == len(indices):
-                    return items
-            return None
-        finally:
-            randomness.current.reset(outer)
 
 
 class AsyncFetcher(NamedTuple):

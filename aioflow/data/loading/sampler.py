@@ -73,3 +73,4 @@ class Cursor:
     source_state: dict[str, Any] | None = None  # an iterable's own, and the position it is from
     begun: bool = False  # a loop has taken it, so the next loop is the next epoch
     finished: bool = False
+    read_ahead: bool = False  # by a pipeline, whose own loop has not had all that is counted here

@@ -348,6 +348,7 @@ standard_normal = _default.standard_normal
 choice = _default.choice
 shuffle = _default.shuffle
 permutation = _default.permutation
+next_key = _default._next_key  # noqa: SLF001  (not public; it draws without an op)
 
 
 def _diverge_in_child() -> None:
