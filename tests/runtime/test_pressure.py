@@ -1,12 +1,15 @@
 import asyncio
 import copy
+import dataclasses
 import threading
 import time
 import warnings
 import weakref
 
 import numpy as np
+import pandas as pd
 import pytest
+from PIL import Image
 
 import aioflow as af
 from aioflow.devices.cpu import memory
@@ -162,7 +165,7 @@ def test_a_result_counts_while_queued_work_is_to_receive_it(gate):
     assert stats().pending_bytes == 0
 
 
-@pytest.mark.parametrize("source", ["result", "two stages", "tensor"])
+@pytest.mark.parametrize("source", ["result", "two stages", "tensor", "graph"])
 @pytest.mark.parametrize("slow", ["stream", "resource"])
 def test_producers_do_not_run_far_ahead_of_a_slow_consumer(gate, source, slow):
     af.configure(high_water_bytes="4MiB")
@@ -174,8 +177,10 @@ def test_producers_do_not_run_far_ahead_of_a_slow_consumer(gate, source, slow):
         time.sleep(0.002)
         sizes.append(stats().pending_bytes)
 
+    double = af.graph(lambda x: (x * 2, x + 2)) if source == "graph" else lambda x: x * 2
     for _ in range(100):
-        made = start * 2 if source == "tensor" else af.submit(Producer(), reads=[start])
+        of_ops = source in ("tensor", "graph")
+        made = double(start) if of_ops else af.submit(Producer(), reads=[start])
         af.submit(consume, af.submit(copy.deepcopy, made) if "two" in source else made, **where)
     del made
     gate.open()
@@ -261,3 +266,32 @@ def test_a_drain_keeps_no_result_alive(gate, blocking):
     last = af.submit(check, stream=af.Stream())
     af.synchronize() if blocking else asyncio.run(af.drain())
     assert last.result()
+
+
+@dataclasses.dataclass
+class Sample:
+    pixels: object
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Sample(np.ones(MEGABYTE, np.uint8)),
+        lambda: {"tensor": af.ones(MEGABYTE, dtype=af.uint8)},
+        lambda: Image.new("RGBA", (512, 512)),
+        lambda: pd.DataFrame(np.ones((MEGABYTE // 16, 2))),
+    ],
+)
+def test_results_of_other_common_kinds_count(gate, make):
+    result = af.submit(make)
+    af.synchronize()
+    af.submit(slice, result, gate.hold())
+    assert stats().pending_bytes == MEGABYTE
+
+
+def test_one_large_result_holds_nobody_up(gate):
+    af.configure(high_water_bytes="1MiB", max_pending_bytes="2MiB", stall_timeout=0.01)
+    af.submit(gate, af.submit(np.ones, MEGABYTE), stream=af.Stream())
+    gate.wait_until_reached()
+    assert af.submit(int).result(LIMIT) == 0
+    assert stats().pending_bytes == MEGABYTE // 2

@@ -12,7 +12,7 @@ from collections import deque
 from heapq import heappop, heappush
 from typing import Any, Final
 
-from aioflow.runtime.core.node import FETCH, KERNEL, RETIRED, USER, WAITING, Node
+from aioflow.runtime.core.node import FETCH, KERNEL, RETIRED, TINY, USER, WAITING, Node
 from aioflow.runtime.core.run_queue import RunQueue
 
 _SEARCH_STEPS: Final = 32
@@ -118,11 +118,14 @@ def blocker_of(producer: Node) -> Node | None:
 
 
 def _is_producer(node: Node) -> bool:
-    """A function that only returns something, or an op whose result only queued work can reach."""
-    if node.kind != KERNEL or len(node.writes) != 1:
+    """A function that only returns something, or an op whose results only queued work can reach."""
+    if (node.kind != KERNEL and node.kind != TINY) or not node.writes:
         return node.kind == USER and not node.writes
-    weight = node.writes[0].weight
-    return weight is not None and weight.orphaned and not weight.nbytes
+    for record in node.writes:
+        weight = record.weight
+        if weight is None or not weight.orphaned or weight.nbytes:
+            return False
+    return True
 
 
 def _backlog_before(consumer: Node, producer: Node) -> Node | None:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, Final
 
 from mypy_extensions import mypyc_attr
 
+from aioflow.runtime.pytree import tree_children
+
 if TYPE_CHECKING:
     from aioflow.runtime.core.failure import Failure
     from aioflow.runtime.core.node import Node
@@ -99,7 +101,17 @@ def _estimate_bytes(value: Any, depth: int) -> int:
                 total += _estimate_bytes(item, depth - 1)
                 count += 1
         return total * len(value) // max(count, 1)
-    # Asked of the type, so that no proxy's __getattr__ runs. A tensor's `nbytes` may block.
+    # Asked of the type, so that no proxy's __getattr__ runs.
     kind = type(value)
-    nbytes = value.nbytes if hasattr(kind, "nbytes") and not hasattr(kind, "_loader") else 0
+    nbytes: Any = 0
+    if hasattr(kind, "_loader"):  # a tensor, whose `nbytes` may block
+        nbytes = max(value._spec.nbytes, 0)
+    elif hasattr(kind, "nbytes"):
+        nbytes = value.nbytes
+    elif hasattr(kind, "__dataclass_fields__"):  # other objects tend to refer to shared memory
+        nbytes = _estimate_bytes(tree_children(value), depth)
+    elif hasattr(kind, "getbands"):  # a Pillow image
+        nbytes = value.width * value.height * len(value.getbands())
+    elif hasattr(kind, "itertuples"):  # a pandas DataFrame
+        nbytes = 8 * int(value.size)
     return nbytes if isinstance(nbytes, int) else 0

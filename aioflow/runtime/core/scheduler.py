@@ -274,6 +274,8 @@ class Scheduler:
 
     def _count_result(self, consumer: Node, result: Record) -> None:
         """Make `consumer` a reader of `result`, which is then in `held_bytes` until it retires."""
+        if result.weight is not None:  # so that one alone, such as a model, holds nobody up
+            result.weight.nbytes = min(result.weight.nbytes, self.low_water_bytes)
         consumer.reads += (result,)
         if consumer.nest is not None:
             consumer.nest.reads += (result,)
