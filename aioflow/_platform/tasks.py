@@ -5,17 +5,21 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import ctypes
+import gc
 import inspect
 import sys
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from types import FrameType
+from types import CellType, FrameType
 from typing import Any
 
 _generator_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(
     ("PyFrame_GetGenerator", ctypes.pythonapi)
 )
+_WAITING_MODULES = "asyncio.tasks", "anyio._backends._asyncio"
+_MOST_SEARCHED = 4096  # items of a container
 _ENTER_FOR_THEIR_CALLER = (
     "__aenter__",
     "enter_async_context",
@@ -30,8 +34,8 @@ def is_awaited_by(task: asyncio.Future[Any], outer: asyncio.Future[Any]) -> bool
 
 
 def held_up_by(task: asyncio.Future[Any]) -> Iterator[asyncio.Future[Any]]:
-    """`task`, and all that is suspended until it ends: by `await`, `gather`, `wait`, `wait_for` or
-    the end of a `TaskGroup`, at any depth."""
+    """`task`, and all that is suspended until it ends: by `await`, `gather`, `wait`, `wait_for`,
+    `shield` or the end of a task group, at any depth."""
     stack, seen = [task], {task}
     while stack:
         yield (future := stack.pop())
@@ -47,14 +51,14 @@ def has_raised(task: asyncio.Task[Any]) -> bool:
 
 
 def completed_by(callback: Any) -> Any:
-    """The future or task that one of asyncio's own done callbacks lets go on."""
+    """The future or task that one of asyncio's or anyio's own done callbacks lets go on."""
     owner = getattr(callback, "__self__", None)
     if isinstance(owner, asyncio.Task):
         return owner if "wakeup" in callback.__name__ else None
     if isinstance(owner, asyncio.TaskGroup):
         return getattr(owner, "_on_completed_fut", None)
     function = callback.func if isinstance(callback, partial) else callback
-    if not inspect.isfunction(function) or function.__module__ != "asyncio.tasks":
+    if not inspect.isfunction(function) or function.__module__ not in _WAITING_MODULES:
         return None
     if function.__name__ == "_release_waiter":
         return callback.args[0]
@@ -62,8 +66,10 @@ def completed_by(callback: Any) -> Any:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # it is not set yet
             cells[name] = cell.cell_contents
-    if function.__qualname__.startswith("gather."):
+    if function.__qualname__.startswith(("gather.", "shield.")):
         return cells.get("outer")
+    if function.__name__ == "task_done":  # of anyio's task group
+        return getattr(cells.get("self"), "_on_completed_fut", None)
     ends_without_it = cells.get("timeout_handle") is not None or (
         cells.get("return_when") == asyncio.FIRST_COMPLETED and cells.get("counter") != 1
     )
@@ -103,6 +109,16 @@ class AsyncGeneratorWatch:
         """Whether it is running or awaiting, rather than stopped at a `yield`."""
         generator = self._generator()
         return generator is not None and generator.ag_running
+
+    def holds(self, tasks: set[Any]) -> bool:
+        """Whether one is in a variable of its own, or in a container or task group there."""
+        # Not by `f_locals`, whose snapshot would keep the variables' old values alive.
+        found = gc.get_referents(self._generator())
+        found += gc.get_referents(*[each for each in found if type(each) is CellType])
+        found += [vars(each).get("_tasks") for each in found if type(each).__name__ == "TaskGroup"]
+        containers = [each for each in found if type(each) in (list, tuple, set, dict, deque)]
+        found += gc.get_referents(*[each for each in containers if len(each) <= _MOST_SEARCHED])
+        return not set(map(id, tasks)).isdisjoint(map(id, found))
 
 
 def generator_entering() -> AsyncGeneratorWatch | None:

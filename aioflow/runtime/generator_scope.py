@@ -12,7 +12,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
-from aioflow._platform import AsyncGeneratorWatch, generator_entering, is_awaited_by, running_loop
+from aioflow._platform import AsyncGeneratorWatch, generator_entering, held_up_by, running_loop
 from aioflow.runtime.context import current_node, entered_scope
 from aioflow.runtime.core.node import Node
 from aioflow.runtime.core.ownership import Owner, surrounding
@@ -53,7 +53,7 @@ class Boundary:
         return self.generator is None or self.generator.has_ended()
 
     def has_caller(self, issued_here: Callable[[Node], bool]) -> bool:
-        """Whether the calling code is the generator, a task that it awaits, or its instruction."""
+        """Whether the calling code is the generator, its instruction, or a task that it has."""
         generator, host = self.generator, self._task
         if generator is None or host is None:
             return False
@@ -62,7 +62,13 @@ class Boundary:
         if (node := current_node()) is not self._node:
             return node is not None and issued_here(node)
         task = asyncio.current_task() if running_loop() is not None else None
-        return task is not None and generator.is_producing() and is_awaited_by(task, host)
+        if task is None:
+            return False
+        # Nothing records who started a task, so go by who awaits it or holds it.
+        waiting = set(held_up_by(task))
+        if host in waiting and generator.is_producing():
+            return True
+        return task is not host and generator.holds(waiting - set(held_up_by(host)))
 
 
 def _owns(owner: Owner, node: Node) -> bool:

@@ -106,9 +106,10 @@ def scope(timeout: float | None = None, shield: bool = False) -> Scope:
     cancels its work; otherwise leaving waits for it. Cancelled work leaves the queue at once and
     lets go of its inputs.
 
-    In an async generator it owns what the generator issues, itself or through tasks that it awaits,
-    and none of the consumer's work. A timeout at a `yield` cancels that work, and is raised once
-    the generator goes on. Under `contextlib.asynccontextmanager` it covers the caller's block.
+    In an async generator it owns what the generator issues, itself or through tasks that it awaits
+    or keeps in a local variable, and none of the consumer's work or of other threads'. A timeout at
+    a `yield` cancels that work, and is raised once the generator goes on. Under
+    `contextlib.asynccontextmanager` it covers the caller's block.
     """
     if timeout is not None and (not isinstance(timeout, Real) or math.isnan(timeout)):
         raise TypeError(f"scope: timeout must be a number of seconds or None, not {timeout!r}")

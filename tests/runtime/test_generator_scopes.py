@@ -119,3 +119,29 @@ async def test_a_generators_stream_is_not_its_consumers(leaving):
         assert await af.submit(where) == "cpu"
         await asyncio.sleep(0)
     assert entered_stream.get() is None
+
+
+@pytest.mark.parametrize("kept_in", ["variable", "list", "task group"])
+async def test_it_owns_the_work_of_tasks_that_the_generator_keeps(gate, kept_in):
+    held, queue = gate.hold(), asyncio.Queue()
+
+    async def feed():
+        queue.put_nowait(af.submit(str, held))
+
+    async def results():
+        async with af.scope(), asyncio.TaskGroup() as group:
+            if kept_in == "task group":
+                group.create_task(feed())
+                yield await queue.get()
+            else:
+                kept = asyncio.create_task(feed())
+                kept = [kept] if kept_in == "list" else kept
+                yield await queue.get()
+
+    generator = results()
+    theirs = await anext(generator)
+    await asyncio.create_task(feed())
+    with contextlib.suppress(BaseExceptionGroup):  # a task group wraps the GeneratorExit
+        await generator.aclose()
+    gate.open()
+    assert theirs.cancelled() and await queue.get_nowait() == "None"

@@ -3,6 +3,7 @@
 import asyncio
 from itertools import product
 
+import anyio
 import pytest
 
 import aioflow as af
@@ -13,6 +14,14 @@ async def in_task_group(instruction):
     try:
         async with asyncio.TaskGroup() as group:
             group.create_task(instruction.wait())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+async def in_anyio_task_group(instruction):
+    try:
+        async with anyio.create_task_group() as group:
+            group.start_soon(instruction.wait)
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
 
@@ -47,7 +56,9 @@ def behind_its_own_waiter(gate, wait):
         asyncio.gather,
         lambda each: asyncio.gather(asyncio.gather(*[each.wait() for _ in range(2000)])),
         lambda each: asyncio.wait_for(asyncio.ensure_future(each), 2 * LIMIT),
+        asyncio.shield,
         in_task_group,
+        in_anyio_task_group,
         awaited_later,
         by_wait,
         lambda each: asyncio.wait([each, af.submit(int)]),
