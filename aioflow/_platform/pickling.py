@@ -1,4 +1,4 @@
-"""Lets an object that a decorator made of a function be pickled by name, as the function was."""
+"""Pickles find functions and classes by the names of their modules."""
 
 import sys
 from typing import Any
@@ -11,3 +11,8 @@ def global_name(wrapper: Any) -> str | None:
     for part in name.split("."):
         found = getattr(found, part, None)
     return name if found is wrapper else None
+
+
+def keep_former_module(former: str, moved: type) -> None:
+    """Let pickles from version 0.1.0, which name the module `former`, find the class `moved`."""
+    sys.modules[former] = sys.modules[moved.__module__]

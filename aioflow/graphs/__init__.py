@@ -10,8 +10,11 @@ A program is made in stages, which share the intermediate representation in `ir`
     execution/  issues and runs the tasks of each call
 """
 
+from aioflow._platform.pickling import keep_former_module
 from aioflow.graphs.buckets import Bucket
 from aioflow.graphs.decorator import Graph, graph
 from aioflow.graphs.trace.recorder import TraceError
 
 __all__ = ["Bucket", "Graph", "TraceError", "graph"]
+
+keep_former_module("aioflow.graphs.tracing", TraceError)

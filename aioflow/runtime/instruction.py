@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 from aioflow._platform import clear_wrapper_later, running_loop
+from aioflow._platform.pickling import keep_former_module
 from aioflow.runtime import waiting
 from aioflow.runtime.core.node import COLLECTIVE, RUNNING, Node
 from aioflow.runtime.core.record import Record
@@ -173,6 +174,16 @@ class Resource(Record):
         super().__init__()
         self.name = name
 
+    def __getstate__(self) -> tuple[Any, dict[str, Any]]:
+        """A copy is another resource, with no work pending."""
+        state: Any = object.__getstate__(self)
+        return state[0], {name: x for name, x in state[1].items() if not hasattr(Record, name)}
+
+    def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
+        Record.__init__(self)
+        for name, value in ((state[0] or {}) | state[1]).items():
+            setattr(self, name, value)
+
     def __repr__(self) -> str:
         return f"Resource({self.name!r})"
 
@@ -208,3 +219,6 @@ def _hash(callback: object) -> int:
         return hash(callback)
     except TypeError:  # a dataclass with `__call__`, say
         return 0
+
+
+keep_former_module("aioflow.runtime.resource", Resource)

@@ -79,6 +79,12 @@ class Stream:
         if self._pool is not None:
             close_and_join(self._pool)
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # a copy of a model shares its thread, as it does its device
+
     def __del__(self) -> None:
         if hasattr(self, "_queue"):
             close_queue(self._queue)

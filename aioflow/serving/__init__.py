@@ -7,6 +7,7 @@ an instruction, not an `asyncio.Task`, and runs one batch (`batching`) or one st
 The `streams` here are streams of values. An `af.Stream`, as in `stream=`, is a thread.
 """
 
+from aioflow._platform.pickling import keep_former_module
 from aioflow.serving.batching.results import BatchError
 from aioflow.serving.core.service import all_stats
 from aioflow.serving.core.stats import Histogram, Stats
@@ -29,3 +30,5 @@ __all__ = [
     "streaming",
     "while_connected",
 ]
+
+keep_former_module("aioflow.serving.results", BatchError)

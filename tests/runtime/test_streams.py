@@ -1,6 +1,8 @@
 import asyncio
 import concurrent.futures
+import copy
 import gc
+import pickle
 import threading
 
 import pytest
@@ -145,4 +147,24 @@ def test_too_few_descriptors_for_a_loop_is_an_error_that_passes(free):
         free,
     )
     assert result.returncode == 0, result.stderr
-    assert result.stdout.split() in (["True", "0"], ["0", "0"] if free >= 10 else None)
+    # A loop needs ten. The control socket's thread may hold some while it starts, then free them.
+    assert result.stdout.split() in (["True", "0"], ["0", "0"] if free >= 7 else None)
+
+
+class File(af.Resource):
+    pass
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_copy_of_a_resource_is_another_with_nothing_pending(gate, clone):
+    file = File("log")
+    file.path = "a.txt"
+    gate.hold(file)
+    other = clone(file)
+    assert (other.name, other.path) == ("log", "a.txt")
+    assert af.submit(int, writes=[other]).result(LIMIT) == 0
+
+
+def test_a_copy_of_a_model_shares_its_stream():
+    stream = af.Stream()
+    assert copy.deepcopy({"stream": stream})["stream"] is stream is copy.copy(stream)

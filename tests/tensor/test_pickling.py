@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import aioflow as af
+from tests.support import run_python
 from tests.tensor.standard import ONE_OF_EACH_KIND
 
 # Written by version 0.1.0: asarray([[1, 2], [3, 4]], int8), and Generator(3) after normal(2).
@@ -84,3 +85,18 @@ def test_a_released_generator_goes_on_where_it_was():
     expected = af.random.Generator(3)
     expected.normal(2)
     assert pickle.loads(RELEASED_GENERATOR).normal(2).tolist() == expected.normal(2).tolist()
+
+
+def test_released_pickles_of_resources_errors_and_stats_load_in_a_fresh_process():
+    done = run_python("""
+        import pickle
+
+        names = "graphs.tracing TraceError,serving.results BatchError,runtime.session Stats"
+        for name in names.split(","):
+            print(pickle.loads("caioflow.{}\\n{}\\n.".format(*name.split()).encode()).__name__)
+        state = b"N(Vname\\nVlog\\nVwriter\\nNd\\x86b."
+        print(pickle.loads(b"caioflow.runtime.resource\\nResource\\n)\\x81" + state))
+    """)
+    assert done.stdout.split() == ["TraceError", "BatchError", "Stats", "Resource('log')"], (
+        done.stderr
+    )

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from aioflow._platform import HelperThread
+from aioflow._platform.pickling import keep_former_module
 from aioflow.runtime import waiting
 from aioflow.runtime.context import current_node
 from aioflow.runtime.core.failure import raise_first
@@ -200,3 +201,6 @@ def _stats() -> Stats:
 def _raise_unseen() -> None:
     if failures := unclaimed_failures():
         raise_first(failures)
+
+
+keep_former_module("aioflow.runtime.session", Stats)
