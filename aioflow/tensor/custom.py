@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, overload
+from types import MethodType
+from typing import Any, Self, overload
 
 import numpy as np
 
 from aioflow import devices
 from aioflow._platform import reference_count
+from aioflow._platform.pickling import global_name
 from aioflow.devices.dtypes import kind_of
 from aioflow.devices.interface import assign
 from aioflow.runtime import USER, Binding, issue, load, prepare, tree_map, type_name
@@ -43,6 +46,9 @@ def op(
     `shape` is called at issue with the op's arguments, each tensor replaced by its shape, and gives
     the result's. The dtype is then that of the tensors promoted together, unless `dtype` names it.
     With no rule both come from the result, so asking for them waits; further ops on it do not.
+
+    `copy.deepcopy` and `pickle` take `self.scale = af.op(self.method)` along with its model. A
+    lambda that closes over `self` is never copied, so pass the method itself.
     """
     if fn is None:
         return functools.partial(op, shape=shape, dtype=dtype)
@@ -85,7 +91,49 @@ def op(
         issue(prepare(USER, name, run_custom_op, arguments, reads, (result,), queue, None, inputs))
         return tensor
 
-    return issue_op
+    if inspect.isfunction(fn) and (shape is None or inspect.isfunction(shape)):
+        return issue_op
+    return functools.update_wrapper(_CopyableOp(issue_op, (fn, shape, dtype)), fn)
+
+
+class _CopyableOp:
+    """An op of a bound method or callable object: `copy` and `pickle` never look in a function."""
+
+    __slots__ = ("__dict__", "__weakref__", "_issue", "_recipe")
+
+    def __init__(self, issue_op: TensorOp, recipe: tuple[Any, ...]) -> None:
+        self._issue, self._recipe = issue_op, recipe
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Tensor:
+        return self._issue(*args, **keywords)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        known = len(memo)
+        try:
+            recipe = copy.deepcopy(self._recipe, memo)
+        except (TypeError, ValueError):  # such as a handle to native code, which copies share
+            for key in list(memo)[known:]:  # half-made copies
+                del memo[key]
+            return self
+        if id(self) in memo:  # the model holds this op
+            return memo[id(self)]
+        return self if recipe is self._recipe else _remade(*recipe)
+
+    def __reduce__(self) -> Any:
+        return global_name(self) or (_remade, self._recipe)
+
+    def __repr__(self) -> str:
+        return f"<op of {self._recipe[0]!r}>"
+
+
+def _remade(fn: Callable[..., Any], shape: ShapeRule | None, dtype: Any) -> TensorOp:
+    return op(fn, shape=shape, dtype=dtype)
 
 
 def _is_host_array(value: Any) -> bool:
@@ -117,7 +165,7 @@ def run_custom_op(name: str, call: Any, result: Buffer) -> None:
     sole_owner = sole_owner and spec.device._owns(array)
     usable = array.flags.c_contiguous and getattr(array.flags, "writeable", True)
     if not (sole_owner and usable and array.dtype == dtype):
-        copy = spec.device._empty(array.shape, dtype)
-        spec.device._map(assign, (array,), copy)
-        array = copy
+        own = spec.device._empty(array.shape, dtype)
+        spec.device._map(assign, (array,), own)
+        array = own
     result.fill(array)

@@ -1,9 +1,10 @@
-"""A copy of a model that holds a graph or a batched function answers with its own weights."""
+"""A copy of a model that holds a graph, op or batched function answers with its own weights."""
 
 import copy
 import functools
 import inspect
 import pickle
+import threading
 
 import pytest
 
@@ -85,6 +86,43 @@ async def test_copying_the_callable_takes_its_model_along(copier):
     graph, batched = copier(model.graph), copier(model.batched[0])
     model.weight += 1
     assert (float(await graph(af.ones(()))), await batched(1.0)) == (1, 1)
+
+
+class Scaler:
+    def __init__(self):
+        self.factor, self.rows = 1.0, 1
+        self.ops = [
+            af.op(self.scale),
+            af.op(self, shape=self.shape, dtype=af.float64),
+            af.op(functools.partial(Scaler.scale, self)),
+        ]
+
+    def scale(self, x):
+        return x.repeat(self.rows) * self.factor
+
+    __call__ = scale
+
+    def shape(self, x):
+        return (self.rows,)
+
+
+@copiers
+def test_a_copy_has_its_own_ops(copier):
+    model = Scaler()
+    twin, alone = copier(model), copier(model.ops[0])
+    twin.factor, twin.rows = 5.0, 2
+    assert [each(af.ones(1)).tolist() for each in twin.ops] == [[5, 5]] * 3
+    assert [each(af.ones(1)).tolist() for each in model.ops] == [[1]] * 3
+    model.factor = 3.0
+    assert alone(af.ones(1)).tolist() == [1] and alone.__name__ == "scale"
+
+
+def test_an_op_of_something_that_cannot_be_copied_is_shared():
+    kernel = Scaler()
+    kernel.lock = threading.Lock()
+    assert copy.deepcopy(kernel.ops) == kernel.ops
+    with pytest.raises(TypeError, match="lock"):
+        copy.deepcopy([kernel.ops, kernel])
 
 
 async def test_a_shallow_copy_has_its_own_decorated_methods():
