@@ -98,7 +98,8 @@ class _Recorder:
             TraceError(
                 f"this tensor stood for a value while graph {name!r} was traced, and has none. "
                 "Return it from the function, or make it outside and update it in place "
-                "(`state[...] = value`)"
+                "(`state[...] = value`). If a cache such as `functools.cache` kept it, call the "
+                "cached function once before the graph, or drop the cache"
             ),
         )
 
