@@ -45,10 +45,14 @@ class Graph(Generic[Params, Result]):
     region. A call whose updated argument aliases another tensor runs as eager ops. NumPy arguments
     are copied.
 
-    When a global, closure variable or attribute that it reads is rebound, it is traced again.
-    Traces for four settings of such a flag are kept, and 16 retraces in a row warn. It does not
-    notice changes to state behind library calls (`os.environ`), to non-tensor items of containers
-    longer than 256, or to values that it only assigns or increments.
+    When a global, closure variable, attribute, item or method that it reads is rebound, it is
+    traced again. Traces for four settings of such a flag are kept, and 16 retraces in a row warn.
+    It does not notice changes to:
+
+    - state behind library calls: `os.environ`, iterators, context variables, weak references
+    - members of sets, the order of a dict, and non-tensor items of containers longer than 256
+    - values that it only assigns or increments, or reads only in `__eq__`, `__hash__` or `__repr__`
+    - a list of numbers that it appends to only under another name, which is taken for a log
 
     A brief call whose inputs are ready runs in the caller. The graph's threads start with the first
     call that is queued; once half of `max_threads` is in use, it shares the session's instead.

@@ -9,13 +9,23 @@ from __future__ import annotations
 import contextlib
 import keyword
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from aioflow._platform.bytecode import ATTRIBUTE, ITEM
+from aioflow._platform.bytecode import ATTRIBUTE, ITEM, Step
 from aioflow.graphs.ir import RandomKey
 from aioflow.graphs.trace.recorder import Recording, TraceError
-from aioflow.graphs.trace.sources import CELL, CONTAINERS, MISSING, PLAIN, Source, read
+from aioflow.graphs.trace.sources import (
+    CELL,
+    MISSING,
+    PLAIN,
+    SHADOWED,
+    Source,
+    is_container,
+    items_of,
+    read,
+)
+from aioflow.runtime import tree_flatten
 from aioflow.tensor import Buffer, Tensor
 
 
@@ -36,40 +46,95 @@ def record_with_guard(
     """Record a function, and guard its `sources`. The guard is None if none can change."""
     recording = record()
     captured = {buffer for buffer, slot in recording.slots.items() if slot.captured is not None}
-    now: dict[Source, Any] = {}
-    for source in sources:
-        now[source] = (
-            source.value if source.parent is None else read(now[source.parent], source.step)
-        )
+    now = _read_all(sources)
     changed = [each for each in sources if not _is_unchanged(each, now[each])]
     if rebound := [each for each in changed if _is_tensor_in(each.value, captured)]:
         _refuse_rebinding(name, rebound)
     # The function may have stored a placeholder where there was no tensor, as `self.total += loss`
-    # does to a 0. That is an error only if the next call reads it, which a second trace shows.
-    was_not_tensor = [
-        each for each in changed if each.value is MISSING or isinstance(each.value, PLAIN)
-    ]
-    varying = _varying_buffers(recording) if was_not_tensor else set()
-    if became_tensor := [each for each in was_not_tensor if _is_tensor_in(now[each], varying)]:
-        try:
-            record()
-        except TraceError:
-            _refuse_rebinding(name, became_tensor)
+    # does to a 0, or added one to a container that it uses. That is an error only if the next call
+    # reads it, which a second trace shows.
+    placeholders = recording.slots.keys() - captured
+    stored = {
+        each: _buffers_in(now[each]) & placeholders
+        for each in changed
+        if each.value is MISSING
+        or isinstance(each.value, PLAIN)
+        or (each.is_used and each.length is not None)
+    }
+    varying = _varying_buffers(recording) if any(stored.values()) else set()
+    # A table of constants that is filled in at first use would not survive another trace.
+    state = [x for x in changed if _is_state(x, now[x]) and stored.get(x, varying) <= varying]
+    if suspects := [each for each in stored if stored[each] & varying]:
+        with _undone(changed, now):
+            is_replayable = _traces_again(record, placeholders - varying)
+            again = _read_all(sources)
+            # A list that each call fills afresh carries nothing over.
+            sizes = {x: len(again[x]) for x in suspects if is_container(again[x])}
+        if not is_replayable:
+            _refuse_rebinding(name, suspects)
+        state = [x for x in state if x not in sizes or sizes[x] != len(now[x])]
+    if state:
+        change = Change(state[0].label, state[0].where, may_revert=False)
+        return recording, lambda _: change  # the function changes what it reads: always retrace
     return recording, _guard(sources, now, changed, captured)
+
+
+def _read_all(sources: Sequence[Source]) -> dict[Source, Any]:
+    now: dict[Source, Any] = {}
+    for each in sources:
+        now[each] = each.value if each.parent is None else read(now[each.parent], each.step)
+    return now
+
+
+def _traces_again(record: Callable[[], Recording], constants: set[Buffer]) -> bool:
+    """Whether the function reads no placeholder of its first trace, other than `constants`."""
+    failures = {buffer: buffer.failure for buffer in constants}
+    try:
+        for buffer in constants:
+            buffer.failure = None
+        record()
+    except TraceError:
+        return False
+    finally:
+        for buffer, failure in failures.items():
+            buffer.failure = failure
+    return True
+
+
+@contextlib.contextmanager
+def _undone(changed: list[Source], now: dict[Source, Any]) -> Iterator[None]:
+    """Undo what a second trace does to counts and logs, since it stands for no call."""
+    lengths = {each: len(now[each]) for each in changed if is_container(now[each])}
+    try:
+        yield
+    finally:
+        for each in changed:
+            if each.parent is not None:
+                _put(now[each.parent], each.step, now[each])
+        for each, length in lengths.items():
+            _truncate(now[each], length)
+
+
+def _is_state(changed: Source, now: Any) -> bool:
+    """Whether the function uses what it changed, such as a step count or a history."""
+    if changed.length is not None:
+        return changed.accumulates and changed.is_used and is_container(now)
+    owner = changed.parent
+    if owner is None or not isinstance(now, PLAIN):
+        return False
+    return changed.is_used or (
+        changed.step[0] == ITEM and (owner.is_indexed or (owner.accumulates and owner.is_used))
+    )
 
 
 def _guard(
     sources: Sequence[Source], now: dict[Source, Any], changed: list[Source], captured: set[Buffer]
 ) -> Guard | None:
-    for source in changed:
-        if source.is_used and isinstance(now[source], PLAIN):  # such as a step count
-            change = Change(source.label, source.where, may_revert=False)
-            return lambda _: change  # the function itself changes what it reads: always retrace
-    # Whatever else the function changes is only output, such as a log, and is not guarded.
+    # What the function changes here is only output, such as a log, and is not guarded.
     outputs = set(changed)
     kept: dict[Source, None] = {}
     for source in sources:
-        is_dict = isinstance(source.value, dict) and source.value is now[source]
+        is_dict = isinstance(source.value, Mapping) and source.value is now[source]
         if (source.parent is None or source.parent in kept) and (source not in outputs or is_dict):
             kept[source] = None
             source.length = None if source in outputs else source.length
@@ -119,6 +184,8 @@ class _GuardBuilder:
         owner, (kind, key) = self._names[parent], source.step
         if kind == CELL and source.value is not MISSING:
             return f"{owner}.__closure__[{key}].cell_contents"
+        if kind == SHADOWED:
+            return f"{key!r} in {owner}.__dict__"
         if kind == ATTRIBUTE and source.value is MISSING:
             return f"getattr({owner}, {key!r}, MISSING)"
         if kind == ATTRIBUTE and key.isascii() and key.isidentifier():
@@ -141,7 +208,7 @@ class _GuardBuilder:
             return f"{self._constant(_metadata)}({name}) != {self._constant(_metadata(value))}"
         if (first := self._seen.setdefault(id(value), name)) != name:
             return f"{name} is not {first}"
-        if isinstance(value, CONTAINERS):
+        if is_container(value):
             return other_type + (
                 "" if source.length is None else f" or len({name}) != {source.length}"
             )
@@ -170,6 +237,8 @@ def _metadata(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _is_unchanged(source: Source, now: Any) -> bool:
+    if source.fixed:
+        return True
     if source.length is not None:
         return type(now) is type(source.value) and len(now) == source.length
     return now is source.value or (isinstance(now, PLAIN) and _same_value(now, source.value))
@@ -177,6 +246,13 @@ def _is_unchanged(source: Source, now: Any) -> bool:
 
 def _is_tensor_in(value: Any, buffers: set[Buffer]) -> bool:
     return type(value) is Tensor and value._buffer in buffers
+
+
+def _buffers_in(value: Any) -> set[Buffer]:
+    leaves: list[Tensor] = []
+    with contextlib.suppress(RecursionError):  # a container that holds itself
+        tree_flatten(value, leaves, (Tensor,))
+    return {each._buffer for each in leaves}
 
 
 def _varying_buffers(recording: Recording) -> set[Buffer]:
@@ -192,6 +268,12 @@ def _varying_buffers(recording: Recording) -> set[Buffer]:
 def _refuse_rebinding(name: str, sources: Sequence[Source]) -> NoReturn:
     _restore(sources)
     label = sources[0].label
+    if sources[0].length is not None:
+        raise TraceError(
+            f"graph {name!r} reads {label} at {sources[0].where} and adds a tensor to it, which a "
+            "replay would not do. Make the tensor outside, with room for all that it will hold, "
+            "and update it in place: `tensor[...] = value`"
+        ) from None
     raise TraceError(
         f"graph {name!r} reads {label} at {sources[0].where} and then replaces it, which a replay "
         f"would not do. Make it a tensor outside, and update it in place: `{label}[...] = value`"
@@ -201,15 +283,29 @@ def _refuse_rebinding(name: str, sources: Sequence[Source]) -> NoReturn:
 def _restore(sources: Sequence[Source]) -> None:
     """Undo the function's assignments, which would leave placeholders in the user's model."""
     for source in sources:
+        if source.length is not None:
+            _truncate(source.value, source.length)
         while (parent := source.parent) is not None:
-            owner, (kind, key) = parent.value, source.step
-            with contextlib.suppress(AttributeError, LookupError, TypeError):
-                if read(owner, source.step) is source.value:
-                    pass
-                elif kind == CELL:
-                    owner.__closure__[key].cell_contents = source.value
-                elif kind == ATTRIBUTE:
-                    setattr(owner, key, source.value)
-                else:
-                    owner[key] = source.value
+            _put(parent.value, source.step, source.value)
             source = parent
+
+
+def _put(owner: Any, step: Step, value: Any) -> None:
+    kind, key = step
+    with contextlib.suppress(AttributeError, LookupError, TypeError):
+        if read(owner, step) is value:
+            pass
+        elif kind == CELL:
+            owner.__closure__[key].cell_contents = value
+        elif kind == ATTRIBUTE:
+            delattr(owner, key) if value is MISSING else setattr(owner, key, value)
+        elif kind == ITEM and value is MISSING:
+            del owner[key]
+        elif kind == ITEM:
+            owner[key] = value
+
+
+def _truncate(container: Any, length: int) -> None:
+    with contextlib.suppress(LookupError, TypeError):
+        for key in reversed(list(items_of(container))[length:]):
+            del container[key]

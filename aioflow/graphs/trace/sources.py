@@ -13,27 +13,46 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import sys
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
-from functools import cached_property, partial
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from functools import cached_property, partial, partialmethod, singledispatchmethod
+from types import FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from aioflow._platform.bytecode import ANY_ATTRIBUTE, ATTRIBUTE, ITEM, Path, Step, reads_of
-from aioflow.tensor import Tensor
+from aioflow._platform.bytecode import (
+    ANY_ATTRIBUTE,
+    ANY_ITEM,
+    ATTRIBUTE,
+    ITEM,
+    Path,
+    Step,
+    reads_of,
+)
+from aioflow.tensor import Tensor, run_custom_op
 
 MISSING: Any = object()
 CELL = "cell"
-CONTAINERS = (dict, list, tuple, deque)
+SHADOWED = "shadowed"  # whether an instance has an attribute that hides a method
 PLAIN = (bool, int, float, complex, str, bytes, type(None), range, Enum, np.generic, np.dtype)
 
-_MOST_ITEMS = 256  # a longer container is data, unless it holds tensors; only its length counts
+_MOST_ITEMS = 256  # a longer container is data: only its length and its tensors count
+_LOOKUPS = [each.__getitem__ for each in (ChainMap, MappingProxyType, UserDict, UserList)]
+_DESCRIPTORS = (classmethod, property, cached_property, partialmethod)
+_APPENDING = ("append", "appendleft", "extend", "extendleft", "insert")
 # Their code is not followed. pytest rewrites every `assert` in a test to call into `_pytest`.
 _LIBRARIES = {"_pytest", "aioflow", "cupy", "numpy", "scipy", "torch", *sys.stdlib_module_names}
-_IMPLICIT_METHODS = "add bool call contains enter getattr getitem iter len matmul mul rmatmul rmul"
+_OPERATORS = "add and floordiv lshift matmul mod mul or pow rshift sub truediv xor"
+_PROTOCOLS = (
+    "abs array bool call contains enter float ge getattr getitem gt index int invert iter le len "
+    "lt neg next pos reversed setitem"
+)
+_IMPLICIT_METHODS = [
+    *(f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")),
+    *(f"__{name}__" for name in _PROTOCOLS.split()),
+]
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -46,6 +65,21 @@ class Source:
     fixed: bool  # it cannot change unless its parent does
     length: int | None  # of a container
     is_used: bool = False  # False if it is read only to be updated, as in `self.calls += 1`
+    # Of a container:
+    is_indexed: bool = False  # items are used whose keys are not known, as in `x / counts[name]`
+    accumulates: bool = False  # as in `log.append(x)` and `counts[name] += 1`
+
+
+def is_container(value: Any) -> bool:
+    """Whether its items can be read without running the user's code."""
+    builtin = isinstance(value, (dict, list, tuple, deque))
+    return builtin or getattr(type(value), "__getitem__", None) in _LOOKUPS
+
+
+def items_of(container: Any) -> dict[Any, Any]:
+    if isinstance(container, dict):
+        return dict(dict.items(container))
+    return dict(container if isinstance(container, Mapping) else enumerate(container))
 
 
 def read(owner: Any, step: Step) -> Any:
@@ -56,6 +90,8 @@ def read(owner: Any, step: Step) -> Any:
             return owner.__closure__[key].cell_contents
         if kind == ATTRIBUTE:
             return getattr(owner, key)
+        if kind == SHADOWED:
+            return key in owner.__dict__
         return dict.get(owner, key, MISSING) if isinstance(owner, dict) else owner[key]
     except (AttributeError, LookupError, TypeError, ValueError):
         return MISSING
@@ -70,7 +106,7 @@ def find_sources(function: Callable[..., Any], arguments: Iterable[Any]) -> list
             search.escape(search.root(each, f"<{type(each).__name__}>"))
     while search.pending:
         search.pending.popleft()()
-    return list(search.sources.values())
+    return [each for each in search.sources.values() if search.matters(each)]
 
 
 class _Search:
@@ -78,13 +114,18 @@ class _Search:
         self.sources: dict[tuple[int, Step | None], Source] = {}
         self.pending: deque[Callable[[], None]] = deque()
         self._escaped: dict[int, Source] = {}
-        self._local_paths: dict[tuple[tuple[Step, ...], bool], Path] = {}
+        self._local_paths: dict[tuple[tuple[Step, ...], bool, str | None], Path] = {}
         self._scanned: set[tuple[int, int]] = set()
         self._first: dict[int, Source] = {}  # the first source of each object, which ends cycles
 
     def root(self, value: Any, label: str) -> Source:
         source = Source(None, ("", None), value, label, "", True, None)
         return self.sources.setdefault((id(value), None), source)
+
+    def matters(self, source: Source) -> bool:
+        """False for a container that is only stored into."""
+        key = id(source.value)
+        return source.length is None or key in self._escaped or key in self._first
 
     def escape(self, source: Source) -> None:
         value = source.value
@@ -101,6 +142,10 @@ class _Search:
         value = source.value
         if isinstance(value, FunctionType):
             self._scan_function(source, None)
+            if _is_library_wrapper(value):
+                self.escape(self._fixed_attribute(source, "__wrapped__"))
+                for each in _overloads(value):
+                    self._method(each, None)
         elif isinstance(value, MethodType):
             self._method(value.__func__, self._fixed_attribute(source, "__self__"))
         elif isinstance(value, partial):
@@ -112,31 +157,49 @@ class _Search:
             for each in _definitions(value, "__init__"):
                 self._method(each, None)
         elif not _is_library(type(value).__module__):
-            for name in _IMPLICIT_METHODS.split():
-                for each in _definitions(type(value), f"__{name}__"):
+            for name in _IMPLICIT_METHODS:
+                for each in _definitions(type(value), name):
                     self._method(each, source)
-        if isinstance(value, CONTAINERS) and value:
-            first = next(iter(dict.values(value) if isinstance(value, dict) else value))
-            if len(value) <= _MOST_ITEMS or type(first) is Tensor:
-                for key in list(value) if isinstance(value, dict) else range(len(value)):
-                    self.escape(self._child(source, (ITEM, key), source.where))
+                    self._watch_definition(type(value), name, source.where)
+        if is_container(value):
+            for key in _keys_to_follow(value):
+                self.escape(self._child(source, (ITEM, key), source.where))
+        elif isinstance(value, (ChainMap, UserDict, UserList)):  # with a `__getitem__` of its own
+            name = "maps" if isinstance(value, ChainMap) else "data"
+            self.escape(self._child(source, (ATTRIBUTE, name), source.where))
 
     def _method(self, method: Any, owner: Source | None) -> None:
         """Follow a method, property or the like of a class. `owner` is its `self`, if known."""
         if isinstance(method, staticmethod):
-            method, owner = method.__func__, None
-        elif isinstance(method, (classmethod, property, cached_property)) or _is_graph(method):
+            self._method(method.__func__, None)
+        elif isinstance(method, singledispatchmethod):
+            self._method(method.dispatcher, owner)
+        elif isinstance(method, _DESCRIPTORS) or _is_graph(method):
             names = ("__func__", "fget", "func", "__wrapped__")
-            method = next(getattr(method, name) for name in names if hasattr(method, name))
-        if isinstance(method, FunctionType) and not _is_library(method.__globals__.get("__name__")):
+            self._method(next(getattr(method, x) for x in names if hasattr(method, x)), owner)
+        elif _is_library_wrapper(method):
+            for each in (method.__wrapped__, *_overloads(method)):
+                self._method(each, owner)
+        elif isinstance(method, FunctionType) and not _is_library(_home(method)):
             self._scan_function(self.root(method, method.__name__), owner)
         elif owner is not None:
             self.escape(owner)
 
+    def _watch_definition(self, kind: type, name: str, where: str) -> None:
+        """Notice when a method is replaced on its class."""
+        step = ATTRIBUTE, name
+        first = _definitions(kind, name)[0]
+        if isinstance(first, (FunctionType, staticmethod, property)) or _is_graph(first):
+            self._child(self.root(kind, kind.__name__), step, where)
+        elif isinstance(first, classmethod):  # bound anew at each read
+            bound = self._child(self.root(kind, kind.__name__), step, where)
+            bound.fixed = True
+            self._child(bound, (ATTRIBUTE, "__func__"), where, bound.label)
+
     def _scan_function(self, source: Source, owner: Source | None) -> None:
         function = source.value
         key = id(function), id(owner and owner.value)
-        if key in self._scanned or _is_library(function.__globals__.get("__name__")):
+        if key in self._scanned or _is_library(_home(function)):
             return
         self._scanned.add(key)
         code = function.__code__
@@ -165,10 +228,13 @@ class _Search:
                 self._add_local_path(path, path.steps)
 
     def _add_local_path(self, path: Path, steps: tuple[Step, ...]) -> None:
-        while steps and steps[0][0] == ITEM:  # the items of an escaped object escape anyway
+        while steps and steps[0][0] in (ITEM, ANY_ITEM):  # an escaped object's items escape anyway
+            if steps[0][0] == ITEM and type(steps[0][1]) is str and len(steps) == 1:
+                break  # but this tells which of them is used
             steps = steps[1:]
-        if steps and (steps, path.updated) not in self._local_paths:
-            path = self._local_paths[steps, path.updated] = path._replace(steps=steps)
+        key = steps, path.updated, path.stored_into
+        if steps and key not in self._local_paths:
+            path = self._local_paths[key] = path._replace(steps=steps)
             for source in self._escaped.values():
                 if not isinstance(source.value, (FunctionType, MethodType)):
                     self.pending.append(partial(self._follow, source, path, False))
@@ -178,23 +244,39 @@ class _Search:
         for at, step in enumerate(path.steps):
             if _is_opaque(source.value):
                 break
+            following, is_named = None, surely_applies or at > 0
             if step in ((ANY_ATTRIBUTE, None), (ATTRIBUTE, "__dict__")):
+                own = dict(_own_attributes(source.value))
                 for name in _attribute_names(source.value):
-                    self._follow(source, path._replace(steps=((ATTRIBUTE, name),)), False)
-                following = None
+                    # A computed name is no reason to take a log for state.
+                    updated = path.updated or isinstance(own.get(name), (list, deque))
+                    guess = path._replace(steps=((ATTRIBUTE, name),), updated=updated)
+                    self._follow(source, guess, False)
             elif step[0] == ATTRIBUTE:
                 following = self._attribute(source, step[1], path.where, surely_applies)
-            elif isinstance(source.value, CONTAINERS) and type(step[1]) in (int, str):
-                following = self._child(source, step, path.where)
+                if following is None and is_named and source.length is not None:
+                    source.accumulates |= step[1] in _APPENDING
+                    source.is_used |= step[1] not in _APPENDING and not path.updated
+            elif is_container(source.value) and step[0] == ITEM and type(step[1]) in (int, str):
+                if is_named or (id(source.value), step) in self.sources:
+                    following = self._child(source, step, path.where)
+                    # An index from the end depends on the length.
+                    source.is_used |= type(step[1]) is int and step[1] < 0 and not path.updated
             else:
-                following = None
                 self.escape(source)
+                if at == len(path.steps) - 1 and not path.stored_into:
+                    source.accumulates |= path.updated
+                    source.is_indexed |= not path.updated
+                source.is_used |= not path.updated
             if following is None:
                 self._add_local_path(path, path.steps[at + 1 :])
                 return
             source = following
+        if path.stored_into == ITEM and is_container(source.value):
+            return
         source.is_used |= not path.updated
-        if not path.stored_into:
+        source.accumulates |= path.updated
+        if path.stored_into != ATTRIBUTE:
             self.escape(source)
 
     def _attribute(
@@ -216,6 +298,12 @@ class _Search:
         for each in definitions:
             unbound = isinstance(value, type) and not isinstance(each, classmethod)
             self._method(each, None if unbound else source)
+        kind = value if isinstance(value, type) else type(value)
+        if not _is_library(kind.__module__):
+            self._watch_definition(kind, name, where)
+            is_method = callable(first) or isinstance(first, classmethod)
+            if is_method and type(_own_attributes(value)) is dict:
+                self._child(source, (SHADOWED, name), where)
         return None
 
     def _fixed_attribute(self, source: Source, name: str) -> Source:
@@ -230,7 +318,7 @@ class _Search:
         if key not in self.sources:
             value = read(parent.value, step)
             label = label or parent.label + (f"[{step[1]!r}]" if step[0] == ITEM else f".{step[1]}")
-            length = len(value) if isinstance(value, CONTAINERS) else None
+            length = len(value) if is_container(value) else None
             fixed = isinstance(value, ModuleType) and _is_opaque(value)
             self.sources[key] = Source(parent, step, value, label, where, fixed, length)
         return self.sources[key]
@@ -252,6 +340,36 @@ def _is_opaque(value: Any) -> bool:
 
 def _is_graph(value: Any) -> bool:
     return type(value).__module__ == "aioflow.graphs.decorator"  # importing it would be a cycle
+
+
+def _is_library_wrapper(value: Any) -> bool:
+    """Whether a library's decorator made this function of another.
+
+    Not so for an `af.op`, whose function runs in each replay and reads what is current.
+    """
+    is_wrapper = isinstance(value, FunctionType) and hasattr(value, "__wrapped__")
+    return is_wrapper and _is_library(_home(value)) and _home(value) != run_custom_op.__module__
+
+
+def _home(function: FunctionType) -> Any:
+    """The module of its code, which `functools.wraps` hides in `__module__`."""
+    return function.__globals__.get("__name__")
+
+
+def _keys_to_follow(container: Any) -> Iterable[Any]:
+    if len(container) <= _MOST_ITEMS:
+        return items_of(container)
+    if Tensor not in map(type, container.values() if isinstance(container, Mapping) else container):
+        return ()
+    items = items_of(container)
+    is_weights = type(next(iter(items.values()))) is Tensor
+    return [key for key, item in items.items() if is_weights or type(item) is Tensor]
+
+
+def _overloads(wrapper: Any) -> list[Any]:
+    """Those of a `functools.singledispatch` function."""
+    registry = getattr(wrapper, "registry", None)
+    return list(registry.values()) if isinstance(registry, MappingProxyType) else []
 
 
 def _definitions(kind: type, name: str) -> list[Any]:
