@@ -198,6 +198,8 @@ class _GuardBuilder:
 
     def _differs(self, source: Source, name: str) -> str:
         value = source.value
+        if source.step[0] == SHADOWED:
+            return f"{name} is not {value}"
         if value is MISSING or _is_tensor_in(value, self._captured):
             return f"{name} is not {self._constant(value)}"
         if isinstance(value, (*PLAIN, set, frozenset)):
