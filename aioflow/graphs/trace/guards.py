@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from aioflow._platform.bytecode import ATTRIBUTE, ITEM, Step
 from aioflow.graphs.ir import RandomKey
+from aioflow.graphs.trace.constants import compute_constants
 from aioflow.graphs.trace.recorder import Recording, TraceError
 from aioflow.graphs.trace.sources import (
     CELL,
@@ -74,6 +75,7 @@ def record_with_guard(
             _refuse_rebinding(name, suspects)
         state = [x for x in state if x not in sizes or sizes[x] != len(now[x])]
     if state:
+        compute_constants(recording, set().union(*stored.values()), varying)
         change = Change(state[0].label, state[0].where, may_revert=False)
         return recording, lambda _: change  # the function changes what it reads: always retrace
     return recording, _guard(sources, now, changed, captured)

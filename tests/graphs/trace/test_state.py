@@ -116,3 +116,21 @@ def test_a_tensor_that_a_cache_kept_is_refused_with_advice_that_works():
     table.cache_clear()
     table(2)
     assert graph(af.ones(3)).tolist() == [0, 3]
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        "af.arange(2.0)",
+        "af.asarray([1.0, 2.0])",
+        "af.exp(af.eye(3)[1:, ::2].T * 0) @ (self.cache[:2] + 1)",
+        "af.tril(af.ones((200, 200)))[1, :3]",
+        "af.concat([af.zeros(1), af.linspace(0, 1, 3)])",
+    ],
+)
+def test_a_constant_that_is_made_at_first_use_is_kept(made):
+    body = f"if self.first:\n self.mask = {made}\n self.first = False\nreturn x * self.mask"
+    (step, model), (plain, expected) = stepper(body), stepper(body)
+    graph = af.graph(step)
+    assert results(graph) == results(plain)
+    assert (graph._cache.traces, model.mask.tolist()) == (2, expected.mask.tolist())
