@@ -16,6 +16,8 @@ __all__ = [
     "Outcome",
     "Status",
     "StopReason",
+    "after_grace",
+    "after_timeout",
     "stopped",
 ]
 
@@ -74,3 +76,13 @@ def stopped(
         return Outcome(status="timeout", exit_code=EXIT_TIMEOUT, error=failure)
     failure = Failure(reason.name, f"the job was interrupted by {reason.name}{remark}", traceback)
     return Outcome(status="interrupted", exit_code=128 + reason, error=failure)
+
+
+def after_grace(seconds: float) -> str:
+    """Ends the message of a kill."""
+    return f"after the grace period of {seconds:g}s; `grace` or --grace sets it"
+
+
+def after_timeout(seconds: float, source: str) -> str:
+    """The same where no grace period applies. `source` is where the limit comes from."""
+    return f"after {seconds:g}s ({source}); set `grace` or --grace to allow more"

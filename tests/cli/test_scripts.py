@@ -336,3 +336,46 @@ def test_a_sigterm_handler_gets_the_grace_period_and_no_more(cli, handler):
     done = running.finish()
     assert done.code == 128 + signal.SIGTERM
     assert "rank 0 had to be killed after the grace period of 0.2s; `grace`" in done.err
+
+
+SAVES_WHEN_INTERRUPTED = """
+import os, time
+if os.environ["RANK"] == "0":
+    try:
+        print("ready")
+        time.sleep(100)
+    except KeyboardInterrupt:
+        print("saving")
+        open("gate").read()
+        print("saved")
+"""
+
+
+def interrupt_a_saver(cli, number, ranks, *options, shutdown_timeout):
+    os.mkfifo(cli.folder / "gate")
+    name = script(cli, SAVES_WHEN_INTERRUPTED)
+    env = {"AIOFLOW_SHUTDOWN_TIMEOUT": shutdown_timeout}
+    running = cli.start("run", "--ranks", ranks, *options, name, env=env)
+    running.wait_for("[rank 0] ready" if ranks > 1 else "ready")
+    running.signal(number)
+    return running
+
+
+@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 2), (signal.SIGTERM, 1)])
+def test_a_given_grace_covers_saving_after_an_interrupt(cli, number, ranks):
+    running = interrupt_a_saver(cli, number, ranks, "--grace", "10m", shutdown_timeout="0")
+    running.wait_for("[rank 0] saving" if ranks > 1 else "saving")
+    (cli.folder / "gate").write_text("")
+    done = running.finish()
+    assert (done.code, "saved\n" in done.out) == (128 + number, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "shutdown_timeout", "setting"),
+    [([], "0.2", "(AIOFLOW_SHUTDOWN_TIMEOUT"), (["--grace", "0.2"], "100", "0.2s; `grace` or")],
+)
+def test_a_save_that_is_cut_short_names_the_setting(cli, options, shutdown_timeout, setting):
+    running = interrupt_a_saver(cli, signal.SIGINT, 2, *options, shutdown_timeout=shutdown_timeout)
+    done = running.finish()
+    assert done.code == 128 + signal.SIGINT
+    assert re.search(f"had to be .*{re.escape(setting)}", done.err), done.err

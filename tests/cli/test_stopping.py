@@ -159,7 +159,7 @@ def test_a_job_that_will_not_stop_is_given_up_and_located(cli):
     done = running.finish()
     assert (done.code, done.json["status"]) == (143, "interrupted")
     assert "in main\n    time.sleep(600)\nerror: " in done.err
-    assert "gave up waiting for it to stop after 0.3s" in done.err
+    assert "gave up waiting for it to stop after 0.3s (AIOFLOW_SHUTDOWN_TIMEOUT)" in done.err
     assert done.err.count("File ") == 1
 
 
@@ -190,6 +190,7 @@ def test_a_thread_that_will_not_stop_does_not_keep_the_process(cli):
     source = "def main():\n    threading.Thread(target=block).start()\n    time.sleep(600)"
     done = start(cli, source, "timeout: 0.3", SHORT_GRACE).finish()
     assert (done.code, done.json["status"]) == (124, "timeout")
+    assert "(AIOFLOW_SHUTDOWN_TIMEOUT)" in done.err
 
 
 def test_swallowing_the_stop_does_not_make_the_run_ok(cli):

@@ -38,7 +38,7 @@ class JobConfig:
     log_dir: Path | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     timeout: float | None = None  # seconds
-    grace: float = 30.0  # seconds for a job's own SIGTERM handler
+    grace: float = 30.0  # seconds for a job's own SIGTERM handler, and if given for any stop
     max_restarts: int = 0
     master_port: int | None = None
 
@@ -46,6 +46,10 @@ class JobConfig:
     def folder(self) -> Path:
         """What `entry` is relative to."""
         return self.path.absolute().parent if self.path else Path.cwd()
+
+    @property
+    def given_grace(self) -> float | None:
+        return self.grace if "grace" in self.locations else None
 
     @property
     def is_script(self) -> bool:

@@ -30,9 +30,8 @@ __all__ = ["PRINT_TIMEOUT", "Attempt"]
 
 # In seconds. After a failure the first three follow one another, and must stay under 10 in all.
 _FAILURE_GRACE = 2.0  # for other ranks to see the failure in a collective
-_STOP_TIMEOUT = 4.0  # from SIGTERM to SIGKILL, unless the job has a handler of its own
+_STOP_TIMEOUT = 4.0  # from SIGTERM to SIGKILL, unless the job has a grace period
 _KILL_TIMEOUT = 2.0  # from telling the reapers to kill, to killing mpiexec
-_REPORT_MARGIN = 2.5  # added to shutdown_timeout, for a rank to say where it is stuck
 _START_MARGIN = 30.0  # added to the job's timeout until a rank has begun
 PRINT_TIMEOUT = 1.0
 _LONGEST_WAIT = 0.25  # a signal that another thread receives does not end a wait
@@ -235,16 +234,17 @@ class Attempt:
             self._stop_survivors()
         else:
             self._reason = reason
-            number = signal.SIGTERM if reason == "timeout" else reason
-            self._stop(number, self._shutdown_timeout + _REPORT_MARGIN)
+            self._stop(signal.SIGTERM if reason == "timeout" else reason)
 
     def _stop_survivors(self) -> None:
         self._find_cause(final=True)
-        self._stop(signal.SIGTERM, min(_STOP_TIMEOUT, self._shutdown_timeout + _REPORT_MARGIN))
+        self._stop(signal.SIGTERM, _STOP_TIMEOUT)
 
-    def _stop(self, number: int, timeout: float) -> None:
+    def _stop(self, number: int, at_most: float = math.inf) -> None:
         self._outcomes.stopping = True
-        self._deadline = KillDeadline(number, time.monotonic(), timeout, self._config.grace)
+        self._deadline = KillDeadline(
+            number, time.monotonic(), self._shutdown_timeout, self._config.grace, at_most
+        )
         self._timers.clear()
         if self._pids:
             self._process.send_signal(number)
@@ -253,7 +253,12 @@ class Attempt:
 
     def _kill_if_overdue(self) -> None:
         if self._deadline is not None:
-            when = self._deadline.passed(time.monotonic(), saving=bool(self._saving()))
+            saving = self._saving()
+            when = self._deadline.passed(
+                time.monotonic(),
+                saving=bool(saving & self._handle_sigterm),
+                given_grace=bool(saving) and self._config.given_grace is not None,
+            )
             if when is not None:
                 self._kill(when)
 
@@ -268,7 +273,8 @@ class Attempt:
 
     def _saving(self) -> set[int]:
         """The ranks with a grace period. A thread or an exit handler may save after the job."""
-        return (self._running & self._handle_sigterm) - self._exiting
+        at_work = self._running - self._exiting
+        return at_work & self._handle_sigterm if self._config.given_grace is None else at_work
 
     def _kill(self, when: str = "") -> None:
         if self._deadline is not None and (ranks := sorted(self._unfinished() or self._saving())):

@@ -68,7 +68,7 @@ def make_plan(config: JobConfig, request: Request, *, bars: bool) -> Plan | None
             launcher, variables = _plan_here(config, env, location)
             mode = reaper.THROUGH_MPIEXEC if launcher else reaper.LOCAL
         env |= variables
-    elif config.log_dir is not None or config.max_restarts or "grace" in config.locations:
+    elif config.log_dir is not None or config.max_restarts or config.given_grace is not None:
         env |= torchrun.job_variables(config)
     else:
         return None
@@ -82,6 +82,7 @@ def make_plan(config: JobConfig, request: Request, *, bars: bool) -> Plan | None
             "overrides": list(request.overrides),
             "trace": request.trace and str(request.trace),
             "bars": bars,
+            "grace": config.given_grace,
             "direct": mode == reaper.DIRECT,
             "ranks_on_hosts": list(config.hosts.values()),
             "launched_at": time.time(),

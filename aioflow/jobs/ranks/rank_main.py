@@ -77,6 +77,7 @@ def _main(settings: dict[str, Any]) -> int:
     rank = Rank(
         placement,
         settings["launched_at"],
+        settings["grace"],
         partial(rendezvous.join, placement, settings["ranks_on_hosts"]),
         reporter.begin,
         partial(reporter.send, "handles_sigterm"),

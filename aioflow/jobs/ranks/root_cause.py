@@ -93,9 +93,11 @@ class RankOutcomes:
             if error is None or rank == shown.rank:
                 continue
             if rank in self._stopped:
-                if not error.traceback:
+                why = error.message.partition("; ")[2]  # its watchdog's, if that gave up
+                if not (why or error.traceback):
                     continue
-                report = "while stopping:", error.traceback
+                words = f"had to be ended: {why}" if why else "while stopping:"
+                report = words, error.traceback or ""
             elif (error.message, error.traceback) == (shown.message, shown.traceback):
                 if outcome.status == "invalid":
                     continue

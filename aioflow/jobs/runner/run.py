@@ -40,6 +40,7 @@ class Rank(NamedTuple):
 
     placement: Placement
     launched_at: float  # by the wall clock, which machines share
+    grace: float | None  # seconds, if the user has given it
     connect: Callable[[JobConfig], None]  # joins the others; called once the session has started
     begin: Callable[[], None]  # called just before the job is imported
     handles_sigterm: Callable[[bool], None]  # told whether the job has a handler of its own
@@ -64,7 +65,8 @@ class JobRun:
         self._trace = None if request.trace is None else af.trace_to(request.trace)
         self._report_lock = threading.RLock()  # guards _reported
         self._reported: Outcome | None = None
-        self._watchdog = Watchdog(self._give_up, rank.handles_sigterm if rank else None)
+        handles_sigterm, grace = (rank.handles_sigterm, rank.grace) if rank else (None, None)
+        self._watchdog = Watchdog(self._give_up, handles_sigterm, grace)
         self._started = time.monotonic()
         self._config: JobConfig | None = None
         self._device: str | None = None
@@ -101,7 +103,7 @@ class JobRun:
         if reason is None and isinstance(error, KeyboardInterrupt):
             reason = signal.SIGINT
         if error is not None or reason is not None:
-            self._watchdog.postpone_giving_up(self._watchdog.grace() + _REPORT_SECONDS)
+            self._watchdog.postpone_giving_up(self._watchdog.shutdown_timeout() + _REPORT_SECONDS)
             if self._rank is not None:  # at once: closing waits for the other ranks
                 self._report_once(self._outcome(reason, error, result))
             close_session(cancel=True)
@@ -151,7 +153,7 @@ class JobRun:
             raise ConfigError(
                 config.locations["env"] if in_config else environment, str(error)
             ) from None
-        self._watchdog.grace = lambda: session.options.shutdown_timeout
+        self._watchdog.shutdown_timeout = lambda: session.options.shutdown_timeout
         if self._rank is not None:
             self._rank.connect(config)
         try:
@@ -225,6 +227,9 @@ class JobRun:
 
         def report_and_close() -> None:
             self._report_once(outcome)
+            if self._reported is not outcome:
+                with contextlib.suppress(OSError):
+                    os.write(2, f"aioflow: the job was still exiting; {why}\n".encode())
             if self._device is not None:
                 af.configure(shutdown_timeout=0)
                 close_session(cancel=True)  # names the instructions that are stuck

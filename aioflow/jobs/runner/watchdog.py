@@ -19,7 +19,7 @@ from types import FrameType
 from typing import Any, NoReturn, TypeAlias
 
 from aioflow._platform import name_this_thread
-from aioflow.jobs.outcome import StopReason
+from aioflow.jobs.outcome import StopReason, after_grace, after_timeout
 
 __all__ = ["Watchdog", "interrupt"]
 
@@ -47,14 +47,19 @@ class Watchdog:
     """One for the life of the process. Attributes are written by the main thread unless noted."""
 
     def __init__(
-        self, give_up: Callable[[str], None], handles_sigterm: Callable[[bool], None] | None = None
+        self,
+        give_up: Callable[[str], None],
+        handles_sigterm: Callable[[bool], None] | None = None,
+        grace: float | None = None,
     ) -> None:
-        """Both are called on the watchdog's thread. `give_up(why)` must end the process.
+        """The functions are called on the watchdog's thread. `give_up(why)` must end the process.
 
         `handles_sigterm` is told soon after the job installs or removes its own handler.
+        `grace` is the seconds from the stop to giving up, in place of the shutdown timeout.
         """
         self._handles_sigterm = handles_sigterm
-        self.grace: Callable[[], float] = lambda: 5.0  # seconds from the stop to giving up
+        self.shutdown_timeout: Callable[[], float] = lambda: 5.0
+        self._grace = grace
         self._give_up = give_up
         self._deadline = math.inf
         self._give_up_at = math.inf  # either thread
@@ -89,9 +94,9 @@ class Watchdog:
         self._wake(0)
 
     def postpone_giving_up(self, seconds: float) -> None:
-        """Allow `seconds` from now, for a step of shutdown that has its own time limit."""
+        """Allow at least `seconds` more, for a step of shutdown that has its own time limit."""
         if self._stops:
-            self._give_up_at = time.monotonic() + seconds
+            self._give_up_at = max(self._give_up_at, time.monotonic() + seconds)
             self._wake(0)
 
     @contextlib.contextmanager
@@ -126,7 +131,8 @@ class Watchdog:
 
     def _stop(self, reason: StopReason) -> None:
         if not self._stops:
-            self._give_up_at = time.monotonic() + self.grace()
+            seconds = self.shutdown_timeout() if self._grace is None else self._grace
+            self._give_up_at = time.monotonic() + seconds
             self._stops.append((reason, time.monotonic()))
 
     def _wake(self, byte: int) -> None:
@@ -163,9 +169,14 @@ class Watchdog:
             if ctrl_cs > (1 if self.reason == signal.SIGINT else 0):
                 return self._give_up("Ctrl-C ended it before it had stopped")
             if time.monotonic() >= self._give_up_at:
-                return self._give_up(f"gave up waiting for it to stop after {self.grace():g}s")
+                return self._give_up(f"gave up waiting for it to stop {self._limit()}")
             if self._canceller is not None:
                 signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_SIGNAL)
+
+    def _limit(self) -> str:
+        if self._grace is None:
+            return after_timeout(self.shutdown_timeout(), "AIOFLOW_SHUTDOWN_TIMEOUT")
+        return after_grace(self._grace)
 
     def _is_stop(self, byte: int) -> bool:
         """False for a signal for which the job has installed its own handler."""

@@ -60,7 +60,7 @@ def run(
     ] = None,
     grace: Annotated[
         str | None,
-        typer.Option(metavar="TIME", help="How long the job's SIGTERM handler may take (30s)."),
+        typer.Option(metavar="TIME", help="How long a stopped job may take to save."),
     ] = None,
     master_port: Annotated[
         int | None, typer.Option(metavar="N", help="MASTER_PORT, in place of a free one.")

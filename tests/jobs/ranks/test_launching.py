@@ -1,6 +1,7 @@
 """The launcher's decisions, made without any process."""
 
 import itertools
+import math
 import os
 import random
 import signal
@@ -248,16 +249,35 @@ def test_lines_do_not_depend_on_how_the_bytes_arrive():
 
 def test_only_a_rank_that_saves_after_sigterm_outlasts_the_timeout():
     def deadline(number=signal.SIGTERM):
-        return KillDeadline(number, sent_at=100, timeout=4, grace=30)
+        return KillDeadline(number, sent_at=100, shutdown_timeout=5, grace=30, at_most=4)
 
     assert deadline().passed(103, saving=False) is None
-    assert "after 4s; only a SIGTERM handler" in deadline().passed(104, saving=False)
+    assert "4s (as a rank failed); set `grace`" in deadline().passed(104, saving=False)
     assert "after 4s" in deadline(signal.SIGINT).passed(104, saving=True)
     assert "grace period of 30s" in deadline().passed(130, saving=True)
     slow = deadline()
     assert slow.passed(129, saving=True) is None
     assert slow.passed(131, saving=False) is None  # it has saved, and may yet flush its files
     assert slow.passed(133, saving=False) is not None
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_given_grace_outlasts_the_timeout_and_each_kill_names_its_setting(number):
+    def deadline():
+        return KillDeadline(number, sent_at=100, shutdown_timeout=5, grace=60, at_most=math.inf)
+
+    assert "7.5s (AIOFLOW_SHUTDOWN_TIMEOUT and 2.5s)" in deadline().passed(108, saving=False)
+    assert deadline().passed(161, saving=False, given_grace=True) is None  # it says where it is
+    assert "60s; `grace` or --grace" in deadline().passed(163, saving=False, given_grace=True)
+
+
+def test_ranks_that_gave_up_on_their_job_say_so():
+    ranks = RankOutcomes()
+    ranks.stopping = True
+    for rank, remark in enumerate(["; gave up; why", "", "; gave up; why"]):
+        ranks.reported(rank, stopped(signal.SIGINT, None, remark))
+    notes = ranks.other_failures(stopped(signal.SIGINT, None))
+    assert notes == "ranks 0, 2 had to be ended: gave up; why\n"
 
 
 def failed(message, *blames):
