@@ -2,6 +2,7 @@
 
 from aioflow.jobs.config.schema import JobConfig
 from aioflow.jobs.outcome import Outcome
+from aioflow.jobs.ranks.nesting import forget_enclosing_job
 from aioflow.jobs.ranks.plan import make_plan
 from aioflow.jobs.ranks.supervisor import Supervisor
 from aioflow.jobs.request import Request
@@ -18,6 +19,7 @@ def launch(request: Request, view: View) -> int:
     is called at most once. For a job that will not stop, that happens on another thread, and the
     process then ends without this function returning.
     """
+    forget_enclosing_job()
 
     def supervise(config: JobConfig) -> Outcome | None:
         plan = make_plan(config, request, bars=view.draws_bars)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -379,3 +380,41 @@ def test_a_save_that_is_cut_short_names_the_setting(cli, options, shutdown_timeo
     done = running.finish()
     assert done.code == 128 + signal.SIGINT
     assert re.search(f"had to be .*{re.escape(setting)}", done.err), done.err
+
+
+NESTING = """
+import os, subprocess, sys
+import aioflow as af
+if sys.argv[1] == "inner":
+    rows = [batch.item() for batch in af.data.Loader(range(4), batch_size=1)]
+    if sys.argv[2] == "gather":
+        rows = af.dist.all_gather_object(rows).result()
+    os.write(1, f"inner {af.dist.rank()} {rows}\\n".encode())
+elif af.dist.rank() == 0:
+    for command in sys.argv[1:]:
+        subprocess.run(command, shell=True, check=True, close_fds="--ranks 1" in command)
+"""
+RUN = f"{shlex.quote(sys.executable)} -m aioflow_cli run"
+
+
+def inner_lines(done):
+    assert done.code == 0, done.err
+    return sorted(re.findall(r"inner (\d .*)", done.out))
+
+
+def test_a_run_that_a_rank_starts_is_a_job_of_its_own(cli, two_ranks):
+    options, env = two_ranks
+    commands = [f"{RUN} --ranks {count} train.py inner gather" for count in (1, 2)]
+    done = cli("run", *options, script(cli, NESTING), *commands, env=env)
+    assert inner_lines(done) == ["0 [[0, 1, 2, 3]]", "0 [[0, 2], [1, 3]]", "1 [[0, 2], [1, 3]]"]
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [[str(Path(sys.executable).with_name("mpiexec")), "-n", "2"], [*TORCHRUN, "--no-python"]],
+    ids=["mpiexec", "torchrun"],
+)
+def test_a_launcher_that_a_rank_starts_still_places_its_own_ranks(cli, launcher):
+    command = f"{shlex.join(launcher)} {RUN} train.py inner alone"
+    done = cli("run", "--ranks", 2, script(cli, NESTING), command)
+    assert inner_lines(done) == ["0 [0, 2]", "1 [1, 3]"]

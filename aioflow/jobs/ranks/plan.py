@@ -14,6 +14,7 @@ from aioflow._platform import reaper
 from aioflow.jobs.config.errors import ConfigError, Location
 from aioflow.jobs.config.schema import JobConfig
 from aioflow.jobs.ranks import mpiexec
+from aioflow.jobs.ranks.nesting import LAUNCHER_PREFIXES
 from aioflow.jobs.request import Request
 from aioflow.jobs.runner import torchrun
 from aioflow.jobs.runner.environment import thread_variables
@@ -21,8 +22,6 @@ from aioflow.runtime import GPUS_OF_ALL_RANKS, AioflowError, find_placement, has
 
 __all__ = ["Plan", "make_plan"]
 
-# Set by a launcher that started this one process. Our own ranks must not inherit them.
-_LAUNCHER_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL", "TORCHELASTIC_")
 _MAX_LOCAL_RANKS = 1024  # more is a typing mistake, which would exhaust the machine
 _ARGUMENT_BYTES = 100_000  # Linux takes at most 128 KiB in one argument
 
@@ -59,7 +58,7 @@ def make_plan(config: JobConfig, request: Request, *, bars: bool) -> Plan | None
         env |= thread_variables(env, placement.local_size)
         env |= torchrun.port_variables(config, placement)
     elif size > 1 or config.hosts:
-        env = {name: env[name] for name in env if not name.startswith(_LAUNCHER_PREFIXES)}
+        env = {name: env[name] for name in env if not name.startswith(LAUNCHER_PREFIXES)}
         env[GPUS_OF_ALL_RANKS] = env.get("CUDA_VISIBLE_DEVICES", "")
         if config.hosts:
             launcher, variables = _plan_on_hosts(config, env, location)

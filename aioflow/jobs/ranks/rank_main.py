@@ -16,7 +16,7 @@ from aioflow.dist.engine import lifecycle
 from aioflow.jobs.failure import Failure
 from aioflow.jobs.outcome import EXIT_FAILED, Outcome
 from aioflow.jobs.progress import set_display
-from aioflow.jobs.ranks import rendezvous, traces
+from aioflow.jobs.ranks import nesting, rendezvous, traces
 from aioflow.jobs.ranks.progress_relay import BarSender
 from aioflow.jobs.request import Request
 from aioflow.jobs.runner.run import JobRun, Rank
@@ -42,6 +42,7 @@ class _Reporter:
     def begin(self) -> None:
         del os.environ[reaper.REPORT_VARIABLE]  # needed until now: `apply_env` may exec
         os.set_inheritable(self._descriptor, False)
+        nesting.mark_rank()
         self.send("begun", get_options().shutdown_timeout)
 
     def report(self, outcome: Outcome) -> None:
