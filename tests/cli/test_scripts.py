@@ -418,3 +418,21 @@ def test_a_launcher_that_a_rank_starts_still_places_its_own_ranks(cli, launcher)
     command = f"{shlex.join(launcher)} {RUN} train.py inner alone"
     done = cli("run", "--ranks", 2, script(cli, NESTING), command)
     assert inner_lines(done) == ["0 [0, 2]", "1 [1, 3]"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "restarts"), [("sys.exit(1)", 0), ("os._exit(1)", 0), ("1 / 0", 1)]
+)
+def test_no_restart_follows_an_exit_after_sigusr1(cli, answer, restarts):
+    source = f"""
+        import os, signal, sys, time
+        signal.signal(signal.SIGUSR1, lambda *_: {answer})
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            print("ready")
+            time.sleep(100)
+    """
+    running = cli.start("run", "--max-restarts", 1, "--json", script(cli, source))
+    running.wait_for("ready")
+    running.signal(signal.SIGUSR1)
+    done = running.finish()
+    assert (done.code, done.json["restarts"]) == (1 - restarts, restarts)

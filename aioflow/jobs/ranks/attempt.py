@@ -114,7 +114,12 @@ class Attempt:
             return False
         invalid = any(each.status == "invalid" for each in self._outcomes.by_rank.values())
         wished = {signal.Signals(number).name for number in (signal.SIGINT, *self._user_signals)}
-        return not invalid and self._cause.error.type not in wished
+        return not (invalid or self._cause.error.type in wished or self._is_preempted())
+
+    def _is_preempted(self) -> bool:
+        """Whether a rank has exited after a signal such as a batch system's SIGUSR1."""
+        error = self._cause.error if self._cause else None
+        return bool(self._user_signals and error and self._outcomes.is_deliberate(error))
 
     def _start(self) -> subprocess.Popen[bytes]:
         plan = self._plan
@@ -158,8 +163,9 @@ class Attempt:
     def _schedule_stop(self) -> None:
         if self._outcomes.failures():
             self._timers.pop(self._time_out, None)
-            self._call_later(self._stop_survivors, _FAILURE_GRACE)
             self._find_cause(final=False)
+            saving = self._config.grace if self._is_preempted() else 0  # in their own handlers
+            self._call_later(self._stop_survivors, max(saving, _FAILURE_GRACE))
         elif self._config.hosts and self._outcomes.left_early and self._all_exiting():
             # Ranks on other hosts cannot see that one has left, and would wait for it for ever.
             self._call_later(self._stop_survivors, TEARDOWN_TIMEOUT)

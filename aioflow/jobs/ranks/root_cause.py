@@ -26,6 +26,7 @@ class RankOutcomes:
         self.by_rank: dict[int, Outcome] = {}  # failures are in the order of their arrival
         self.stopping = False  # the supervisor has told the ranks to stop
         self._stopped: set[int] = set()  # those that ended because of that
+        self._one_succeeded = False  # before that
 
     def reported(self, rank: int, outcome: Outcome) -> None:
         if outcome.error is not None:
@@ -33,6 +34,7 @@ class RankOutcomes:
             outcome = dataclasses.replace(outcome, error=error)
         if self.stopping and outcome.status == "interrupted":
             self._stopped.add(rank)
+        self._one_succeeded |= outcome.status == "ok" and not self.stopping
         self.by_rank.pop(rank, None)
         self.by_rank[rank] = outcome
 
@@ -83,6 +85,11 @@ class RankOutcomes:
             else:
                 suspects += [each for each in failures[rank].blames if each not in suspects]
         return None if undecided and not final else self.by_rank[first]
+
+    def is_deliberate(self, failure: Failure) -> bool:
+        """Whether it is a rank's choice to exit, or what such an exit did to another rank."""
+        lost_a_peer = bool(failure.blames or _LOST_PEER.search(failure.message))
+        return failure.type in ("SystemExit", "Exit") or (lost_a_peer and self._one_succeeded)
 
     def other_failures(self, cause: Outcome) -> str:
         """The other ranks' errors, equal ones grouped. One that `cause` led to gets one line."""

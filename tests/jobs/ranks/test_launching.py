@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +16,9 @@ from aioflow.jobs.config.errors import ConfigError
 from aioflow.jobs.config.schema import load_config
 from aioflow.jobs.failure import Failure
 from aioflow.jobs.outcome import Outcome, stopped
+from aioflow.jobs.ranks.attempt import Attempt
 from aioflow.jobs.ranks.deadline import KillDeadline
+from aioflow.jobs.ranks.listener import Event
 from aioflow.jobs.ranks.output import LineBuffer
 from aioflow.jobs.ranks.plan import make_plan
 from aioflow.jobs.ranks.root_cause import RankOutcomes
@@ -320,6 +323,27 @@ def test_blame_for_a_rank_that_has_no_failure_of_its_own():
     ranks.ended(1, -signal.SIGKILL)
     assert ranks.cause(final=True).error.rank == 0
     assert ranks.other_failures(ranks.cause(final=True)) == ""
+
+
+@pytest.mark.parametrize("stopping", [False, True])
+def test_losing_a_rank_that_chose_to_exit_is_deliberate(stopping):
+    ranks = RankOutcomes()
+    ranks.stopping = stopping
+    ranks.reported(1, Outcome(status="ok", exit_code=0))
+    assert ranks.is_deliberate(failed("rank 1 is exiting", 1).error) is not stopping
+    assert not ranks.is_deliberate(failed("no disk").error)
+
+
+def test_other_ranks_may_finish_saving_when_one_exits_after_sigusr1(load, monkeypatch):
+    monkeypatch.setattr("aioflow.jobs.ranks.attempt.time", SimpleNamespace(monotonic=lambda: 0))
+    config, view = load("ranks: 2"), SimpleNamespace(show_error=print)
+    attempt = Attempt(plan(config), config, None, view, lambda _: None, restarts=0, began=None)
+    exited = Outcome(status="failed", exit_code=1, error=Failure.of(SystemExit(1)))
+    attempt.receive_signal(signal.SIGUSR1)
+    attempt._step()
+    attempt._handle(Event("outcome", 1, exited))
+    attempt._schedule_stop()
+    assert attempt._timers == {attempt._stop_survivors: config.grace}
 
 
 def test_ranks_that_blame_each_other_and_a_crash_at_exit():
