@@ -239,6 +239,21 @@ def test_torchruns_options_are_answered_with_ours(cli):
     assert (done.code, done.json["error"]["message"]) == (2, message)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ("train", "a script needs .py"),
+        ("train a", "if it is a script, end its name in .py"),
+        ("--ranks 2 python train.py --lr 1", "leave out 'python'"),
+        ("/usr/bin/python3.12 -m train", "leave out '/usr/bin/python3.12'"),
+    ],
+)
+def test_a_command_that_is_not_a_script_gets_advice(cli, arguments, advice):
+    script(cli, "print('ran')", "train")
+    done = cli("run", "--json", *arguments.split())
+    assert (done.code, advice in done.json["error"]["message"]) == (2, True), done.err
+
+
 TRAINING = """
 import argparse, os, signal
 import torch, torch.distributed as dist

@@ -79,6 +79,8 @@ def load_config(
         name = str(entry)[3:] if str(entry).startswith("-m ") else Path(str(entry)).stem
     if not isinstance(root.value, dict | None):
         cause = f"a config is a mapping, such as 'entry: job.py:main', not {root.describe()}"
+        if path is not None and not path.suffix:
+            cause += "; a script needs .py, or a first line of #!/usr/bin/env python"
         raise ConfigError(root.location, cause)
     for assignment in overrides:
         root = override(root, assignment)

@@ -1,3 +1,5 @@
+import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -112,7 +114,10 @@ class RunCommand(TyperCommand):
         wants_json = "--json" in args
         try:
             _refuse_torchruns_options(ctx, args)
-            return super().parse_args(ctx, args)
+            ctx.allow_extra_args = True  # refused below, with advice
+            extra = super().parse_args(ctx, args)
+            _refuse_other_commands(ctx, extra)
+            return extra
         except Exception as error:
             # typer's usage errors have no public class that all supported versions share.
             if wants_json and hasattr(error, "format_message"):
@@ -137,7 +142,7 @@ class RunCommand(TyperCommand):
             if argument == "--" and has_config:
                 return args[: end - 1], args[end:]
             if only_positional or argument == "-" or not argument.startswith("-"):
-                if not has_config and (is_module or is_script(argument)):
+                if not has_config and (is_module or is_script(argument) or _is_python(argument)):
                     return args[:end], args[end:]
                 has_config = True
             elif argument in take_values:
@@ -146,6 +151,23 @@ class RunCommand(TyperCommand):
                 is_module |= argument in ("-m", "--module")
                 only_positional = argument == "--"
         return args, None
+
+
+def _is_python(name: str) -> bool:
+    is_config = os.path.isfile(name) and not os.access(name, os.X_OK)
+    return bool(re.fullmatch(r"python[\d.]*", os.path.basename(name))) and not is_config
+
+
+def _refuse_other_commands(ctx: Any, extra: list[str]) -> None:
+    file = ctx.params["file"]
+    if _is_python(file) and not ctx.params["is_module"]:
+        ctx.fail(f"leave out {file!r}, as in `aioflow run train.py` or `aioflow run -m module`")
+    if extra:
+        ctx.fail(
+            f"unexpected argument {extra[0]!r}: {file} is read as a config, whose script's "
+            "arguments go after `--`; if it is a script, end its name in .py or start it with "
+            "#!/usr/bin/env python"
+        )
 
 
 def _refuse_torchruns_options(ctx: Any, args: list[str]) -> None:
