@@ -78,6 +78,7 @@ class Arguments:
     sent_rows: tuple[int, ...] | None = None  # to each position, if an all_to_all is uneven
     expected_rows: tuple[int, ...] | None = None  # from each position, if the issuer knows
     expected: tuple[Shape, DType] | None = None  # of a message that is received into a tensor
+    tag: int | None = None  # of torch's send or recv, shown in place of the key made from it
 
     # Its place in the runtime.
     instruction: Node | None = None
@@ -116,6 +117,8 @@ class Call(Arguments):
 
     @property
     def title(self) -> str:
+        if self.tag is not None:
+            return f"{self.alias} with tag {self.tag}"
         key = self.route.key
         return self.alias if key is None else f"{self.alias} with key {key}"
 

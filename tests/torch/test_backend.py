@@ -65,3 +65,18 @@ def test_a_rank_that_is_killed_fails_the_backward_pass_of_the_other(transport):
     assert "all_reduce failed: rank 1 was killed or crashed" in errors
     assert "<string>" in errors.partition("was issued at:\n")[2].splitlines()[0]
     assert "terminate called" not in errors
+
+
+def test_a_recv_that_fails_is_named_by_its_tag():
+    source = """
+        import torch, aioflow.torch
+        torch.distributed.init_process_group("aioflow")
+        if rank == 0:
+            try:
+                torch.distributed.recv(torch.ones(1), 1, tag=7)
+            except af.CollectiveError as error:
+                print(error, file=sys.stderr)
+    """
+    errors = on_ranks(2, source).stderr
+    assert "recv with tag 7" in errors
+    assert "torch group" not in errors

@@ -201,18 +201,19 @@ class ProcessGroup(_TorchGroup):  # type: ignore[misc]
 
     def send(self, tensors: Tensors, to: int, tag: int) -> Work:
         call = issuing.message("send", groups.rank(), self._group.ranks[to], self._key(tag))
-        call.timeout, flat = self._timeout, tensors[0].reshape(-1)
+        call.timeout, call.tag, flat = self._timeout, tag, tensors[0].reshape(-1)
         shared = share(flat.clone() if to == self._position else flat)
         return Work([issuing.start(call, shared)], tensors)
 
     def recv(self, tensors: Tensors, source: int, tag: int) -> Work:
         call = issuing.message("recv", self._group.ranks[source], groups.rank(), self._key(tag))
-        return self._receive(call, tensors)
+        return self._receive(call, tensors, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        return self._receive(issuing.message_from_any(self._group, self._key(tag)), tensors)
+        return self._receive(issuing.message_from_any(self._group, self._key(tag)), tensors, tag)
 
-    def _receive(self, call: Call, tensors: Tensors) -> Work:
+    def _receive(self, call: Call, tensors: Tensors, tag: int) -> Work:
+        call.tag = tag
         (out,) = tensors
         like = share(out.new_empty(0))
         call.timeout, call.expected = self._timeout, ((out.numel(),), like.dtype)
