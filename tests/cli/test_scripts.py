@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -238,6 +239,21 @@ def test_torchruns_options_are_answered_with_ours(cli):
     assert (done.code, done.json["error"]["message"]) == (2, message)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ("train", "a script needs .py"),
+        ("train a", "if it is a script, end its name in .py"),
+        ("--ranks 2 python train.py --lr 1", "leave out 'python'"),
+        ("/usr/bin/python3.12 -m train", "leave out '/usr/bin/python3.12'"),
+    ],
+)
+def test_a_command_that_is_not_a_script_gets_advice(cli, arguments, advice):
+    script(cli, "print('ran')", "train")
+    done = cli("run", "--json", *arguments.split())
+    assert (done.code, advice in done.json["error"]["message"]) == (2, True), done.err
+
+
 TRAINING = """
 import argparse, os, signal
 import torch, torch.distributed as dist
@@ -336,3 +352,102 @@ def test_a_sigterm_handler_gets_the_grace_period_and_no_more(cli, handler):
     done = running.finish()
     assert done.code == 128 + signal.SIGTERM
     assert "rank 0 had to be killed after the grace period of 0.2s; `grace`" in done.err
+
+
+SAVES_WHEN_INTERRUPTED = """
+import os, time
+if os.environ["RANK"] == "0":
+    try:
+        print("ready")
+        time.sleep(100)
+    except KeyboardInterrupt:
+        print("saving")
+        open("gate").read()
+        print("saved")
+"""
+
+
+def interrupt_a_saver(cli, number, ranks, *options, shutdown_timeout):
+    os.mkfifo(cli.folder / "gate")
+    name = script(cli, SAVES_WHEN_INTERRUPTED)
+    env = {"AIOFLOW_SHUTDOWN_TIMEOUT": shutdown_timeout}
+    running = cli.start("run", "--ranks", ranks, *options, name, env=env)
+    running.wait_for("[rank 0] ready" if ranks > 1 else "ready")
+    running.signal(number)
+    return running
+
+
+@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 2), (signal.SIGTERM, 1)])
+def test_a_given_grace_covers_saving_after_an_interrupt(cli, number, ranks):
+    running = interrupt_a_saver(cli, number, ranks, "--grace", "10m", shutdown_timeout="0")
+    running.wait_for("[rank 0] saving" if ranks > 1 else "saving")
+    (cli.folder / "gate").write_text("")
+    done = running.finish()
+    assert (done.code, "saved\n" in done.out) == (128 + number, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "shutdown_timeout", "setting"),
+    [([], "0.2", "(AIOFLOW_SHUTDOWN_TIMEOUT"), (["--grace", "0.2"], "100", "0.2s; `grace` or")],
+)
+def test_a_save_that_is_cut_short_names_the_setting(cli, options, shutdown_timeout, setting):
+    running = interrupt_a_saver(cli, signal.SIGINT, 2, *options, shutdown_timeout=shutdown_timeout)
+    done = running.finish()
+    assert done.code == 128 + signal.SIGINT
+    assert re.search(f"had to be .*{re.escape(setting)}", done.err), done.err
+
+
+NESTING = """
+import os, subprocess, sys
+import aioflow as af
+if sys.argv[1] == "inner":
+    rows = [batch.item() for batch in af.data.Loader(range(4), batch_size=1)]
+    if sys.argv[2] == "gather":
+        rows = af.dist.all_gather_object(rows).result()
+    os.write(1, f"inner {af.dist.rank()} {rows}\\n".encode())
+elif af.dist.rank() == 0:
+    for command in sys.argv[1:]:
+        subprocess.run(command, shell=True, check=True, close_fds="--ranks 1" in command)
+"""
+RUN = f"{shlex.quote(sys.executable)} -m aioflow_cli run"
+
+
+def inner_lines(done):
+    assert done.code == 0, done.err
+    return sorted(re.findall(r"inner (\d .*)", done.out))
+
+
+def test_a_run_that_a_rank_starts_is_a_job_of_its_own(cli, two_ranks):
+    options, env = two_ranks
+    commands = [f"{RUN} --ranks {count} train.py inner gather" for count in (1, 2)]
+    done = cli("run", *options, script(cli, NESTING), *commands, env=env)
+    assert inner_lines(done) == ["0 [[0, 1, 2, 3]]", "0 [[0, 2], [1, 3]]", "1 [[0, 2], [1, 3]]"]
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [[str(Path(sys.executable).with_name("mpiexec")), "-n", "2"], [*TORCHRUN, "--no-python"]],
+    ids=["mpiexec", "torchrun"],
+)
+def test_a_launcher_that_a_rank_starts_still_places_its_own_ranks(cli, launcher):
+    command = f"{shlex.join(launcher)} {RUN} train.py inner alone"
+    done = cli("run", "--ranks", 2, script(cli, NESTING), command)
+    assert inner_lines(done) == ["0 [0, 2]", "1 [1, 3]"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "restarts"), [("sys.exit(1)", 0), ("os._exit(1)", 0), ("1 / 0", 1)]
+)
+def test_no_restart_follows_an_exit_after_sigusr1(cli, answer, restarts):
+    source = f"""
+        import os, signal, sys, time
+        signal.signal(signal.SIGUSR1, lambda *_: {answer})
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            print("ready")
+            time.sleep(100)
+    """
+    running = cli.start("run", "--max-restarts", 1, "--json", script(cli, source))
+    running.wait_for("ready")
+    running.signal(signal.SIGUSR1)
+    done = running.finish()
+    assert (done.code, done.json["restarts"]) == (1 - restarts, restarts)

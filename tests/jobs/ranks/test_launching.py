@@ -1,10 +1,12 @@
 """The launcher's decisions, made without any process."""
 
 import itertools
+import math
 import os
 import random
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,7 +16,9 @@ from aioflow.jobs.config.errors import ConfigError
 from aioflow.jobs.config.schema import load_config
 from aioflow.jobs.failure import Failure
 from aioflow.jobs.outcome import Outcome, stopped
+from aioflow.jobs.ranks.attempt import Attempt
 from aioflow.jobs.ranks.deadline import KillDeadline
+from aioflow.jobs.ranks.listener import Event
 from aioflow.jobs.ranks.output import LineBuffer
 from aioflow.jobs.ranks.plan import make_plan
 from aioflow.jobs.ranks.root_cause import RankOutcomes
@@ -248,16 +252,35 @@ def test_lines_do_not_depend_on_how_the_bytes_arrive():
 
 def test_only_a_rank_that_saves_after_sigterm_outlasts_the_timeout():
     def deadline(number=signal.SIGTERM):
-        return KillDeadline(number, sent_at=100, timeout=4, grace=30)
+        return KillDeadline(number, sent_at=100, shutdown_timeout=5, grace=30, at_most=4)
 
     assert deadline().passed(103, saving=False) is None
-    assert "after 4s; only a SIGTERM handler" in deadline().passed(104, saving=False)
+    assert "4s (as a rank failed); set `grace`" in deadline().passed(104, saving=False)
     assert "after 4s" in deadline(signal.SIGINT).passed(104, saving=True)
     assert "grace period of 30s" in deadline().passed(130, saving=True)
     slow = deadline()
     assert slow.passed(129, saving=True) is None
     assert slow.passed(131, saving=False) is None  # it has saved, and may yet flush its files
     assert slow.passed(133, saving=False) is not None
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_given_grace_outlasts_the_timeout_and_each_kill_names_its_setting(number):
+    def deadline():
+        return KillDeadline(number, sent_at=100, shutdown_timeout=5, grace=60, at_most=math.inf)
+
+    assert "7.5s (AIOFLOW_SHUTDOWN_TIMEOUT and 2.5s)" in deadline().passed(108, saving=False)
+    assert deadline().passed(161, saving=False, given_grace=True) is None  # it says where it is
+    assert "60s; `grace` or --grace" in deadline().passed(163, saving=False, given_grace=True)
+
+
+def test_ranks_that_gave_up_on_their_job_say_so():
+    ranks = RankOutcomes()
+    ranks.stopping = True
+    for rank, remark in enumerate(["; gave up; why", "", "; gave up; why"]):
+        ranks.reported(rank, stopped(signal.SIGINT, None, remark))
+    notes = ranks.other_failures(stopped(signal.SIGINT, None))
+    assert notes == "ranks 0, 2 had to be ended: gave up; why\n"
 
 
 def failed(message, *blames):
@@ -300,6 +323,27 @@ def test_blame_for_a_rank_that_has_no_failure_of_its_own():
     ranks.ended(1, -signal.SIGKILL)
     assert ranks.cause(final=True).error.rank == 0
     assert ranks.other_failures(ranks.cause(final=True)) == ""
+
+
+@pytest.mark.parametrize("stopping", [False, True])
+def test_losing_a_rank_that_chose_to_exit_is_deliberate(stopping):
+    ranks = RankOutcomes()
+    ranks.stopping = stopping
+    ranks.reported(1, Outcome(status="ok", exit_code=0))
+    assert ranks.is_deliberate(failed("rank 1 is exiting", 1).error) is not stopping
+    assert not ranks.is_deliberate(failed("no disk").error)
+
+
+def test_other_ranks_may_finish_saving_when_one_exits_after_sigusr1(load, monkeypatch):
+    monkeypatch.setattr("aioflow.jobs.ranks.attempt.time", SimpleNamespace(monotonic=lambda: 0))
+    config, view = load("ranks: 2"), SimpleNamespace(show_error=print)
+    attempt = Attempt(plan(config), config, None, view, lambda _: None, restarts=0, began=None)
+    exited = Outcome(status="failed", exit_code=1, error=Failure.of(SystemExit(1)))
+    attempt.receive_signal(signal.SIGUSR1)
+    attempt._step()
+    attempt._handle(Event("outcome", 1, exited))
+    attempt._schedule_stop()
+    assert attempt._timers == {attempt._stop_survivors: config.grace}
 
 
 def test_ranks_that_blame_each_other_and_a_crash_at_exit():
