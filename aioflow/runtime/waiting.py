@@ -196,9 +196,8 @@ def _refuse_to_wait_for_this_task(target: Node) -> None:
     )
     if needed:
         raise DeadlockError(
-            f"{needed[0].name} (made a dependency at {format_line(needed[0].callsite)}) waits for "
-            f"{target.name} (issued at {format_line(target.callsite)}), which cannot finish before "
-            "that task does"
+            f"the task {needed[0].name} waits for {target.name}, which cannot finish before it "
+            f"does: work issued at {format_line(needed[0].callsite)} depends on that task"
         )
 
 

@@ -193,7 +193,7 @@ async def test_a_task_cannot_wait_for_work_that_reads_it(through):
 
     task = asyncio.create_task(prepare(), name="preparation")
     dependent = af.submit(int, reads=[task], name="dependent")
-    with pytest.raises(af.DeadlockError, match=r"preparation .*test_wait_cycles.* for dependent"):
+    with pytest.raises(af.DeadlockError, match=r"preparation waits for dependent.*test_wait"):
         await asyncio.wait_for(dependent, LIMIT)
 
 
