@@ -25,6 +25,7 @@ _SHUFFLES = ("COPY", "SWAP")
 _IGNORED = (*_SHUFFLES, "EXTENDED_ARG", "NOP", "PUSH_NULL")
 _ARITHMETIC = ("BINARY_", "CALL", "LOAD_", "PRECALL", "TO_BOOL", "UNARY_")
 _PURE = ("abs", "float", "int", "len", "max", "min", "round")
+_HARMLESS_METHODS = ("get", "monotonic", "perf_counter", "time")
 _REFLECTING = ("asdict", "astuple", "getattr", "hasattr", "vars")
 
 
@@ -159,7 +160,7 @@ def _end_of_arithmetic(operations: list[_Operation], start: int) -> int:
     for at in range(max(start - 1, 0), len(operations)):
         each = operations[at]
         pure_calls += each.name in _GLOBAL_LOADS and each.argument in _PURE
-        pure_calls += each.name in _ATTRIBUTE_LOADS and each.argument == "get"
+        pure_calls += each.name in _ATTRIBUTE_LOADS and each.argument in _HARMLESS_METHODS
         if at > start:
             pure_calls -= each.name.startswith("CALL")
             if each.shuffled or pure_calls < 0:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import warnings
 import weakref
@@ -31,6 +32,7 @@ ARRAY_TYPES: Final[Any] = (Tensor, np.ndarray)
 _MAX_VARIANTS: Final = 3  # besides the current one
 _RETRACES_TO_WARN: Final = 16
 _tracer: Final[Any] = tracer.get
+_log: Final[Any] = logging.getLogger("aioflow.graph")
 
 # Needs no lock: adding, discarding and copying are each atomic.
 _alive: set[weakref.ref[Cache]] = set()
@@ -63,8 +65,9 @@ class Signature:
 class Cache:
     """Looking a program up waits for no lock. Tracing holds `lock`, so that it happens once."""
 
-    def __init__(self, name: str, size: int, callsite: Callsite) -> None:
+    def __init__(self, name: str, size: int, callsite: Callsite, pads: bool) -> None:
         self.name, self.size, self.callsite = name, size, callsite
+        self.pads = pads  # whether the function gets padded copies of the caller's containers
         self.resources = Resources(name, callsite)
         self.programs: dict[Hashable, Program] = {}
         self.closed = False
@@ -186,12 +189,18 @@ class Cache:
 
     def _trace(self, function: Any, signature: Signature) -> Program:
         name, tree = self.name, signature.tree
-        traced = partial(arguments.call_with, name, function, tree, signature.has_keywords)
+        changes: list[str] = []
+        traced = partial(arguments.call_with, changes, function, tree, signature.has_keywords)
         record = partial(recorder.record, name, traced, signature.specs)
         found = sources.find_sources(function, tree_constants(tree))
         recording, guard = guards.record_with_guard(name, found, record)
+        if changes and self.pads:
+            raise recorder.TraceError(f"graph {name!r}{changes[0]}")
+        if changes and changes[0] not in self._warned:  # logged, as its results are right
+            self._warned.add(changes[0])
+            _log.warning("graph %r%s. Until then it runs as eager ops", name, changes[0])
         program = Program(name, recording, self.resources)
-        program.guard = guard
+        program.guard, program.runs_eagerly = guard, bool(changes)
         self.check_open()
         self.traces += 1
         return program

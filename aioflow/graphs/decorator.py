@@ -80,7 +80,7 @@ class Graph(Generic[Params, Result]):
         get_options()
         name = name or getattr(function, "__name__", type(function).__name__)
         self._function: Callable[..., Any] = function
-        self._cache = Cache(name, cache_size, capture_callsite())
+        self._cache = Cache(name, cache_size, capture_callsite(), bool(buckets))
         self._instances: dict[int, tuple[weakref.ref[Any], Cache]] = {}
         self._buckets = (buckets,) if isinstance(buckets, Bucket) else tuple(buckets)
         self._bucketer = Bucketer(name, function, self._buckets) if self._buckets else None
@@ -209,7 +209,7 @@ class Graph(Generic[Params, Result]):
                     f"{own.name}: a class with a graph for a method needs '__weakref__' among "
                     "its __slots__"
                 ) from None
-            instances.setdefault(key, (alive, Cache(own.name, own.size, own.callsite)))
+            instances.setdefault(key, (alive, Cache(own.name, own.size, own.callsite, own.pads)))
         return instances[key][1]
 
 

@@ -18,6 +18,8 @@ from aioflow.tensor import Spec
 
 
 def describe(program: Program) -> str:
+    if program.runs_eagerly:
+        return f"graph {program.name} runs as eager ops, since it changes a container argument"
     executable = program.executable()
     tasks, compiled = executable.tasks, executable.compiled_tasks
     lowered = {task: each.current for task, each in compiled.items()}

@@ -93,7 +93,7 @@ def op(
 
     if inspect.isfunction(fn) and (shape is None or inspect.isfunction(shape)):
         return issue_op
-    return functools.update_wrapper(_CopyableOp(issue_op, (fn, shape, dtype)), fn)
+    return functools.update_wrapper(_CopyableOp(issue_op, (fn, shape, dtype)), issue_op)
 
 
 class _CopyableOp:
@@ -117,7 +117,7 @@ class _CopyableOp:
         known = len(memo)
         try:
             recipe = copy.deepcopy(self._recipe, memo)
-        except (TypeError, ValueError):  # such as a handle to native code, which copies share
+        except Exception:  # such as a handle to native code, which copies share
             for key in list(memo)[known:]:  # half-made copies
                 del memo[key]
             return self

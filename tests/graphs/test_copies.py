@@ -117,6 +117,10 @@ def test_a_copy_has_its_own_ops(copier):
     assert alone(af.ones(1)).tolist() == [1] and alone.__name__ == "scale"
 
 
+def test_an_op_of_a_partial_has_a_name():
+    assert isinstance(af.op(functools.partial(abs)).__name__, str)
+
+
 def test_an_op_of_something_that_cannot_be_copied_is_shared():
     kernel = Scaler()
     kernel.lock = threading.Lock()

@@ -24,8 +24,9 @@ class Program:
         self.arguments = recording.arguments
         self.updated = [at for at, slot in enumerate(self.arguments) if slot in recording.updated]
         self.countdown = tiering.Countdown(recording.cpu_op_sizes, resources)
-        # These three are the cache's.
+        # These four are the cache's.
         self.last_used = 0
+        self.runs_eagerly = False  # its function changes a container that it is given
         self.guard: Any = None  # a `guards.Guard`
         self.variants: list[Program] = []  # of the same signature, for other values of a flag
 
@@ -70,6 +71,8 @@ class Program:
 
     def accepts(self, arguments: tuple[Tensor, ...]) -> bool:
         """False if a tensor that it updates aliases another. The trace took them to be separate."""
+        if self.runs_eagerly:
+            return False
         updates_captured = self._updates_captured
         for each in arguments:
             if updates_captured.get(each._buffer):

@@ -1,4 +1,4 @@
-"""Passes placeholders to a traced function in containers like the caller's, and refuses changes to
+"""Passes placeholders to a traced function in containers like the caller's, and notes changes to
 those containers, which a replay would not repeat."""
 
 from __future__ import annotations
@@ -8,15 +8,17 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from aioflow.graphs.trace.recorder import TraceError
 from aioflow.runtime import CONTAINERS, TreeDef, is_record, tree_children, tree_keys, tree_unflatten
 from aioflow.tensor import Tensor
 
 
 def call_with(
-    name: str, function: Any, tree: TreeDef, has_keywords: bool, *placeholders: Tensor
+    changes: list[str], function: Any, tree: TreeDef, has_keywords: bool, *placeholders: Tensor
 ) -> Any:
-    """`tree` describes `args`, or with `has_keywords` the pair `(args, keywords)`."""
+    """`tree` describes `args`, or with `has_keywords` the pair `(args, keywords)`.
+
+    If the function changes a container among them, the first change is described in `changes`.
+    """
     given = tree_unflatten(tree, iter(placeholders))
     args, keywords = given if has_keywords else (given, {})
     snapshots = [
@@ -30,11 +32,12 @@ def call_with(
         for key in (*before, *after):
             if key not in before or key not in after or before[key] is not after[key]:
                 label, where = _describe_parameter(function, parameter)
-                raise TraceError(
-                    f"graph {name!r}{where} changes {label}{path}{_accessor(container, key)}, in "
-                    "an argument, which a replay would not do. Return the new value, or update a "
-                    "tensor in place, as in `tensor[...] = value`"
+                changes.append(
+                    f"{where} changes {label}{path}{_accessor(container, key)}, in an argument, "
+                    "which a replay would not do. Return a new container, or update a tensor in "
+                    "place, as in `tensor[...] = value`"
                 )
+                return result
     return result
 
 

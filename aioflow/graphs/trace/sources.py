@@ -47,7 +47,7 @@ _LIBRARIES = {"_pytest", "aioflow", "cupy", "numpy", "scipy", "torch", *sys.stdl
 _OPERATORS = "add and floordiv lshift matmul mod mul or pow rshift sub truediv xor"
 _PROTOCOLS = (
     "abs array bool call contains enter float ge getattr getitem gt index int invert iter le len "
-    "lt neg next pos reversed setitem"
+    "lt neg pos reversed setitem"
 )
 _IMPLICIT_METHODS = [
     *(f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")),

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import gc
+import re
 import sys
 import types
 import weakref
@@ -267,13 +268,31 @@ class State:
         (lambda state: state.extras.pop("n"), r"\.extras\['n'\]"),
     ],
 )
-def test_changing_a_container_argument_is_refused(change, path):
-    state = State(af.ones(2), [af.ones(2), af.zeros(2)], {"n": 1})
+def test_a_change_to_a_container_argument_happens_and_is_logged(change, path, caplog):
+    ours, named, expected = (
+        State(af.ones(2), [af.ones(2), af.zeros(2)], {"n": 1}) for _ in range(3)
+    )
+    af.graph(change)(ours)
+    af.graph(change)(state=named)
+    change(expected)
+    af.synchronize()
+    assert repr(vars(ours)) == repr(vars(named)) == repr(vars(expected))
     words = f"test_guards.py:{change.__code__.co_firstlineno} changes state{path},"
-    with pytest.raises(af.TraceError, match=words):
-        af.graph(change)(state)
-    with pytest.raises(af.TraceError, match=words):
-        af.graph(change)(state=state)
+    assert len(re.findall(words, caplog.text)) == 2
+
+
+def test_a_graph_may_return_the_container_that_it_changed(caplog):
+    def step(params, x):
+        params["w"] = params["w"] * af.max(x)
+        return params
+
+    graph, params = af.graph(step), {"w": af.ones(1)}
+    for _ in range(3):
+        assert graph(params, af.full(3, 2.0)) is params
+    assert params["w"].tolist() == [8] and len(caplog.records) == 1
+    assert "runs as eager ops" in graph.explain()
+    with pytest.raises(af.TraceError, match=r"changes params\['w'\]"):
+        af.graph(step, buckets=af.Bucket("x", axis=0, out_axis=None))(params, af.ones(3))
 
 
 def test_updates_in_place_through_a_container_are_replayed():

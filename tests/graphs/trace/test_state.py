@@ -3,6 +3,7 @@
 import collections
 import functools
 import textwrap
+import time
 import types
 
 import pytest
@@ -18,7 +19,7 @@ def note(log, entry):
 
 def stepper(body):
     """A function of `x`, and its `self`."""
-    scope = {"af": af, "note": note}
+    scope = {"af": af, "note": note, "time": time}
     exec(f"def step(self, x, key='k'):\n{textwrap.indent(body, ' ')}", scope)
     model = types.SimpleNamespace(pos=0, first=True, mask=None, cache=af.zeros(4), keys=[])
     model.state, model.counts, model.nested = {}, collections.Counter(), {"k": {"t": 0}}
@@ -35,6 +36,7 @@ def results(step):
     [
         "pos = self.pos\nself.cache[pos] = x\nself.pos += 1\nreturn self.cache * 1",
         "self.pos += 1; return x / self.pos",
+        "if self.first: self.cache = af.arange(2.0); self.first = False\nreturn x * self.cache",
         "if self.first: x = x * 2; self.first = False\nreturn x",
         "n = self.state.get('n', 0) + 1\nself.state['n'] = n\nreturn x / n",
         "self.counts[key] += 1\nreturn x / self.counts[key]",
@@ -78,6 +80,7 @@ def test_state_in_new_tensors_is_refused_and_undone(body):
         "self.keys.append('called')\nreturn x * getattr(self, key + 'x', 2)",
         "log = self.keys\nlog.append('called')\nreturn x",
         "note(self.keys, x)\nreturn x",
+        "self.keys.append(0)\nself.pos = self.pos + time.perf_counter()\nreturn x",
         "self.keys += ['called']\nreturn x",
         "self.keys.append(0)\nself.counts[key] += 1\nself.pos = self.pos + 1\nreturn x",
         "self.keys.append(0)\nself.state['n'] = self.state.get('n', 0) + 1\nreturn x",
