@@ -237,6 +237,21 @@ def test_bisection_blames_only_bad_items_unless_most_are_bad(seed):
             assert sorted(answered) == sorted(set(range(size)) - bad)
 
 
+@pytest.mark.parametrize("size", [32, 64, 100])
+@pytest.mark.parametrize("period", [2, 4])
+def test_good_items_at_regular_places_are_not_taken_for_an_outage(size, period):
+    for offset in range(period):
+        search, answered = Bisection(list(range(size))), []
+        good = [item for item in range(2, size) if item % period == offset]
+        while search and not search.is_outage:
+            if set(part := search.pop()) <= set(good):
+                search.succeeded()
+                answered += part
+            else:
+                search.failed(part)
+        assert sorted(answered) == good
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_the_queue_agrees_with_a_sorted_list(seed):
     chance, queue, waiting = random.Random(seed), CallQueue(3, has_priorities=True), []

@@ -19,6 +19,7 @@ class Bisection(Generic[T]):
 
     def __init__(self, batch: list[T]) -> None:
         self._parts = [batch]  # a stack
+        self._batch = batch
         self._is_up = False  # whether any part has succeeded
         self.failures = 0  # of single items
 
@@ -35,7 +36,12 @@ class Bisection(Generic[T]):
         # From the middle of the longest untried run, as bad items tend to arrive together.
         at = max(range(len(self._parts)), key=lambda index: len(self._parts[index]))
         part = self._parts[at]
-        middle = len(part) // 2
+        # Each probe is at another place in eight, or a regular pattern could hide all good items.
+        first = self._batch.index(part[0])
+        middle = min(
+            range(len(part)),
+            key=lambda n: ((first + n) % 8 != self.failures, abs(2 * n - len(part))),
+        )
         self._parts[at : at + 1] = filter(None, (part[middle + 1 :], part[:middle]))
         return [part[middle]]
 

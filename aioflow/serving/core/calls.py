@@ -66,9 +66,9 @@ def foreign_array_types() -> tuple[type, ...]:
     return tuple(filter(None, found))
 
 
-def copy_array(array: Any) -> Any:
+def copy_array(value: Any) -> Any:
     """Not always by `copy.copy`, after which a torch tensor shares its memory."""
-    return array.clone() if hasattr(array, "clone") else copy.copy(array)
+    return value.clone() if hasattr(value, "clone") else copy.copy(value)
 
 
 def fail(calls: Sequence[Call], error: BaseException) -> None:
