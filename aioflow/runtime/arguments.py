@@ -15,7 +15,7 @@ from aioflow.runtime.core.node import Node
 from aioflow.runtime.core.record import HEAVY_BYTES, Record, Weight
 from aioflow.runtime.errors import type_name
 from aioflow.runtime.instruction import Instruction, Resource
-from aioflow.runtime.pytree import CONTAINERS, PLAIN, TreeMapper, builder_like
+from aioflow.runtime.pytree import MAPPED, PLAIN, TreeMapper, builder_like
 
 _Instruction: Final[Any] = Instruction
 # One record for each large host object in the queue, however many instructions carry it.
@@ -99,7 +99,7 @@ class Binding(TreeMapper):
             self.reads.append(record)
             self.operands.append(value)
             return Late(value._loader(record in self.writes))
-        if isinstance(value, CONTAINERS):
+        if isinstance(value, MAPPED):
             children = self.visit_children(value, path)
             if children is None:  # passed on as it is, so that the function can fill it
                 return value

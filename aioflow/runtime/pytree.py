@@ -10,13 +10,15 @@ from __future__ import annotations
 import copy
 import dataclasses
 import numbers
-from collections import defaultdict
+from collections import UserDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Final
 
 PLAIN: Final[frozenset[type]] = frozenset({int, float, bool, complex, str, type(None)})
 CONTAINERS: Final[Any] = list, tuple, dict, partial
+# A tokenizer's output is a `UserDict`. Other Mapping classes may be caches, not to be copied.
+MAPPED: Final[Any] = (*CONTAINERS, UserDict)
 
 # None for a leaf. Otherwise its form (one of those below), its type, whatever else is needed to
 # rebuild it, and its children. Two are equal only if no function could tell their values apart.
@@ -102,7 +104,7 @@ class _LeafMapper(TreeMapper):
     def visit(self, value: Any, path: tuple[int, ...]) -> Any:
         if isinstance(value, self.leaf_types):
             return self.function(value)
-        if isinstance(value, CONTAINERS):
+        if isinstance(value, MAPPED):
             children = self.visit_children(value, path)
             if children is not None:
                 return builder_like(value)(children)
@@ -120,6 +122,8 @@ def builder_like(container: Any) -> Any:
         empty: Any = copy.copy(container)
         empty.clear()
         return partial(_fill, empty, list(container))
+    if not isinstance(container, CONTAINERS):
+        return partial(_build_dataclass, type(container), tree_keys(container))
     return _build_partial if isinstance(container, partial) else _sequence_builder(type(container))
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
+from collections import UserDict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
@@ -46,6 +48,25 @@ class _Modes(NamedTuple):
             stack.enter_context(torch.autocast(kind, dtype))
 
 
+class _Opened:
+    """A `UserDict` that torch's pytrees look into. To register that class would affect others."""
+
+    def __init__(self, mapping: UserDict[Any, Any]) -> None:
+        self.mapping = mapping
+
+    def flatten(self) -> tuple[list[Any], Any]:
+        return [self.mapping.data], self.mapping
+
+    @staticmethod
+    def unflatten(children: Iterable[Any], original: Any) -> Any:
+        rebuilt = copy.copy(original)
+        (rebuilt.data,) = children
+        return rebuilt
+
+
+_pytree.register_pytree_node(_Opened, _Opened.flatten, _Opened.unflatten)
+
+
 def submit(
     fn: Callable[..., Result],
     *args: Any,
@@ -69,6 +90,8 @@ def submit(
         raise TypeError("submit: torch's modes hold for a thread, so fn must be a plain function")
     call = args, keywords
     leaves, structure = _pytree.tree_flatten(call)
+    if any(isinstance(leaf, UserDict) for leaf in leaves):  # such as a tokenizer's output
+        leaves, structure = _pytree.tree_flatten(_pytree.tree_map_only(UserDict, _Opened, call))
     ours = frozenset(index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor))
     if stream is None:
         stream = _choose_stream([getattr(fn, "__self__", fn), *leaves])

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import aioflow as af
+import aioflow.torch
 from aioflow.data import Loader
 from tests.data.helpers import Counting, Mapped, lists, plain
 
@@ -347,3 +348,33 @@ def test_the_state_of_a_loader_that_a_pipeline_reads_ahead_is_a_warning():
     assert list(results) == [1] * 3 and loader.state_dict()["epoch"] == 1
     next(iter(loader))
     assert loader.state_dict()["position"] == 1
+
+
+@pytest.mark.parametrize("state", ["constant", "counts epochs", "missing"])
+def test_a_stream_whose_state_is_not_its_position_resumes_by_count(state):
+    class Stream:
+        epoch = 0
+
+        def __iter__(self):
+            self.epoch += state == "counts epochs"
+            return iter(range(6))
+
+        def state_dict(self):
+            if state == "missing":
+                raise NotImplementedError
+            return {"epoch": self.epoch, "weights": np.ones(2)}
+
+        def load_state_dict(self, saved):
+            self.epoch = saved["epoch"]
+
+    loader, resumed = Loader(Stream(), 2), Loader(Stream(), 2)
+    next(iter(loader))
+    resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    assert lists(resumed) == [[2, 3], [4, 5]]
+
+
+def test_a_batch_of_user_dicts_reaches_submitted_functions_as_arrays():
+    (batch,) = Loader([collections.UserDict(x=1)] * 2, 2)
+    for submit, kind in (af.submit, np.ndarray), (aioflow.torch.submit, torch.Tensor):
+        found = submit(lambda given: (type(given), type(given["x"])), batch).result()
+        assert found == (collections.UserDict, kind)

@@ -44,8 +44,10 @@ class IterableReader:
             self._buffer = ShuffleBuffer(shuffle_buffer, plan.key.sequence(ORDER))
         self._stateful = source.has_state and not shuffle_buffer  # its state omits the buffer
         self._state = cursor.source_state if self._stateful else None
+        self._stood_at: set[str] | None = set()  # its first states, until one shows its progress
         self._start = cursor.position  # of the round that is being read
         self._read = self._position = self._state["position"] if self._state else 0
+        self._first_read = self._read + 1
         self._items: list[Any] = []
         self._slice_end = 0.0
 
@@ -85,7 +87,23 @@ class IterableReader:
         self._seed_next_item()
         if self._state is not None:
             self._source.given.load_state_dict(copy.deepcopy(self._state["state"]))
+        self._note_early_state()
         return self._source.begin()
+
+    def _note_early_state(self) -> None:
+        if self._stateful and self._stood_at is not None:
+            with contextlib.suppress(Exception):  # it may have none until it has begun
+                self._stood_at.add(repr(self._source.given.state_dict()))
+
+    def _save_state(self) -> None:
+        """Unless it has not changed, as one that holds only an epoch: then items are counted."""
+        try:
+            state = self._source.given.state_dict()
+        except NotImplementedError:
+            return
+        if self._stood_at is None or repr(state) not in self._stood_at:
+            self._stood_at = None
+            self._state = {"position": self._position, "state": copy.deepcopy(state)}
 
     @contextlib.contextmanager
     def _naming_failures(self) -> Iterator[None]:
@@ -106,8 +124,10 @@ class IterableReader:
         for each in (item,) if self._buffer is None else self._buffer.push(item):
             batch = self._add(each)
         if batch is not None and self._stateful:
-            state = copy.deepcopy(self._source.given.state_dict())
-            batch.source_state = self._state = {"position": self._position, "state": state}
+            self._save_state()
+            batch.source_state = self._state
+        elif self._read == self._first_read:  # `__iter__` itself may have changed its state
+            self._note_early_state()
         if batch is None and (now := time.monotonic()) > self._slice_end:
             batch, self._slice_end = NOTHING, now + _TIME_SLICE
         return batch
