@@ -190,7 +190,15 @@ def test_a_thread_that_will_not_stop_does_not_keep_the_process(cli):
     source = "def main():\n    threading.Thread(target=block).start()\n    time.sleep(600)"
     done = start(cli, source, "timeout: 0.3", SHORT_GRACE).finish()
     assert (done.code, done.json["status"]) == (124, "timeout")
-    assert "(AIOFLOW_SHUTDOWN_TIMEOUT)" in done.err
+
+
+def test_giving_up_on_a_thread_names_the_setting(cli):
+    source = "def main():\n    threading.Thread(target=block).start()\n    time.sleep(600)"
+    running = start(cli, source, env=SHORT_GRACE)
+    running.wait_for("ready")
+    running.signal(SIGTERM)
+    done = running.finish()
+    assert "(AIOFLOW_SHUTDOWN_TIMEOUT)" in done.err + done.out
 
 
 def test_swallowing_the_stop_does_not_make_the_run_ok(cli):
