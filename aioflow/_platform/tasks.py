@@ -93,6 +93,11 @@ class AsyncGeneratorWatch:
     def __init__(self, frame: FrameType) -> None:
         self._frame = frame
         self._generator = weakref.ref(_generator_of(frame))
+        code, variables = frame.f_code, frame.f_locals
+        given = *code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars
+        self._given = {id(variables.get(name)) for name in given}  # its consumer may use them too
+        if type(variables) is dict:  # a snapshot before Python 3.13, which would keep values alive
+            variables.clear()
 
     def is_calling(self) -> bool:
         """Whether it is on this thread's stack."""
@@ -112,9 +117,9 @@ class AsyncGeneratorWatch:
 
     def holds(self, tasks: set[Any]) -> bool:
         """Whether one is in a variable of its own, or in a container or task group there."""
-        # Not by `f_locals`, whose snapshot would keep the variables' old values alive.
-        found = gc.get_referents(self._generator())
+        found = gc.get_referents(self._generator())  # much quicker than `f_locals`
         found += gc.get_referents(*[each for each in found if type(each) is CellType])
+        found = [each for each in found if id(each) not in self._given]
         found += [vars(each).get("_tasks") for each in found if type(each).__name__ == "TaskGroup"]
         containers = [each for each in found if type(each) in (list, tuple, set, dict, deque)]
         found += gc.get_referents(*[each for each in containers if len(each) <= _MOST_SEARCHED])

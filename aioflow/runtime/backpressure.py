@@ -66,9 +66,9 @@ async def throttle() -> None:
 
     The bytes are those of dropped tensors, and of large arguments and results that queued work is
     to receive: arrays and bytes and, in results, also tensors, pictures, data frames and
-    dataclasses of these. One result counts as at most half the mark. Work that is held back for a
-    consumer that stands still for a second is let go, a little at a time. Coroutines that have
-    started are not held back.
+    dataclasses of these. One result counts as at most half the mark, and those whose largest array
+    is the same count once. Work that is held back for a consumer that stands still for a second is
+    let go, a little at a time. Coroutines that have started are not held back.
     """
     if not state.started or not _over_mark():
         return

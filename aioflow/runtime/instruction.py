@@ -176,12 +176,13 @@ class Resource(Record):
 
     def __getstate__(self) -> tuple[Any, dict[str, Any]]:
         """A copy is another resource, with no work pending."""
-        state: Any = object.__getstate__(self)
-        return state[0], {name: x for name, x in state[1].items() if not hasattr(Record, name)}
+        attributes, slots = _as_pair(object.__getstate__(self))
+        return attributes, {name: x for name, x in slots.items() if not hasattr(Record, name)}
 
-    def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
+    def __setstate__(self, state: Any) -> None:
         Record.__init__(self)
-        for name, value in ((state[0] or {}) | state[1]).items():
+        attributes, slots = _as_pair(state)
+        for name, value in (*(attributes or {}).items(), *slots.items()):
             setattr(self, name, value)
 
     def __repr__(self) -> str:
@@ -212,6 +213,11 @@ class _Callback:
             self._context.copy().run(call)
         except BaseException as error:  # it must not end the stream's thread
             sys.excepthook(type(error), error, error.__traceback__)
+
+
+def _as_pair(state: Any) -> tuple[Any, dict[str, Any]]:
+    """An object's `__dict__` and its slots; with no slot set, its state is the first alone."""
+    return state if isinstance(state, tuple) else (state, {})
 
 
 def _hash(callback: object) -> int:

@@ -145,3 +145,19 @@ async def test_it_owns_the_work_of_tasks_that_the_generator_keeps(gate, kept_in)
         await generator.aclose()
     gate.open()
     assert theirs.cancelled() and await queue.get_nowait() == "None"
+
+
+async def test_a_task_group_that_the_consumer_passes_in_stays_the_consumers(gate):
+    held = gate.hold()
+
+    async def results(group):
+        async with af.scope():
+            yield
+
+    async with asyncio.TaskGroup() as group:
+        generator = results(group)
+        await anext(generator)
+        (ours,) = await group.create_task(issue_behind(held))
+        await generator.aclose()
+    gate.open()
+    assert await ours == "None"

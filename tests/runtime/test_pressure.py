@@ -287,6 +287,17 @@ def test_results_of_other_common_kinds_count(gate, make):
     af.synchronize()
     af.submit(slice, result, gate.hold())
     assert stats().pending_bytes == MEGABYTE
+    gate.open()
+
+
+@pytest.mark.parametrize("library", [np, af])
+def test_results_that_share_an_array_count_once(gate, library):
+    weights, turn = library.ones(MEGABYTE // 8), af.Resource()
+    results = [af.submit(lambda: Sample((weights[:], 1)), writes=[turn]) for _ in range(5)]
+    af.synchronize()
+    af.submit(slice, results, gate.hold())
+    assert stats().pending_bytes == MEGABYTE
+    gate.open()
 
 
 def test_one_large_result_holds_nobody_up(gate):
@@ -295,3 +306,4 @@ def test_one_large_result_holds_nobody_up(gate):
     gate.wait_until_reached()
     assert af.submit(int).result(LIMIT) == 0
     assert stats().pending_bytes == MEGABYTE // 2
+    gate.open()

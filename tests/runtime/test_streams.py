@@ -165,6 +165,14 @@ def test_a_copy_of_a_resource_is_another_with_nothing_pending(gate, clone):
     assert af.submit(int, writes=[other]).result(LIMIT) == 0
 
 
+def test_a_resource_may_choose_its_own_state():
+    class Log(af.Resource):
+        def __getstate__(self):
+            return {"name": "chosen"}
+
+    assert copy.deepcopy(Log()).name == "chosen"
+
+
 def test_a_copy_of_a_model_shares_its_stream():
     stream = af.Stream()
     assert copy.deepcopy({"stream": stream})["stream"] is stream is copy.copy(stream)

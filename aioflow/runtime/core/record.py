@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Final
+from weakref import WeakValueDictionary
 
 from mypy_extensions import mypyc_attr
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 HEAVY_BYTES: Final = 65536
 _SAMPLE: Final = 8  # items of a container that stand for the rest
 _CONTAINERS: Final[Any] = list, tuple, dict
+# By the id of their largest part, so that results which share that, such as weights, count once.
+_results: Final[Any] = WeakValueDictionary()
 
 
 @mypyc_attr(weakrefs=True)
@@ -76,42 +79,57 @@ class Record:
         """Let go of the memory behind it, which nothing will ask for again."""
 
 
+# Made at run time: a compiled subclass can have weak references only if its base has.
+_Result: Final[Any] = type("_Result", (Record,), {"__slots__": ("__weakref__",)})
+
+
 def record_for_result(value: Any) -> Record | None:
     """A record with the weight of what a user's function returned, if that is large."""
     if value is None or type(value) is int or type(value) is float:
         return None
+    heavy: list[Any] = []
     try:
-        nbytes = _estimate_bytes(value, 2)
+        nbytes = _estimate_bytes(value, 2, heavy)
     except Exception:  # from a user's `nbytes`, or a container that another thread changes
         return None
     if nbytes < HEAVY_BYTES:
         return None
-    record = Record()
-    record.weight = Weight(nbytes, True)
+    key = max(heavy)[1] if heavy else id(value)
+    record: Record | None = _results.get(key)
+    if record is None:
+        record = _results[key] = _Result()
+        record.weight = Weight(nbytes, True)
     return record
 
 
-def _estimate_bytes(value: Any, depth: int) -> int:
-    if isinstance(value, (bytes, bytearray, str)):
-        return len(value)
+def _estimate_bytes(value: Any, depth: int, heavy: list[Any]) -> int:
+    """Adds to `heavy` the size and the id of each large block of memory."""
     if isinstance(value, _CONTAINERS):
         total = count = 0
         if depth:
             for item in islice(value.values() if isinstance(value, dict) else value, _SAMPLE):
-                total += _estimate_bytes(item, depth - 1)
+                total += _estimate_bytes(item, depth - 1, heavy)
                 count += 1
         return total * len(value) // max(count, 1)
     # Asked of the type, so that no proxy's __getattr__ runs.
-    kind = type(value)
+    kind, owner = type(value), value
     nbytes: Any = 0
-    if hasattr(kind, "_loader"):  # a tensor, whose `nbytes` may block
-        nbytes = max(value._spec.nbytes, 0)
+    if isinstance(value, (bytes, bytearray, str)):
+        nbytes = len(value)
+    elif hasattr(kind, "_loader"):  # a tensor, whose `nbytes` may block
+        nbytes, owner = max(value._spec.nbytes, 0), value._buffer
     elif hasattr(kind, "nbytes"):
         nbytes = value.nbytes
+        if hasattr(kind, "base") and value.base is not None:  # a view
+            owner = value.base
     elif hasattr(kind, "__dataclass_fields__"):  # other objects tend to refer to shared memory
-        nbytes = _estimate_bytes(tree_children(value), depth)
+        return _estimate_bytes(tree_children(value), depth, heavy)
     elif hasattr(kind, "getbands"):  # a Pillow image
         nbytes = value.width * value.height * len(value.getbands())
     elif hasattr(kind, "itertuples"):  # a pandas DataFrame
         nbytes = 8 * int(value.size)
-    return nbytes if isinstance(nbytes, int) else 0
+    if not isinstance(nbytes, int):
+        return 0
+    if nbytes >= HEAVY_BYTES:
+        heavy.append((nbytes, id(owner)))
+    return nbytes
