@@ -242,8 +242,12 @@ class Pipeline(Nestable):
         while unique in taken:
             unique = f"{name}-{(number := number + 1)}"
         longer = copy.copy(self)
-        vars(longer).update(_steps=(*self._steps, (unique, build)), _latest=None, _loops=0)
-        vars(longer).update(_unordered=self._unordered or unordered)
+        vars(longer).update(
+            _steps=(*self._steps, (unique, build)),
+            _unordered=self._unordered or unordered,
+            _latest=None,
+            _loops=0,
+        )
         return longer
 
     def _new_run(self, *, in_async_for: bool) -> Run:

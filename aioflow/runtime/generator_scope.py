@@ -64,11 +64,13 @@ class Boundary:
         task = asyncio.current_task() if running_loop() is not None else None
         if task is None:
             return False
+        if task is host:
+            return generator.is_producing()
         # Nothing records who started a task, so go by who awaits it or holds it.
         waiting = set(held_up_by(task))
         if host in waiting and generator.is_producing():
             return True
-        return task is not host and generator.holds(waiting - set(held_up_by(host)))
+        return generator.holds(waiting - set(held_up_by(host)))
 
 
 def _owns(owner: Owner, node: Node) -> bool:

@@ -75,8 +75,8 @@ def record_with_guard(
             _refuse_rebinding(name, suspects)
         state = [x for x in state if x not in sizes or sizes[x] != len(now[x])]
     if state:
-        kept = _buffers_in([now[each] for each in changed]) & placeholders
-        compute_constants(recording, kept, _varying_buffers(recording))
+        if kept := _buffers_in([now[each] for each in changed]) & placeholders:
+            compute_constants(recording, kept, varying or _varying_buffers(recording))
         change = Change(state[0].label, state[0].where, may_revert=False)
         return recording, lambda _: change  # the function changes what it reads: always retrace
     return recording, _guard(sources, now, changed, captured)
